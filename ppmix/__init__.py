@@ -1,0 +1,42 @@
+"""Bayesian mixture models written in NumPyro, with the number of components found while fitting."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ppmix.distributions import Mixture as Mixture
+    from ppmix.fitting import ConvergenceWarning as ConvergenceWarning
+    from ppmix.fitting import fit as fit
+    from ppmix.objectives import Objective as Objective
+    from ppmix.result import Fit as Fit
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that the command's --help does not wait for JAX.
+_HOMES = {
+    "ConvergenceWarning": "fitting",
+    "Fit": "result",
+    "Mixture": "distributions",
+    "Objective": "objectives",
+    "fit": "fitting",
+}
+_SUBMODULES = [
+    "datasets",
+    "distributions",
+    "guides",
+    "models",
+    "objectives",
+]
+__all__ = [*_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"ppmix.{_HOMES[name]}"), name)
+    if name in _SUBMODULES:
+        return import_module(f"ppmix.{name}")
+    raise AttributeError(f"module 'ppmix' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*_HOMES, *_SUBMODULES])

@@ -1,0 +1,31 @@
+"""Checks on the options that users pass."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+
+def is_option(value: Any, option: str) -> bool:
+    return isinstance(value, str) and value == option
+
+
+def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if np.ndim(value) or value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, not {value!r}.")
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
+
+
+def check_numbers(name: str, value: Any, low: float = -np.inf, inclusive: bool = False) -> None:
+    numbers = np.asarray(value)
+    if numbers.dtype.kind not in "fiu":
+        raise TypeError(f"{name} must be numeric, not {value!r}.")
+    if not (np.isfinite(numbers) & (numbers >= low if inclusive else numbers > low)).all():
+        bound = "" if np.isinf(low) else f" and {'at least' if inclusive else 'above'} {low:g}"
+        raise ValueError(f"{name} must be finite{bound}, not {value!r}.")

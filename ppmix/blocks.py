@@ -1,0 +1,68 @@
+"""Block-diagonal matrices: the one representation of every covariance structure.
+
+K matrices of size d x d are kept as an array (K, B, b, b) of B blocks of size b, with B b = d.
+A full matrix is one block, and a diagonal one is d blocks of size 1. A matrix that is shared
+between components or between blocks has length 1 on that axis.
+"""
+
+import numpy as np
+
+
+def dense(blocks: np.ndarray) -> np.ndarray:
+    """(K, B, b, b) blocks as (K, d, d) matrices."""
+    if blocks.shape[1] == 1:
+        return blocks[:, 0]
+    return diagonal(blocks)[:, :, None] * np.eye(blocks.shape[1])
+
+
+def diagonal(blocks: np.ndarray) -> np.ndarray:
+    """The (K, d) diagonals."""
+    return blocks.diagonal(axis1=-2, axis2=-1).reshape(len(blocks), -1)
+
+
+def from_dense(matrices: np.ndarray, size: int) -> np.ndarray:
+    """(K, d, d) matrices as blocks of `size`, without what lies outside the blocks."""
+    if size == matrices.shape[-1]:
+        return matrices[:, None]
+    return from_diagonal(matrices.diagonal(axis1=-2, axis2=-1), size)
+
+
+def from_diagonal(diagonals: np.ndarray, size: int) -> np.ndarray:
+    """(..., d) diagonals as (..., B, b, b) blocks."""
+    return diagonals.reshape(*diagonals.shape[:-1], -1, size, 1) * np.eye(size)
+
+
+def outer(left: np.ndarray, right: np.ndarray, size: int) -> np.ndarray:
+    """The blocks of the outer products of (K, d) vectors."""
+    return left.reshape(len(left), -1, size, 1) * right.reshape(len(right), -1, 1, size)
+
+
+def apply(blocks: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """Each matrix times its (K, d) vector."""
+    columns = vectors.reshape(len(vectors), -1, blocks.shape[-1], 1)
+    return (blocks @ columns).reshape(-1, vectors.shape[-1])
+
+
+def quadratic(blocks: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """The (K,) quadratic forms v' M v."""
+    return np.vecdot(apply(blocks, vectors), vectors)
+
+
+def log_det(blocks: np.ndarray) -> np.ndarray:
+    """The log determinant of each block. Raises LinAlgError unless all are positive definite."""
+    if blocks.shape[-1] > 1:
+        return 2 * np.log(np.linalg.cholesky(blocks).diagonal(axis1=-2, axis2=-1)).sum(-1)
+    if not blocks.min() > 0:
+        raise np.linalg.LinAlgError("Matrix is not positive definite")
+    return np.log(blocks[..., 0, 0])
+
+
+def inverse(blocks: np.ndarray) -> np.ndarray:
+    """The inverse of each symmetric block."""
+    if blocks.shape[-1] == 1:
+        return 1 / blocks
+    # Pivoting is not blind to the columns' units, so they are taken out first.
+    scale = blocks.diagonal(axis1=-2, axis2=-1) ** -0.5
+    scale = scale[..., :, None] * scale[..., None, :]
+    inverted = np.linalg.inv(blocks * scale)
+    return (inverted + inverted.mT) * (0.5 * scale)

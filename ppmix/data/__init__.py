@@ -1,0 +1,1 @@
+"""Users' rows: checking them, reading them in batches, and summarising them. NumPy only."""

@@ -1,0 +1,140 @@
+"""Rows with their weights and labels, read a batch at a time."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ppmix.data.table import column_name
+
+LARGEST = 1e100
+_BATCH_CELLS = 2**22
+_LABELLED_PER_CLASS = 16
+
+
+class Batch(NamedTuple):
+    """Consecutive rows."""
+
+    x: np.ndarray  # (n, d) float64
+    weight: np.ndarray  # (n,)
+    label: np.ndarray | None  # (n,) index of the class, or -1
+    start: int  # the number of the first row
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """The rows that a fit or a prediction runs over."""
+
+    x: np.ndarray
+    weight: np.ndarray | None = None
+    label: np.ndarray | None = None
+    kept: np.ndarray | None = None  # the columns to read; None for all
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    @property
+    def n_columns(self) -> int:
+        return self.x.shape[1] if self.kept is None else len(self.kept)
+
+    @property
+    def streamed(self) -> bool:
+        """Whether the rows are read anew for each pass, not copied into memory."""
+        return isinstance(self.x, np.memmap)
+
+    @property
+    def weights(self) -> np.ndarray:
+        return np.broadcast_to(1.0, len(self)) if self.weight is None else self.weight
+
+    def batches(self) -> Iterator[Batch]:
+        size = max(_BATCH_CELLS // self.x.shape[1], 1)
+        for start in range(0, len(self), size):
+            part = self.take(slice(start, start + size))
+            yield Batch(part.x, part.weights, part.label, start)
+
+    def take(self, index: np.ndarray | slice) -> "Rows":
+        """Some of the rows, in memory, as float64."""
+        x = self.x[index] if self.kept is None else self.x[index][:, self.kept]
+        return Rows(
+            np.asarray(x, dtype=float),
+            None if self.weight is None else self.weight[index],
+            None if self.label is None else self.label[index],
+        )
+
+    def with_columns(self, kept: np.ndarray) -> Self:
+        return self if len(kept) == self.x.shape[1] else replace(self, kept=kept)
+
+    def refuse_extremes(self, names: tuple[Hashable, ...] | None) -> bool:
+        """Refuse cells that are infinite or whose squares would be. Return whether any is NaN."""
+        any_missing = False
+        for batch in self.batches():
+            if batch.x.min() > -LARGEST and batch.x.max() < LARGEST:
+                continue
+            any_missing = True
+            for row, column in np.argwhere(np.abs(batch.x) >= LARGEST)[:1].tolist():
+                value = batch.x[row, column]
+                raise ValueError(
+                    f"x is {'infinite' if np.isinf(value) else f'{value:g}, beyond {LARGEST:g},'} "
+                    f"in row {batch.start + row}, {column_name(names, column)}. Remove the row, "
+                    "or set the cell to NaN to treat it as missing."
+                )
+        return any_missing
+
+    def without_empty(self) -> Self:
+        """With no weight on the rows in which every cell is missing."""
+        empty = [b.start + np.flatnonzero(np.isnan(b.x).all(1)) for b in self.batches()]
+        if not any(map(len, empty)):
+            return self
+        weight = self.weights.copy()
+        weight[np.concatenate(empty)] = 0
+        if not weight.any():
+            raise ValueError("x has no rows with a value: every cell is missing (NaN).")
+        return replace(self, weight=weight)
+
+    def sample(self, size: int, rng: np.random.Generator) -> "Rows":
+        """About `size` rows drawn by weight, with every class; all rows if there are no more."""
+        if len(self) <= size or (self.weight is not None and np.count_nonzero(self.weight) <= size):
+            return self.take(np.flatnonzero(self.weights))
+        if self.weight is None:
+            drawn, each = rng.choice(len(self), size, replace=False), 1.0
+        else:
+            running = np.cumsum(self.weight)
+            drawn = np.searchsorted(
+                running, (np.arange(size) + rng.random(size)) / size * running[-1]
+            )
+            each = min(1.0, running[-1] / size)
+        if self.label is not None:
+            labelled = np.flatnonzero((self.label >= 0) & (self.weights > 0))
+            labelled = labelled[np.argsort(self.label[labelled], kind="stable")]
+            classes = self.label[labelled]
+            rank = np.arange(len(labelled)) - np.searchsorted(classes, classes)
+            drawn = np.concatenate(
+                [drawn, np.setdiff1d(labelled[rank < _LABELLED_PER_CLASS], drawn)]
+            )
+        index, repeats = np.unique(drawn, return_counts=True)
+        return replace(self.take(index), weight=repeats * each)
+
+    def merged(self) -> "Rows":
+        """Sorted, with equal rows as one: then neither order nor repeats can steer a start."""
+        keys = np.nan_to_num(self.x, nan=np.inf, posinf=np.inf)
+        if self.label is not None:
+            keys = np.column_stack([keys, self.label])
+        order = np.argsort(keys[:, 0])
+        if (keys[order[1:], 0] == keys[order[:-1], 0]).any():
+            order = np.lexsort(keys.T[::-1])
+        keys = keys[order]
+        first = np.flatnonzero(np.r_[True, (keys[1:] != keys[:-1]).any(1)])
+        return replace(self.take(order[first]), weight=np.add.reduceat(self.weights[order], first))
+
+    def count_distinct(self, enough: int) -> int:
+        """The number of distinct rows, or `enough` if there are at least so many."""
+        seen = np.empty((0, self.n_columns))
+        for batch in self.batches():
+            x = batch.x[batch.weight > 0]
+            for part in (x[: 4 * enough], x[4 * enough :]):
+                if len(part):
+                    seen = Rows(np.concatenate([seen, part])).merged().x
+                if len(seen) >= enough:
+                    return enough
+        return len(seen)

@@ -1,0 +1,23 @@
+"""The NumPyro distributions that ppmix's models are declared with."""
+
+from ppmix.distributions.mixture import Mixture, as_mixture, unwrap
+from ppmix.distributions.noise import NoiseBox
+from ppmix.distributions.priors import (
+    ImproperDirichlet,
+    ImproperNormal,
+    ImproperWishart,
+    MultivariateNormal,
+    Wishart,
+)
+
+__all__ = [
+    "ImproperDirichlet",
+    "ImproperNormal",
+    "ImproperWishart",
+    "Mixture",
+    "MultivariateNormal",
+    "NoiseBox",
+    "Wishart",
+    "as_mixture",
+    "unwrap",
+]

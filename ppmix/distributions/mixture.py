@@ -1,0 +1,182 @@
+"""The observation distribution."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax.scipy.linalg import cho_solve, solve_triangular
+from jax.scipy.special import gammaln, logsumexp
+from numpyro.distributions import constraints
+
+from ppmix.distributions.noise import NoiseBox
+
+
+class Mixture(dist.Distribution):
+    """A mixture of Gaussians or Student-t's over rows of d cells. NaN cells are integrated out.
+
+    Args:
+        weights: (K,), or (K + 1,) with the noise component's last.
+        means: (K, d).
+        precisions: (K, d, d), or (K, d) for diagonal ones. An axis of length 1 is shared.
+        df: None for Gaussians. Otherwise each row's precision is multiplied by a latent scale
+            drawn from Gamma(df / 2, rate), which makes the components Student-t.
+        rate: of that Gamma; df / 2 unless given.
+        noise: the `NoiseBox` of a background component.
+        resolution: (d,) steps to which the columns were rounded. The log density is averaged
+            over the rounding error, which adds step^2 / 12 to each cell's second moment.
+        missing: whether traced rows may hold NaN. Concrete rows are looked at.
+    """
+
+    support = constraints.real_vector
+    pytree_data_fields = ("weights", "means", "precisions", "df", "rate", "noise", "resolution")
+    pytree_aux_fields = ("missing",)
+
+    def __init__(
+        self,
+        weights: Any,
+        means: Any,
+        precisions: Any,
+        *,
+        df: Any = None,
+        rate: Any = None,
+        noise: NoiseBox | None = None,
+        resolution: Any = None,
+        missing: bool = False,
+    ) -> None:
+        if jnp.ndim(means) != 2 or jnp.ndim(precisions) not in (2, 3):
+            raise ValueError(
+                "Mixture takes means (K, d) and precisions (K, d, d) or (K, d), not "
+                f"{jnp.shape(means)} and {jnp.shape(precisions)}."
+            )
+        self.weights, self.means, self.precisions = weights, means, precisions
+        self.df, self.rate = df, rate
+        self.noise = None if noise is None else NoiseBox(*noise)
+        self.resolution, self.missing = resolution, missing
+        super().__init__(event_shape=jnp.shape(means)[-1:])
+
+    @property
+    def precision_matrices(self) -> Any:
+        """The precisions as (K, d, d), whatever their structure."""
+        k, d = jnp.shape(self.means)
+        if jnp.ndim(self.precisions) == 2:
+            return jnp.broadcast_to(self.precisions, (k, d))[:, :, None] * jnp.eye(d)
+        return jnp.broadcast_to(self.precisions, (k, d, d))
+
+    @property
+    def scale_prior(self) -> tuple[Any, Any]:
+        """The (K,) shape and rate of the latent scales."""
+        shape = jnp.broadcast_to(self.df / 2, jnp.shape(self.means)[:1])
+        return shape, shape if self.rate is None else jnp.broadcast_to(self.rate, shape.shape)
+
+    @property
+    def rounding(self) -> Any:
+        """What rounding adds to the squared distance from each component, (K,)."""
+        variance = 0.0 if self.resolution is None else jnp.asarray(self.resolution) ** 2 / 12
+        return (jnp.diagonal(self.precision_matrices, axis1=1, axis2=2) * variance).sum(-1)
+
+    def has_missing(self, value: Any) -> bool:
+        """Whether the rows must be scored as incomplete."""
+        return self.missing if isinstance(value, jax.core.Tracer) else bool(np.isnan(value).any())
+
+    def log_joint(self, value: Any) -> Any:
+        """ln p(row, component) of (..., d) rows, as (..., K), or (..., K + 1) with noise."""
+        rows = jnp.reshape(value, (-1, *self.event_shape))
+        measure = self._measure_incomplete if self.has_missing(value) else self._measure
+        distance, log_det = measure(rows)
+        distance = distance + self.rounding
+        half = (~jnp.isnan(rows)).sum(-1, keepdims=True) / 2
+        if self.df is None:
+            kernel = -distance / 2
+        else:
+            shape, rate = self.scale_prior
+            kernel = gammaln(shape + half) - gammaln(shape) - half * jnp.log(rate)
+            kernel -= (shape + half) * jnp.log1p(distance / (2 * rate))
+        density = jnp.where(half > 0, log_det / 2 - half * np.log(2 * np.pi) + kernel, 0)
+        if self.noise is not None:
+            density = jnp.column_stack([density, self.noise.log_density(jnp, rows)])
+        return (jnp.log(self.weights) + density).reshape(*jnp.shape(value)[:-1], -1)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+        return logsumexp(self.log_joint(value), axis=-1)
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+        keys = jax.random.split(key, 4)
+        shape = (*sample_shape, *self.event_shape)
+        drawn = jax.random.categorical(keys[0], jnp.log(self.weights), shape=sample_shape)
+        z = jnp.minimum(drawn, len(self.means) - 1)
+        tril = jnp.linalg.cholesky(self.precision_matrices)
+        root = solve_triangular(
+            tril, jnp.broadcast_to(jnp.eye(shape[-1]), tril.shape), lower=True, trans=1
+        )
+        offsets = jnp.einsum("...ij,...j->...i", root[z], jax.random.normal(keys[1], shape))
+        if self.df is not None:
+            concentration, rate = self.scale_prior
+            offsets *= jnp.sqrt(rate[z] / jax.random.gamma(keys[2], concentration[z]))[..., None]
+        rows = jnp.asarray(self.means)[z] + offsets
+        if self.noise is None:
+            return rows
+        background = self.noise.quantile(jnp, jax.random.uniform(keys[3], shape))
+        return jnp.where((drawn == z)[..., None], rows, background)
+
+    def _measure(self, rows: Any) -> tuple[Any, Any]:
+        """Squared distances (N, K), and the log determinants of the precisions."""
+        tril = jnp.linalg.cholesky(self.precision_matrices)
+        white = (rows - self.means[:, None]) @ tril
+        return (white**2).sum(-1).T, _log_det(tril)
+
+    def _measure_incomplete(self, rows: Any) -> tuple[Any, Any]:
+        """The same, for the marginal of each row's observed cells."""
+        precisions = self.precision_matrices
+        whole = _log_det(jnp.linalg.cholesky(precisions))
+
+        def measure(row: Any) -> tuple[Any, Any]:
+            hole = jnp.isnan(row)
+            offset = jnp.where(hole, 0, jnp.nan_to_num(row) - self.means)
+            pull = jnp.einsum("kij,kj->ki", precisions, offset)
+            tril = jnp.linalg.cholesky(jnp.where(hole & hole[:, None], precisions, jnp.diag(~hole)))
+            explained = solve_triangular(tril, (pull * hole)[..., None], lower=True)[..., 0]
+            return (offset * pull - explained**2).sum(-1), whole - _log_det(tril)
+
+        # Factorising very many matrices in one call can deadlock XLA on a CPU.
+        return jax.lax.map(measure, rows, batch_size=128)
+
+
+def _log_det(tril: Any) -> Any:
+    return 2 * jnp.log(jnp.diagonal(tril, axis1=-2, axis2=-1)).sum(-1)
+
+
+def unwrap(distribution: dist.Distribution) -> dist.Distribution:
+    """The distribution inside what plates, `expand` and `to_event` wrap around it."""
+    while type(distribution) in (dist.ExpandedDistribution, dist.Independent):
+        distribution = distribution.base_dist  # type: ignore[attr-defined]
+    return distribution
+
+
+def as_mixture(distribution: dist.Distribution) -> Mixture | None:
+    """The `Mixture` that equals an observed site's distribution, or None if there is none."""
+    mixture: Any = unwrap(distribution)
+    if type(mixture) is Mixture:
+        return mixture
+    if type(mixture) is not dist.MixtureSameFamily or mixture.batch_shape:
+        return None
+    if len(mixture.event_shape) > 1:
+        return None
+    k, d = mixture.mixture_size, (mixture.event_shape or (1,))[0]
+    component: Any = unwrap(mixture.component_distribution)
+
+    def per_cell(parameter: Any) -> Any:
+        return jnp.broadcast_to(parameter, (k, *mixture.event_shape)).reshape(k, d)
+
+    kind, df = type(component), getattr(component, "df", None)
+    if kind is dist.Normal or (kind is dist.StudentT and d == 1):
+        precisions = per_cell(component.scale) ** -2.0
+    elif kind in (dist.MultivariateNormal, dist.MultivariateStudentT):
+        tril = jnp.broadcast_to(component.scale_tril, (k, d, d))
+        precisions = cho_solve((tril, True), jnp.broadcast_to(jnp.eye(d), tril.shape))
+    else:
+        return None
+    if df is not None:
+        df = jnp.broadcast_to(jnp.ravel(df), (k,))
+    return Mixture(mixture.mixing_distribution.probs, per_cell(component.loc), precisions, df=df)

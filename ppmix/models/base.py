@@ -1,0 +1,88 @@
+"""What the built-in models share: priors that start from a summary of the rows."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
+
+import numpy as np
+import numpyro
+
+from ppmix.arguments import check_numbers, is_option
+from ppmix.data.rows import Rows
+from ppmix.data.summary import Summary, summarise
+from ppmix.data.table import as_table
+from ppmix.distributions import Mixture, NoiseBox
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Model(ABC):
+    """A NumPyro model whose priors depend on the rows only through their `Summary`."""
+
+    noise: bool = False
+    resolution: Any = "auto"
+    summary: Summary | None = field(default=None)
+
+    def __call__(self, x: Any, n_components: int) -> None:
+        summary = self.summary or summarise(Rows(as_table(x).values))[0]
+        mixture = self.prior(summary, n_components)
+        with numpyro.plate("rows", len(x)):
+            numpyro.sample("x", mixture, obs=x[:, None] if x.ndim == 1 else x)
+
+    @abstractmethod
+    def prior(self, summary: Summary, k: int) -> Mixture:
+        """Sample the parameters, and return the distribution of one row."""
+
+    @property
+    def follows_data(self) -> bool:
+        """Whether no prior was given in the data's units, so columns may be set aside."""
+        return np.ndim(self.resolution) == 0
+
+    def candidates(self, summary: Summary) -> tuple[Self, ...]:
+        """The model with its summary frozen; several where the search is to choose a form."""
+        return (replace(self, summary=summary),)
+
+    def observation(self, summary: Summary) -> dict[str, Any]:
+        """The `Mixture` arguments for the noise component and for rounding."""
+        margin = (
+            np.where(summary.high > summary.low, summary.resolution, np.sqrt(summary.spread)) / 2
+        )
+        box = NoiseBox(summary.low - margin, summary.high + margin)
+        if isinstance(self.resolution, str):
+            steps = summary.resolution * self.follows_data
+        else:
+            given = 0 if self.resolution is None else self.resolution
+            steps = per_column("resolution", given, len(margin))
+        return {"noise": box if self.noise else None, "resolution": steps if steps.any() else None}
+
+    def __post_init__(self) -> None:
+        if self.resolution is not None and not is_option(self.resolution, "auto"):
+            check_numbers("resolution", self.resolution, low=0, inclusive=True)
+
+    def __repr__(self) -> str:
+        return self._call_text(type(self).__name__)
+
+    def _call_text(self, name: str, hide: tuple[str, ...] = ()) -> str:
+        given = [
+            f"{option.name}={np.asarray(value).tolist()!r}"
+            for option in fields(self)
+            if option.name not in ("summary", *hide)
+            and not np.array_equal(value := getattr(self, option.name), option.default)  # type: ignore[arg-type]
+        ]
+        return f"{name}({', '.join(given)})"
+
+
+def per_column(name: str, value: Any, d: int) -> np.ndarray:
+    if np.shape(value) not in ((), (d,)):
+        raise ValueError(
+            f"{name} has shape {np.shape(value)}, but x has {d} columns; give one value or {d}."
+        )
+    return np.broadcast_to(np.asarray(value, dtype=float), (d,))
+
+
+def per_weight(concentration: Any, size: int) -> np.ndarray:
+    if np.shape(concentration) not in ((), (size,)):
+        raise ValueError(
+            f"concentration has shape {np.shape(concentration)}, but there are {size} weights. "
+            "Give one number, or fix n_components to match."
+        )
+    return np.full(size, concentration, dtype=float)

@@ -1,0 +1,249 @@
+"""Dirichlet-Normal-Wishart mixtures of Gaussians and of Student-t's."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro.distributions import constraints
+
+from ppmix.arguments import check_choice, check_numbers, is_option
+from ppmix.data.summary import Summary
+from ppmix.distributions import Mixture, MultivariateNormal, Wishart
+from ppmix.models.base import Model, per_column, per_weight
+
+# A learned prior counts the rows twice, so it may weigh no more than this many of them.
+_MOST_PRIOR_ROWS = 100.0
+_TAIL_RATE = 0.03
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class DNW(Model):
+    """The model that `dnw` returns."""
+
+    concentration: Any = None
+    mean: Any = None
+    mean_precision: Any = None
+    dof: Any = None
+    scatter: Any = None
+    learn: bool | str = True
+    covariance: str = "full"
+    weights: str = "dirichlet"
+
+    def prior(self, summary: Summary, k: int) -> Mixture:
+        weights = self._sample_weights(k + self.noise)
+        precisions = self._sample_precisions(summary, k)
+        means = self._sample_means(summary, k, precisions)
+        tails = self._sample_tails(k)
+        return Mixture(weights, means, precisions, **tails, **self.observation(summary))
+
+    def _sample_weights(self, size: int) -> Any:
+        if self.weights == "dirichlet":
+            concentration = 0.25 if self.concentration is None else self.concentration
+            return numpyro.sample("weights", dist.Dirichlet(per_weight(concentration, size)))
+        concentration = 1.0 if self.concentration is None else self.concentration
+        sticks = numpyro.sample(
+            "sticks", dist.Beta(1.0, concentration).expand((size - 1,)).to_event(1)
+        )
+        xp = sticks.__array_namespace__()  # type: ignore[union-attr]
+        return xp.append(sticks, 1.0) * xp.append(1.0, xp.cumprod(1 - sticks))
+
+    def _sample_precisions(self, summary: Summary, k: int) -> Any:
+        d = len(summary.centre)
+        size = d if self._has_matrices else 1
+        if self.dof is not None and not self.dof > size - 1:
+            raise ValueError(f"dof must be above {size - 1} for {d} columns, not {self.dof}.")
+        cells = d if self.covariance == "spherical" else 1  # that one row adds to the dof
+        most = size + 1 + cells * min(_MOST_PRIOR_ROWS, summary.total)
+        dof = self._hyper("dof", size + 1.0, constraints.interval(size, most))
+        scatter = self._scatter(summary, size + 1.0 if self.dof is None else self.dof)
+        if self._has_matrices:
+            prior = Wishart(dof, rate_matrix=scatter).expand(
+                (k if self.covariance == "full" else 1,)
+            )
+            return numpyro.sample("precisions", prior.to_event(1))
+        prior = dist.Gamma(dof / 2, scatter / 2).expand((k, len(scatter)))
+        return numpyro.sample("precisions", prior.to_event(2))
+
+    def _scatter(self, summary: Summary, dof: float) -> Any:
+        """(d, d) for full and tied covariances, (d,) for diagonal ones, (1,) for spherical."""
+        d = len(summary.centre)
+        if self.scatter is not None:
+            return self._given_scatter(d)
+        start, floor = dof * summary.spread, summary.floor
+        if self.covariance == "spherical":
+            start, floor = start.mean(keepdims=True), floor.mean(keepdims=True)
+        if not self._has_matrices:
+            return floor + self._hyper("scatter", start, constraints.positive)
+        if self.learn == "full":
+            return np.diag(floor) + self._hyper(
+                "scatter", np.diag(start), constraints.positive_definite
+            )
+        return np.eye(d) * (floor + self._hyper("scatter", start, constraints.positive))
+
+    def _given_scatter(self, d: int) -> np.ndarray:
+        scatter = np.asarray(self.scatter, dtype=float)
+        if scatter.ndim < 2:
+            scatter = np.diag(per_column("scatter", scatter, d))
+        if scatter.shape != (d, d):
+            raise ValueError(f"scatter has shape {scatter.shape}, but x has {d} columns.")
+        if self._has_matrices:
+            return scatter
+        diagonal = scatter.diagonal()
+        if np.count_nonzero(scatter) > d or (self.covariance == "spherical" and np.ptp(diagonal)):
+            wanted = "a number" if self.covariance == "spherical" else "diagonal"
+            raise ValueError(f"With covariance={self.covariance!r}, scatter must be {wanted}.")
+        return diagonal if self.covariance == "diag" else diagonal[:1]
+
+    def _sample_means(self, summary: Summary, k: int, precisions: Any) -> Any:
+        d = len(summary.centre)
+        if is_option(self.mean, "free"):
+            return numpyro.sample("means", dist.ImproperUniform(constraints.real, (), (k, d)))
+        if is_option(self.mean, "shared"):
+            mean = numpyro.param("mean", summary.centre)
+        else:
+            mean = summary.centre if self.mean is None else per_column("mean", self.mean, d)
+        start = 1 / max(np.mean(summary.variance / summary.spread), 2.0)
+        beta = self._hyper("mean_precision", start, constraints.unit_interval)
+        prior: dist.Distribution
+        if self._has_matrices:
+            prior = MultivariateNormal(mean, precision_matrix=beta * precisions)
+        else:
+            prior = dist.Normal(mean, (beta * precisions) ** -0.5).to_event(1)  # type: ignore[arg-type]
+        return numpyro.sample("means", prior.expand((k,)).to_event(1))
+
+    def _sample_tails(self, k: int) -> dict[str, Any]:
+        return {}
+
+    def _hyper(self, name: str, start: Any, constraint: constraints.Constraint) -> Any:
+        """The value that the user gave, or else one from the data, learned if asked."""
+        if (given := getattr(self, name)) is not None:
+            return given
+        return numpyro.param(name, start, constraint=constraint) if self.learn else start
+
+    @property
+    def _has_matrices(self) -> bool:
+        return self.covariance in ("full", "tied")
+
+    @property
+    def follows_data(self) -> bool:
+        gave_mean = self.mean is not None and not isinstance(self.mean, str)
+        return super().follows_data and self.scatter is None and not gave_mean
+
+    def candidates(self, summary: Summary) -> tuple[Self, ...]:
+        d = len(summary.centre)
+        # A full scatter shares the clusters' shape; a diagonal one has fewer entries to pay for.
+        undecided = self.learn is True and self.scatter is None and self.covariance == "full"
+        forms = (True, "full") if undecided and 1 < d < summary.total / 2 else (self.learn,)
+        return tuple(replace(self, summary=summary, learn=form) for form in forms)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("covariance", self.covariance, ("full", "diag", "spherical", "tied"))
+        check_choice("weights", self.weights, ("dirichlet", "stick_breaking"))
+        check_choice("learn", self.learn, (True, False, "diagonal", "full"))
+        for name in ("concentration", "mean_precision", "dof"):
+            if (value := getattr(self, name)) is not None:
+                check_numbers(name, value, low=0)
+                if np.ndim(value) and (name, self.weights) != ("concentration", "dirichlet"):
+                    raise ValueError(f"{name} must be one number, not {value!r}.")
+        if isinstance(self.mean, str):
+            check_choice("mean", self.mean, ("shared", "free"))
+        elif self.mean is not None:
+            check_numbers("mean", self.mean)
+        if self.scatter is not None:
+            _check_scatter(self.scatter)
+
+    def __repr__(self) -> str:
+        return self._call_text("dnw")
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class StudentT(DNW):
+    """The model that `student_t` returns."""
+
+    df: Any = None
+
+    def _sample_tails(self, k: int) -> dict[str, Any]:
+        if self.df is not None and not isinstance(self.df, str):
+            return {} if self.df == np.inf else {"df": self.df}
+        df = numpyro.sample("df", dist.Exponential(_TAIL_RATE / 2).expand((k,)).to_event(1))
+        if self.df is None:
+            return {"df": df}
+        rate = numpyro.sample("rate", dist.Exponential(_TAIL_RATE).expand((k,)).to_event(1))
+        return {"df": df, "rate": rate}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.df, str):
+            check_choice("df", self.df, ("free",))
+        elif np.ndim(self.df):
+            raise ValueError(f"df must be one number, None or 'free', not {self.df!r}.")
+        elif self.df not in (None, np.inf):
+            check_numbers("df", self.df, low=0)
+
+    def __repr__(self) -> str:
+        return self._call_text("student_t")
+
+
+def _check_scatter(scatter: Any) -> None:
+    check_numbers("scatter", scatter, low=0 if np.ndim(scatter) < 2 else -np.inf)
+    if np.ndim(scatter) < 2:
+        return
+    matrix = np.asarray(scatter, dtype=float)
+    if matrix.shape == matrix.shape[:1] * 2 and (matrix.diagonal() > 0).all():
+        correlation = matrix / np.sqrt(np.outer(matrix.diagonal(), matrix.diagonal()))
+        if np.allclose(correlation, correlation.T) and np.linalg.eigvalsh(correlation)[0] > 1e-15:
+            return
+    raise ValueError("scatter must be a symmetric, positive definite matrix.")
+
+
+def dnw(
+    concentration: Any = None,
+    mean: Any = None,
+    mean_precision: float | None = None,
+    dof: float | None = None,
+    scatter: Any = None,
+    learn: bool | str = True,
+    covariance: str = "full",
+    noise: bool = False,
+    resolution: Any = "auto",
+    weights: str = "dirichlet",
+) -> DNW:
+    """A Gaussian mixture with a Dirichlet-Normal-Wishart prior.
+
+        weights ~ Dirichlet(concentration)
+        T_k     ~ Wishart(dof, rate_matrix=scatter)
+        mean_k  ~ Normal(mean, (mean_precision T_k)^-1)
+
+    A value that is given is held, in the data's units. The others start from the data.
+
+    Args:
+        concentration: of each component's weight; 1/4, or 1 for stick-breaking.
+        mean: held at the data's centre unless given. "shared" learns it. "free" gives each
+            component its own, which is the same as no prior on the means.
+        mean_precision: learned up to 1.
+        dof: learned up to the weight of 100 rows.
+        scatter: a number, a diagonal or a matrix.
+        learn: False holds the starting values. "diagonal" and "full" set the form of a learned
+            scatter, and True takes the one with the better score.
+        covariance: "full", "diag", "spherical" or "tied". For "diag" and "spherical" each
+            precision is Gamma(dof / 2, scatter / 2).
+        noise: add a uniform background component, which K does not count.
+        resolution: the steps to which the columns were rounded, or None. "auto" detects them,
+            unless `mean` or `scatter` is given.
+        weights: "dirichlet", or "stick_breaking" for a truncated Dirichlet process.
+    """
+    return DNW(**locals())
+
+
+def student_t(df: Any = None, **options: Any) -> StudentT:
+    """A Student-t mixture: `dnw`, with each row's precision scaled by a Gamma(df/2, df/2) latent.
+
+    Args:
+        df: None learns one for each component, under df / 2 ~ Exponential(0.03). A number fixes
+            it. "free" also learns the Gamma's rate, as Mohammad-Djafari's model does.
+        **options: those of `dnw`.
+    """
+    return StudentT(df=df, **options)

@@ -1,0 +1,78 @@
+"""Gaussian mixtures with no prior, Jeffreys' prior, or a prior on the weights alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro.distributions import constraints
+
+from ppmix.arguments import check_numbers
+from ppmix.data.summary import Summary
+from ppmix.distributions import ImproperDirichlet, ImproperNormal, ImproperWishart, Mixture
+from ppmix.models.base import Model, per_weight
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Improper(Model):
+    """The model behind `flat`, `jeffreys` and `dirichlet`, which `name` tells apart."""
+
+    name: str
+    weights_only: bool = False
+    concentration: Any = 0.25
+
+    def prior(self, summary: Summary, k: int) -> Mixture:
+        d, size = len(summary.centre), k + self.noise
+        jeffreys_components = self.name == "jeffreys" and not self.weights_only
+
+        if self.name == "flat":
+            weights_prior = dist.ImproperUniform(constraints.simplex, (), (size,))
+        elif self.name == "dirichlet":
+            weights_prior = dist.Dirichlet(per_weight(self.concentration, size))  # type: ignore[assignment]
+        else:
+            n_parameters = d + d * (d + 1) / 2 if jeffreys_components else 0
+            concentration = np.r_[np.full(k, (n_parameters + 1) / 2), [0.5] * self.noise]
+            weights_prior = ImproperDirichlet(concentration)
+        weights = numpyro.sample("weights", weights_prior)
+
+        # Without the floor, a component on repeated rows would have an infinite density.
+        precisions_prior = ImproperWishart(
+            0.0 if jeffreys_components else d + 1.0, rate_matrix=np.diag(summary.floor)
+        )
+        precisions = numpyro.sample("precisions", precisions_prior.expand((k,)).to_event(1))
+
+        if jeffreys_components:
+            means_prior = ImproperNormal(precision_matrix=precisions).to_event(1)
+        else:
+            means_prior = dist.ImproperUniform(constraints.real, (), (k, d))
+        means = numpyro.sample("means", means_prior)
+        return Mixture(weights, means, precisions, **self.observation(summary))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_numbers("concentration", self.concentration, low=0)
+
+    def __repr__(self) -> str:
+        return self._call_text(self.name, hide=("name",))
+
+
+def flat(*, noise: bool = False, resolution: Any = "auto") -> Improper:
+    """No prior: VB, MAP and MML all give the maximum-likelihood fit."""
+    return Improper(name="flat", noise=noise, resolution=resolution)
+
+
+def jeffreys(
+    weights_only: bool = False, *, noise: bool = False, resolution: Any = "auto"
+) -> Improper:
+    """Jeffreys' prior on every parameter, or on the weights alone."""
+    return Improper(name="jeffreys", weights_only=weights_only, noise=noise, resolution=resolution)
+
+
+def dirichlet(
+    concentration: Any = 0.25, *, noise: bool = False, resolution: Any = "auto"
+) -> Improper:
+    """A Dirichlet prior on the weights, and none on the components."""
+    return Improper(
+        name="dirichlet", concentration=concentration, noise=noise, resolution=resolution
+    )
