@@ -1,0 +1,27 @@
+"""Hand-written conjugate factors, and the guides that are made of them."""
+
+from ppmix.guides.factor import Factor, Tilt, register
+from ppmix.guides.guide import Guide, Observation
+from ppmix.guides.normal_wishart import NormalWishart
+from ppmix.guides.statistics import Components, Statistics
+from ppmix.guides.tails import FixedTails, GammaTails
+from ppmix.guides.trace import Site, Trace
+from ppmix.guides.weights import Dirichlet, EqualWeights, StickBreaking
+
+__all__ = [
+    "Components",
+    "Dirichlet",
+    "EqualWeights",
+    "Factor",
+    "FixedTails",
+    "GammaTails",
+    "Guide",
+    "NormalWishart",
+    "Observation",
+    "Site",
+    "Statistics",
+    "StickBreaking",
+    "Tilt",
+    "Trace",
+    "register",
+]

@@ -1,0 +1,185 @@
+"""The protocol of a factor: a prior over one block of the parameters, and its fitted guide."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+from ppmix.guides.statistics import Statistics
+from ppmix.guides.trace import Site, Trace
+
+
+class Tilt(NamedTuple):
+    """Terms that turn a mode into a minimum message length estimate: -(1/2) ln|Fisher|."""
+
+    log_weight: np.ndarray  # multiplies each ln weight
+    log_det: float  # multiplies each ln|T_k|
+
+
+class Learned(NamedTuple):
+    """A `numpyro.param` site that a hyper-parameter follows as slope * value + intercept."""
+
+    site: str
+    shape: tuple[int, ...]
+    slope: float
+    intercept: Any
+    low: float  # bounds on the hyper-parameter
+    high: float
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Factor(ABC):
+    """A prior and its current guide `q`. Every method returns a new factor.
+
+    A subclass is a frozen dataclass whose own fields are the prior's hyper-parameters. Keep the
+    number of components out of their shapes where the prior does not depend on it: one reading of
+    the model then serves every K. `q` is a named tuple of arrays with the components first.
+    """
+
+    #: "weights", "components" (means and precisions) or "tails" (Student-t scales).
+    roles: ClassVar[tuple[str, ...]]
+
+    sites: tuple[Site, ...] = field(default=(), compare=False)
+    learned: dict[str, Learned] = field(default_factory=dict, compare=False)
+    q: Any = field(default=None, compare=False)
+
+    @classmethod
+    @abstractmethod
+    def recognise(cls, trace: Trace) -> Self | None:
+        """The factor with the hyper-parameters of this run, or None if the prior is another.
+
+        The reader calls this at several values of the latents and accepts the factor only if its
+        hyper-parameters stay the same.
+        """
+
+    @abstractmethod
+    def posterior(self, stats: Statistics) -> Self:
+        """The coordinate update of variational Bayes."""
+
+    @abstractmethod
+    def expected(self) -> dict[str, Any]:
+        """This factor's fields of `Components`."""
+
+    @abstractmethod
+    def penalty(self) -> float:
+        """KL(q || prior), or -ln prior at a point estimate."""
+
+    @abstractmethod
+    def values(self) -> dict[str, np.ndarray]:
+        """A central value of each site, in the site's shape."""
+
+    @abstractmethod
+    def sample(self) -> None:
+        """Emit the guide's NumPyro sites."""
+
+    def mode(self, stats: Statistics, tilt: Tilt | None = None) -> Self:
+        """The point that maximises the prior times the likelihood of the statistics."""
+        raise ValueError(f"{type(self).__name__} has no mode(), so it needs objective='vb'.")
+
+    def log_jacobian(self) -> float:
+        """ln|d(weights, means, precisions) / d(sites)| at a point. A message length includes it."""
+        return 0.0
+
+    @property
+    def route(self) -> str:
+        return f"closed form ({type(self).__name__})"
+
+    @property
+    def is_proper(self) -> bool:
+        return True
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether there is no prior at all. Every objective then fits a point."""
+        return False
+
+    @property
+    def is_point(self) -> bool:
+        """Whether any of the block is held as a point, which leaves no bound on the evidence."""
+        return False
+
+    @property
+    def is_exchangeable(self) -> bool:
+        """Whether the prior is the same under any order of the components."""
+        return True
+
+    @property
+    def min_count(self) -> float:
+        """The number of rows at or below which a component is dropped."""
+        return 0.5
+
+    def learn(self) -> Self:
+        """The H-step: fit the `learned` hyper-parameters to `q`."""
+        return self
+
+    def claim(self, name: str, learned: Learned) -> bool:
+        """Whether `learn` can fit the field `name` when it follows a param in this way."""
+        return False
+
+    def leap(self, stats: Statistics, factors: tuple["Factor", ...]) -> tuple["Factor", ...]:
+        """After an update, a bolder one for any of the factors. It is undone if it loses."""
+        return factors
+
+    def arrange(self, stats: Statistics) -> np.ndarray | None:
+        """The order of the clusters that suits a prior that is not exchangeable."""
+        return None
+
+    def take(self, order: np.ndarray) -> Self:
+        """With the components of an exchangeable factor in another order."""
+        if self.q is None:
+            return self
+        k = len(order)
+        moved = (
+            np.concatenate([f[order], f[k:]]) if np.ndim(f) and len(f) >= k else f for f in self.q
+        )
+        return replace(self, q=type(self.q)(*moved))
+
+    def hyper_parameters(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
+
+    def params(self) -> dict[str, np.ndarray]:
+        """The values of the `numpyro.param` sites that this factor learns."""
+        return {
+            how.site: param_value((getattr(self, name) - how.intercept) / how.slope, how.shape)
+            for name, how in self.learned.items()
+        }
+
+    @property
+    def n_learned(self) -> int:
+        """The number of free entries in the learned hyper-parameters."""
+        shapes = [how.shape for how in self.learned.values()]
+        return sum(s[0] * (s[0] + 1) // 2 if len(s) == 2 else int(np.prod(s)) for s in shapes)
+
+    def inherit(self, other: "Factor") -> Self:
+        """This prior with the guide and the learned values of another reading of it."""
+        return replace(self, q=other.q, **{name: getattr(other, name) for name in self.learned})
+
+
+def param_value(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A hyper-parameter in the shape of its param, which may be just a matrix's diagonal."""
+    values = np.asarray(values)
+    if values.size != np.prod(shape):
+        values = values.diagonal(axis1=-2, axis2=-1)
+    return values.reshape(shape)
+
+
+def emit(site: Site, guide: dist.Distribution) -> Any:
+    """Sample a guide at a site, with the event dimensions that the model has there."""
+    return numpyro.sample(site.name, guide.to_event(site.event_dim - guide.event_dim))
+
+
+def emit_point(site: Site, value: Any) -> Any:
+    return numpyro.sample(site.name, dist.Delta(value, event_dim=site.event_dim))
+
+
+FACTORS: list[type[Factor]] = []
+_FactorType = TypeVar("_FactorType", bound=type[Factor])
+
+
+def register(factor: _FactorType) -> _FactorType:
+    """Class decorator: try this factor, before earlier ones, whenever a model is read."""
+    FACTORS.insert(0, factor)
+    return factor

@@ -1,0 +1,94 @@
+"""One run of a model, as the factors see it when they look for their prior."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpyro.distributions as dist
+
+from ppmix import blocks
+from ppmix.distributions import MultivariateNormal
+
+TOLERANCE = 1e-9
+
+
+class Site(NamedTuple):
+    """A latent sample site, without its distribution."""
+
+    name: str
+    shape: tuple[int, ...]
+    event_dim: int
+
+
+class Latent(NamedTuple):
+    """A latent sample site in one run."""
+
+    site: Site
+    prior: Any  # its distribution, unwrapped
+    value: np.ndarray
+
+    def parameter(self, name: str) -> np.ndarray:
+        """A parameter of an elementwise prior: one number if all entries agree, else in full."""
+        values = np.asarray(getattr(self.prior, name), dtype=float)
+        if values.size and (values == values.flat[0]).all():
+            return np.asarray(values.flat[0])
+        return np.broadcast_to(values, self.site.shape)
+
+
+class Trace(NamedTuple):
+    """The latent sites at made-up values, and the mixture that the model built from them."""
+
+    latents: tuple[Latent, ...]
+    weights: np.ndarray  # (K,), or (K + 1,) with noise
+    means: np.ndarray  # (K, d)
+    precisions: np.ndarray  # (K, B, b, b)
+    df: np.ndarray | None  # (K,)
+    rate: np.ndarray | None  # (K,); None where it is df / 2
+    tolerance: float = TOLERANCE
+
+    def of_type(self, *kinds: type) -> list[Latent]:
+        """The sites whose prior is exactly one of `kinds`. A subclass may have another density."""
+        return [latent for latent in self.latents if type(latent.prior) in kinds]
+
+    def find(self, value: np.ndarray, *kinds: type) -> Latent | None:
+        """The site with a prior of these kinds that holds `value`, in whatever shape."""
+        for latent in self.of_type(*kinds):
+            if latent.value.size == value.size and self.close(latent.value.ravel(), value.ravel()):
+                return latent
+        return None
+
+    def close(self, one: np.ndarray, other: np.ndarray) -> bool:
+        return close(one, other, self.tolerance)
+
+
+def close(one: np.ndarray, other: np.ndarray, tolerance: float) -> bool:
+    """Whether two arrays agree. An entry of a block has its row's and column's scale."""
+    scale = np.abs(other)
+    if other.ndim == 4:
+        root = np.sqrt(scale.diagonal(axis1=-2, axis2=-1))
+        scale = root[..., :, None] * root[..., None, :]
+    return bool((np.abs(one - other) <= tolerance * scale).all())
+
+
+def shared(values: np.ndarray) -> np.ndarray:
+    """Per-component values, cut to one entry on the first axis if the components all agree."""
+    return values[:1] if close(values, values[:1], 1e-7) else values
+
+
+def normal_parameters(latent: Latent, k: int, d: int) -> tuple[np.ndarray, np.ndarray]:
+    """The (K, d) location and the (K, d, d) precision of a Normal or MultivariateNormal prior."""
+    prior, shape = latent.prior, latent.site.shape
+    if type(prior) is dist.Normal:
+        scale = np.broadcast_to(np.asarray(prior.scale, dtype=float), shape).reshape(k, d)
+        precision = blocks.from_diagonal(scale**-2, d)[:, 0]
+    elif type(prior) is MultivariateNormal:
+        precision = np.asarray(prior.precision_matrix, dtype=float)
+    else:
+        precision = inverse_of_square(prior.scale_tril)
+    loc = np.broadcast_to(np.asarray(prior.loc, dtype=float), shape).reshape(k, d)
+    return loc, np.broadcast_to(precision, (k, d, d))
+
+
+def inverse_of_square(tril: Any) -> np.ndarray:
+    """(L L')^-1."""
+    tril = np.asarray(tril, dtype=float)
+    return blocks.inverse(tril @ tril.mT)

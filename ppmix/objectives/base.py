@@ -1,0 +1,109 @@
+"""The protocol of an objective."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+
+from ppmix.guides import Components, Guide, Statistics
+
+#: `assign(xp, logits, parameter)` maps (K, rows) log joint densities to the responsibilities, the
+#: weights of the statistics and each row's value. `xp` is numpy or jax.numpy. Define it once, at
+#: the top of a module: the pass is compiled for each new function.
+Assign = Callable[[Any, Any, Any], tuple[Any, Any, Any]]
+
+
+def soft_assign(xp: Any, logits: Any, parameter: Any = None) -> tuple[Any, Any, Any]:
+    """The E-step of EM and VB: the softmax twice, and each row's log-sum-exp."""
+    top = logits.max(0)
+    # Subnormal numbers would slow every product that follows.
+    scaled = xp.exp(xp.maximum(logits - top, -300.0))
+    total = scaled.sum(0)
+    responsibility = scaled * (1 / total)
+    return responsibility, responsibility, top + xp.log(total)
+
+
+class Sweep(Protocol):
+    """The data pass. `parameter` is a number, or has one row for each weight."""
+
+    def __call__(
+        self, components: Components, assign: Assign = soft_assign, parameter: Any = None
+    ) -> Statistics: ...
+
+
+class State(NamedTuple):
+    """A point of the ascent. After a start or a move, only `stats` is fitted to the rows."""
+
+    guide: Guide
+    stats: Statistics
+    value: float = -np.inf  # the objective; -inf after a start or a move
+    memo: Any = None  # the objective's own; None after a start or a move
+    pending: bool = False  # the step was rejected or is part of a schedule, so do not stop on it
+
+    @property
+    def n_components(self) -> int:
+        return len(self.stats.count)
+
+
+class Objective(ABC):
+    """Subclass this and write `step`. The loop, the pruning and the search over K are ppmix's."""
+
+    #: Whether `step` is a map of the statistics that never loses, so the loop may extrapolate it.
+    extrapolates: ClassVar[bool] = False
+
+    @abstractmethod
+    def step(self, state: State, sweep: Sweep) -> State:
+        """Update the guide from `state.stats`, and sweep the rows with it."""
+
+    def min_count(self, guide: Guide, k: int) -> float:
+        """A component with no more rows than this is dropped."""
+        return guide.min_count
+
+    def score(self, state: State, sweep: Sweep, n_classes: int) -> float:
+        """What the search over K maximises. The first `n_classes` components are labelled."""
+        return bic(state, sweep(state.stats.at).value)
+
+    def elbo(self, state: State) -> float | None:
+        """The lower bound on the evidence, if the objective has one."""
+        return None
+
+    def log_evidence(self, state: State, n_classes: int) -> float | None:
+        """The estimate of the evidence that different models can be ranked by, if there is one."""
+        return None
+
+    def notes(self, state: State) -> list[str]:
+        """What the user should know about a finished fit."""
+        return []
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+
+def ascend(
+    state: State, guide: Guide, sweep: Sweep, extra: Callable[[Guide], float] | None = None
+) -> State:
+    """Sweep with an updated guide, or with its bolder form unless that loses."""
+
+    def evaluate(guide: Guide) -> State:
+        stats = sweep(guide.components())
+        return State(guide, stats, stats.value - guide.penalty() + (extra(guide) if extra else 0))
+
+    if (bolder := guide.leap(state.stats)) is not None:
+        trial = evaluate(bolder)
+        if trial.value >= state.value:
+            return trial
+    return evaluate(guide)
+
+
+def bic(state: State, log_likelihood: float) -> float:
+    """The score of a fit that has none of its own across K, in nats."""
+    k, guide = state.n_components, state.guide
+    n_parameters = guide.n_parameters(k) + len(state.stats.share) - 1 + guide.n_learned
+    return log_likelihood - n_parameters * half_log_rows(state)
+
+
+def half_log_rows(state: State) -> float:
+    """(1/2) ln N: the price of one fitted number."""
+    return float(np.log(max(state.stats.total, 1.0))) / 2

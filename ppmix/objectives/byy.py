@@ -1,0 +1,101 @@
+"""Bayesian Ying-Yang harmony learning (Shi, Tu and Xu 2011)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import digamma, zeta
+
+from ppmix import blocks
+from ppmix.guides import Guide, NormalWishart, Statistics
+from ppmix.objectives.base import Objective, State, Sweep, soft_assign
+
+_FIRST_STEP, _SMALLEST_STEP = 0.5, 1e-6
+# One step changes no variance or weight by more than this factor.
+_REACH = 2.5
+
+
+def harmony_assign(xp: Any, logits: Any, parameter: Any = None) -> tuple[Any, Any, Any]:
+    """A row's harmony is its expected log joint density. Its gradient has signed weights."""
+    responsibility, _, log_density = soft_assign(xp, logits)
+    log_responsibility = xp.maximum(logits - log_density, -300.0)
+    negentropy = (responsibility * log_responsibility).sum(0)
+    weight = responsibility * (1 + log_responsibility - negentropy)
+    return responsibility, weight, log_density + negentropy
+
+
+@dataclass(frozen=True)
+class BYY(Objective):
+    """Ascent on the harmony: ln likelihood - entropy of the assignments + ln prior.
+
+    K is ranked by an estimate of the harmony of new rows. It counts separate clusters, where VB
+    counts density components.
+    """
+
+    def step(self, state: State, sweep: Sweep) -> State:
+        size = state.memo
+        target = state.stats if size is None else damped(state.stats, size)
+        guide = state.guide.mode(target)
+        guide = guide.leap(target) or guide
+        stats = sweep(guide.components(), harmony_assign)
+        value = stats.value - guide.penalty()
+        if value >= state.value:
+            return State(guide, stats, value, _FIRST_STEP if size is None else min(1.0, 1.5 * size))
+        return state._replace(memo=size / 2, pending=size > _SMALLEST_STEP)
+
+    def min_count(self, guide: Guide, k: int) -> float:
+        return max(guide.min_count, 2.0)
+
+    def score(self, state: State, sweep: Sweep, n_classes: int) -> float:
+        return state.stats.value - optimism(state.guide, state.stats.count)
+
+
+def optimism(guide: Guide, count: np.ndarray) -> float:
+    """How much better the fitted rows score than new ones would: the effective parameter count."""
+    k, seen, prior = len(count), guide.observation, guide.factor("components")
+    precisions = seen.n_precision_parameters(k) / k
+    others = guide.n_parameters(k) / k - precisions
+    rows = np.full(k, count.sum()) if 0 in seen.pooled else count
+    if not prior.is_proper and prior.min_count > 1:
+        inflation = rows / np.maximum(rows - seen.block_size - 2, 0.5)
+        return float((1 + (others + precisions) * inflation).sum())
+    prior_rows = max(np.mean(prior.dof) - prior.size, 0) if isinstance(prior, NormalWishart) else 0
+    return float((1 + others + precisions * rows / (rows + prior_rows + 1e-9)).sum())
+
+
+def damped(stats: Statistics, size: float) -> Statistics:
+    """Signed statistics, plus imaginary rows drawn from the current components.
+
+    Those rows have no gradient at the current point. So the mode of the sum is a step up the
+    harmony, of about `size` times a full one, under any prior and covariance structure.
+    """
+    at = stats.at
+    root = np.linalg.cholesky(at.precision)
+    stretch = np.linalg.eigvalsh(root.mT @ stats.second @ root).reshape(len(root), -1)
+    scale = 1.0 if at.shape is None else at.shape / at.rate
+    drift = np.sqrt(blocks.quadratic(at.precision, stats.first) / scale)
+    least = np.minimum(stats.mass, stats.pull / scale)
+    rows = np.maximum.reduce(
+        [
+            stats.count / size - least,
+            (stats.mass - _REACH * stretch.min(1)) / (_REACH - 1),
+            (stretch.max(1) - _REACH * stats.mass) / (_REACH - 1),
+            2 * drift - least,
+            np.zeros(len(root)),
+        ]
+    )
+    weight = at.weight if at.log_noise is None else np.append(at.weight, np.exp(at.log_noise))
+    expected = weight * stats.total / size
+    share = np.maximum(stats.share + expected * (1 - size), expected / _REACH)
+    second = stats.second + rows[:, None, None, None] * blocks.inverse(at.precision)
+    stats = stats._replace(
+        share=share, mass=stats.mass + rows, pull=stats.pull + rows * scale, second=second
+    )
+    if stats.log_scale is None:
+        return stats
+    shape, power = at.shape, at.shape + at.mean.shape[1] / 2
+    bend = shape**2 * (zeta(2, power) - 2 / power) + shape * (shape + 1) / (power + 1)
+    return stats._replace(
+        log_scale=stats.log_scale + rows * (digamma(shape) - np.log(at.rate)),
+        curvature=stats.curvature + rows * bend,
+    )

@@ -1,0 +1,74 @@
+"""Minimum message length (Wallace and Freeman), with the complete-data Fisher information."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ppmix.guides import Dirichlet, Guide, Tilt
+from ppmix.objectives.base import Objective, State, Sweep, ascend, bic, half_log_rows
+
+
+@dataclass(frozen=True)
+class MML(Objective):
+    """EM on ln likelihood + ln prior - (1/2) ln|Fisher information|.
+
+    A block without a prior has no Fisher term either. K is ranked by the objective where every
+    block has a prior, and by BIC otherwise.
+    """
+
+    extrapolates = True
+
+    def step(self, state: State, sweep: Sweep) -> State:
+        k, guide = state.n_components, state.guide
+        tilt = _tilt(guide, k)
+        n_coded = k * (not guide.factor("weights").is_flat)
+        n_coded += guide.n_parameters(k) * (not guide.factor("components").is_flat)
+        precision_cost = n_coded * half_log_rows(state)
+
+        def fisher(guide: Guide) -> float:
+            at = guide.components()
+            term = -sum(factor.log_jacobian() for factor in guide.factors) - precision_cost
+            if not guide.factor("weights").is_flat:
+                term += tilt.log_weight[:k] @ at.log_weight + (at.log_noise or 0) / 2
+            if not guide.factor("components").is_flat:
+                term += tilt.log_det * at.log_det.sum()
+            return term
+
+        return ascend(state, guide.mode(state.stats, tilt), sweep, fisher)
+
+    def min_count(self, guide: Guide, k: int) -> float:
+        weights = guide.factor("weights")
+        concentration = weights.concentration.min() if isinstance(weights, Dirichlet) else 1
+        return max(guide.min_count, 1.0, 1 - concentration - _tilt(guide, k).log_weight[0])
+
+    def score(self, state: State, sweep: Sweep, n_classes: int) -> float:
+        guide = state.guide
+        # A flat prior on the means leaves the unit of length in the message.
+        flat_means = getattr(guide.factor("components"), "mean_precision", 0) is None
+        if flat_means or any(factor.is_flat for factor in guide.factors):
+            return bic(state, state.stats.value)
+        # At a fixed K, a weight that is driven to zero would seem to shorten the message.
+        k, price = state.n_components, half_log_rows(state)
+        vanishing = np.minimum(state.stats.at.log_weight + 2 * price, 0)
+        return (
+            state.value - guide.n_learned * price + (1 - _tilt(guide, k).log_weight[:k]) @ vanishing
+        )
+
+    def notes(self, state: State) -> list[str]:
+        least = self.min_count(state.guide, state.n_components)
+        if state.stats.total / (state.n_components + 1) > 2 * least:
+            return []
+        return [
+            f"MML cannot keep small clusters here: each needs more than {least:.0f} of the "
+            f"{state.stats.total:.0f} rows. Use objective='vb', or covariance='diag'."
+        ]
+
+
+def _tilt(guide: Guide, k: int) -> Tilt:
+    """|F| = prod_k w_k^(own - 1) |T_k|, times |T|^-(b + 1) for each free block T of size b."""
+    seen = guide.observation
+    own = guide.n_parameters(k + 1) - guide.n_parameters(k)
+    own *= not guide.factor("components").is_flat
+    log_weight = np.r_[np.full(k, (1 - own) / 2), [0.5] * (seen.noise is not None)]
+    free = seen.n_free_blocks(k) / (k * seen.n_columns / seen.block_size)
+    return Tilt(log_weight, ((seen.block_size + 1) * free - 1) / 2)
