@@ -1,0 +1,243 @@
+"""Proposals that change K. They only guess: the objective judges each after a short ascent."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy.spatial.distance import cdist
+from scipy.special import entr
+
+from ppmix import blocks
+from ppmix.data.summary import filled
+from ppmix.engine import kernel
+from ppmix.engine.data_pass import DataPass
+from ppmix.guides import Components, Statistics
+
+# The best cut of a Gaussian explains 2 / pi of its variance, give or take this over sqrt(rows).
+_CUT_ERROR = 0.22
+_CLEAR_SPLIT = 3.0
+_MOST_MISFITS = 256
+
+
+class _Edit(NamedTuple):
+    """Replace some components by others. The first new one takes the first old one's place."""
+
+    merit: float
+    old: tuple[int, ...]
+    rows: np.ndarray
+    mean: np.ndarray
+    covariance: np.ndarray
+
+
+class Moves:
+    """The moves from one state, judged on a sample of the rows."""
+
+    def __init__(
+        self, stats: Statistics, sample: DataPass, spread: np.ndarray, n_classes: int
+    ) -> None:
+        self.at, self.total, self.spread, self.n_classes = stats.at, stats.total, spread, n_classes
+        self.count = np.maximum(stats.count, 1e-3)
+        self.rows = sample.rows
+        self.weight = self.rows.weights * (stats.total / self.rows.weights.sum())
+        self.logits = sample.each_row(self.at, kernel.log_joint).T
+        self.logits = np.maximum(self.logits - self.logits.max(0), -1e9)
+        self.odds = np.exp(np.maximum(self.logits, -300))
+        self.responsibility = self.odds / self.odds.sum(0)
+        self.covariance = blocks.inverse(self.at.precision)
+
+    def shrinks(self, how_many: int) -> list[Components]:
+        """The merges and deletions that should lose the least likelihood, best first."""
+        return [self._apply([edit]) for edit in self._shrinks[:how_many]]
+
+    def shrink(self, most: int, harmless: float) -> Components:
+        """The best one, together with up to `most` in all that each lose less than `harmless`."""
+        chosen = self._shrinks[:1]
+        for edit in self._shrinks[1:]:
+            if len(chosen) == most or edit.merit < -harmless:
+                break
+            # Two deletions might each count on the other's component to take its rows.
+            if len(edit.old) == 2 and not any(set(edit.old) & set(other.old) for other in chosen):
+                chosen.append(edit)
+        return self._apply(chosen)
+
+    def splits(self, how_many: int) -> list[Components]:
+        """The components that look most like two, cut one at a time."""
+        return [self._apply([edit]) for edit in self._splits[:how_many]]
+
+    def clear_splits(self, most: int) -> Components | None:
+        """Every component that is clearly two cut at once, if there are several."""
+        clear = [edit for edit in self._splits[:most] if edit.merit > _CLEAR_SPLIT]
+        return self._apply(clear) if len(clear) > 1 else None
+
+    def births(self, data: DataPass) -> list[Components]:
+        """New components among the worst explained of all rows, where a rare cluster would be."""
+        at = self.at
+        x, weight, misfit = data.least_likely(at._replace(log_noise=None), _MOST_MISFITS)
+        if not len(x):
+            return []
+        keep = max(min(len(x), len(data.rows) // 20), min(len(x), 4))
+        x, weight, misfit = (
+            filled(x[:keep], at.weight @ at.mean / at.weight.sum()),
+            weight[:keep],
+            misfit[:keep],
+        )
+        covariance = np.tensordot(self.count / self.count.sum(), self.covariance, 1)[None]
+        white = self._whitened(x - x[0], covariance[0])
+        distance = cdist(white, white, "sqeuclidean")
+        near = distance < 2 * x.shape[1] + 2
+        seeds = {int((near @ weight).argmax())}
+        if misfit[0] > np.median(misfit) + 20 + x.shape[1]:
+            seeds.add(0)
+        edits = [
+            _Edit(
+                0,
+                (),
+                weight[rows].sum(keepdims=True),
+                np.average(x[rows], 0, weight[rows])[None],
+                covariance,
+            )
+            for rows in near[sorted(seeds)]
+        ]
+        return [self._apply([edit]) for edit in edits]
+
+    @cached_property
+    def _shrinks(self) -> list[_Edit]:
+        return sorted([*self._merges(), *self._deletions()], key=lambda edit: -edit.merit)
+
+    def _deletions(self) -> list[_Edit]:
+        """Each loses what the next best components fail to explain."""
+        k, rows = len(self.count), np.arange(self.logits.shape[1])
+        best = self.logits.argmax(0)
+        others = self.logits.copy()
+        others[best, rows] = -np.inf
+        second = others.max(0)
+        rest = np.log(np.exp(np.maximum(others - second, -300)).sum(0)) + second
+        log_left = np.log1p(-np.minimum(self.responsibility, 0.75))
+        log_left[best, rows] = rest - np.log(self.odds.sum(0))
+        share = np.minimum(self.count / self.total, 1 - 1e-9)
+        merit = (log_left @ self.weight)[:k] - self.total * np.log1p(-share)
+        # A component that the sample missed is judged on too little.
+        merit[(self.responsibility @ self.weight)[:k] < self.count / 4 - 1] = -np.inf
+        none = (self.count[:0], self.at.mean[:0], self.covariance[:0])
+        ranked = self.n_classes + np.argsort(-merit[self.n_classes :])[:2]
+        return [_Edit(merit[j], (int(j),), *none) for j in ranked]
+
+    def _merges(self) -> list[_Edit]:
+        """Of each component with the one that explains its rows next best."""
+        k, r = len(self.count), self.responsibility
+        affinity = (r[:k] * self.weight) @ self.logits[:k].T
+        np.fill_diagonal(affinity, -np.inf)
+        overlap = (r[:k] * self.weight) @ r[:k].T
+        np.fill_diagonal(overlap, -1)
+        pairs = {
+            (min(i, j), max(i, j))
+            for i in range(self.n_classes, k)
+            for j in (int(affinity[i].argmax()), int(overlap[i].argmax()))
+        }
+        first, second = np.array(sorted(pairs)).T
+        count = self.count[first] + self.count[second]
+        share = (self.count[first] / count)[:, None]
+        gap = self.at.mean[first] - self.at.mean[second]
+        covariance = blocks.outer(gap * share, gap * (1 - share), self.covariance.shape[-1])
+        covariance += self.covariance[first] * share[..., None, None]
+        covariance += self.covariance[second] * (1 - share[..., None, None])
+
+        def fit(count: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+            widened = covariance * (1 + 1e-12 * np.eye(covariance.shape[-1]))
+            return count * (np.log(count) - blocks.log_det(widened).sum(1) / 2)
+
+        apart = fit(self.count, self.covariance) + entr(r[:k]) @ self.weight
+        merit = fit(count, covariance) + entr(r[first] + r[second]) @ self.weight
+        merit -= apart[first] + apart[second]
+        mean = self.at.mean[second] + gap * share
+        return [
+            _Edit(merit[n], (int(i), int(j)), count[[n]], mean[[n]], covariance[[n]])
+            for n, (i, j) in enumerate(zip(first, second))
+        ]
+
+    @cached_property
+    def _splits(self) -> list[_Edit]:
+        owner = self.logits.argmax(0)
+        edits = (self._split(j, np.flatnonzero(owner == j)) for j in range(len(self.count)))
+        return sorted(filter(None, edits), key=lambda edit: -edit.merit)
+
+    def _split(self, j: int, members: np.ndarray) -> _Edit | None:
+        """The best cut along the long axis, the axis of least kurtosis, or a column."""
+        if len(members) < 4:
+            return None
+        x, weight = filled(self.rows.x[members], self.at.mean[j]), self.weight[members]
+        weight = weight / weight.sum()
+        centre = weight @ x
+        x = x - centre
+        white, scaled = self._whitened(x, self.covariance[j]), x / np.sqrt(self.spread)
+        left, strength, _ = np.linalg.svd(scaled * np.sqrt(weight)[:, None], full_matrices=False)
+        views = [left[:, :2] / np.sqrt(weight)[:, None], x[:, np.argsort(-weight @ scaled**2)[:8]]]
+        if len(x) > 4 * x.shape[1]:
+            fourth = white.T * (weight * (white**2).sum(1)) @ white
+            views.append(white @ np.linalg.eigh(fourth)[1][:, :1])
+        explained, side = _best_cut(np.concatenate(views, axis=1), weight)
+        if not side.any() or strength[0] == 0:
+            return None
+        sides = np.stack([side, ~side]) * weight
+        if self.rows.label is not None and j < self.n_classes:
+            # The class stays with most of its labelled rows.
+            sides = sides[np.argsort(-sides @ (self.rows.label[members] == j))]
+        share = sides.sum(1)
+        mean = sides @ x / share[:, None]
+        size = self.covariance.shape[-1]
+        offsets = (x - mean[:, None]).reshape(2, len(x), -1, size).transpose(0, 2, 1, 3)
+        scatter = len(x) * (offsets * sides[:, None, :, None]).mT @ offsets
+        covariance = (scatter + size * self.covariance[j]) / (len(x) * share + size)[
+            :, None, None, None
+        ]
+        merit = (explained - 2 / np.pi) * np.sqrt(max(len(x) - x.shape[1], 1)) / _CUT_ERROR
+        return _Edit(merit, (j,), self.count[j] * share, centre + mean, covariance)
+
+    @staticmethod
+    def _whitened(x: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+        root = np.linalg.cholesky(blocks.inverse(covariance))
+        return x * root[:, 0, 0] if root.shape[-1] == 1 else x @ root[0]
+
+    def _apply(self, edits: list[_Edit]) -> Components:
+        at, k = self.at, len(self.count)
+        parents = [
+            edit.old[0] if edit.old else int(self.count.argmax())
+            for edit in edits
+            for _ in edit.rows
+        ]
+        weight = np.concatenate([edit.rows for edit in edits]) / self.total
+        grown = at.take(np.array([*range(k), *parents], dtype=int))
+        if parents:
+            precision = blocks.inverse(np.concatenate([edit.covariance for edit in edits]))
+            mean = np.concatenate([edit.mean for edit in edits])
+            new = Components.gaussian(weight, mean, precision)
+            # The new ones keep their parents' uncertainty, or they would outbid every old one.
+            doubt = at.log_det - blocks.log_det(at.precision).sum(1)
+            new = new._replace(log_det=new.log_det + doubt[parents])
+            for name in ("weight", "log_weight", "mean", "precision", "log_det"):
+                getattr(grown, name)[k:] = getattr(new, name)
+        places, after, following = list(range(k)), [], k
+        for edit in edits:
+            added = list(range(following, following + len(edit.rows)))
+            following += len(added)
+            for j in edit.old:
+                places[j] = added.pop(0) if added else -1
+            after += added
+        return grown.take(np.array([place for place in places + after if place >= 0]))
+
+
+def _best_cut(views: np.ndarray, weight: np.ndarray) -> tuple[float, np.ndarray]:
+    """The largest share of a column's variance that one cut explains, and the rows below it."""
+    views = views - weight @ views
+    order = np.argsort(views, axis=0)
+    ranked, ranked_weight = np.take_along_axis(views, order, 0), weight[order]
+    below = np.cumsum(ranked_weight, axis=0)[:-1]
+    between = np.cumsum(ranked * ranked_weight, axis=0)[:-1] ** 2 / np.maximum(
+        below * (1 - below), 1e-12
+    )
+    explained = between / np.maximum(weight @ views**2, 1e-300)
+    # A column of two values is cut perfectly, and says nothing.
+    explained[:, (np.diff(ranked, axis=0) > 0).sum(0) < 2] = 0
+    row, column = np.unravel_index(explained.argmax(), explained.shape)
+    side = views[:, column] <= ranked[row, column]
+    return float(explained[row, column]), side & ~side.all()

@@ -1,0 +1,194 @@
+"""The one search over K: start with too many, descend, then try moves around the best."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from ppmix.engine.data_pass import DataPass
+from ppmix.engine.loop import Ascent, Loop
+from ppmix.engine.moves import Moves
+from ppmix.engine.starts import Starts
+from ppmix.guides import Components, Guide, Statistics
+
+FIRST_K = 25
+# A move must gain this many nats to count as another optimum.
+_REAL_GAIN = 0.05
+_ROUGH_STEPS, _CAREFUL_STEPS = 12, 150
+
+
+class Bounds(NamedTuple):
+    """Limits on K."""
+
+    fewest: int
+    most: int  # of the result
+    most_tried: int  # on the way there
+
+
+class Trial(NamedTuple):
+    """An ascent, with its score."""
+
+    ascent: Ascent
+    score: float
+    form: int  # which of the model's candidate forms
+    careful: bool  # run until it settled or lost
+
+    @property
+    def k(self) -> int:
+        return self.ascent.state.n_components
+
+    @property
+    def guide(self) -> Guide:
+        return self.ascent.state.guide
+
+    @property
+    def stats(self) -> Statistics:
+        return self.ascent.state.stats
+
+
+@dataclass
+class Search:
+    """The trials on one set of rows."""
+
+    loops: list[Loop]  # one for each candidate form of the model
+    data: DataPass
+    sample: DataPass  # on which moves are proposed
+    spread: np.ndarray
+    bounds: Bounds
+    trials: dict[int, Trial] = field(default_factory=dict)  # the best at each K
+
+    @property
+    def path(self) -> dict[int, float]:
+        allowed = range(self.bounds.fewest, self.bounds.most + 1)
+        return {k: float(self.trials[k].score) for k in sorted(self.trials) if k in allowed}
+
+    @property
+    def best(self) -> Trial:
+        path = self.path
+        return self.trials[max(path, key=path.__getitem__)]
+
+    def explore(self, starts: Starts) -> None:
+        """Search from nothing."""
+        fewest, most, most_tried = self.bounds
+        n_rows = len(starts.sample)
+        k = min(
+            max(
+                min(FIRST_K, n_rows // 4, 2 * most + 2),
+                fewest + min(fewest // 4 + 2, n_rows - fewest),
+            ),
+            most_tried,
+        )
+        self._descend(self._widened(self.attempt(starts.partition(max(k, fewest)))))
+        above = self.trials[
+            min((k for k in self.trials if k > self.best.k + 1), default=max(self.trials))
+        ]
+        for form in range(1, len(self.loops)):
+            self._descend(self.attempt(above.stats, form=form), short=True)
+        # Whitened rows show the gap between long parallel clusters.
+        if starts.sample.n_columns > 1 and n_rows > 4 * starts.sample.n_columns:
+            start = starts.partition(min(self.best.k + 3, max(k, fewest)), whiten=True)
+            self._descend(self.attempt(start, form=len(self.loops) - 1), short=True)
+        if fewest == most or starts.n_classes:
+            self.attempt(starts.partition(fewest), self.best.guide, self.best.form, careful=True)
+        self.improve(thorough=True)
+
+    def resume(self, start: Components | Statistics, like: Guide | None, form: int) -> None:
+        """Search from a user's start, or (with `like`) from the best fit to a smaller sample."""
+        trial = self.attempt(start, like, form, careful=True)
+        if trial.k > self.bounds.most:
+            self._descend(trial, short=True)
+        self.improve(thorough=like is None)
+
+    def attempt(
+        self,
+        start: Components | Statistics,
+        like: Guide | None = None,
+        form: int = 0,
+        careful: bool = False,
+    ) -> Trial:
+        return self._continue(self.loops[form].enter(start, like), form, careful)
+
+    def improve(self, thorough: bool = False) -> None:
+        """Take moves from the best trial for as long as one gains."""
+        if thorough:
+            for k in (self.best.k + step for step in (0, 1, -1, 2)):
+                if k in self.path:
+                    self._settle(self.trials[k])
+        while True:
+            best = self._settle(self.best)
+            for start, form in self._proposals(best, thorough):
+                like = best.guide if form == best.form else None
+                trial = self.attempt(start, like, form, careful=True)
+                if trial.k > self.bounds.most:
+                    self._descend(trial, short=True)
+                    self._settle(self.best)
+                if self.best.score > best.score + _REAL_GAIN:
+                    break
+            else:
+                return
+
+    def _proposals(
+        self, best: Trial, thorough: bool
+    ) -> Iterator[tuple[Components | Statistics, int]]:
+        moves, room = self._moves(best), self.bounds.most_tried - best.k
+        starts: list[Components] = []
+        if room > 1 and best.k < self.bounds.most:
+            starts += filter(None, [moves.clear_splits(min(room, self.bounds.most - best.k))])
+        if best.k > self.bounds.fewest:
+            starts += moves.shrinks(2 if thorough else 1)
+        if room > 0:
+            starts += moves.splits(3 if thorough else 1)
+        yield from ((start, best.form) for start in starts)
+        if room > 0:
+            yield from ((start, best.form) for start in moves.births(self.data))
+        yield from ((best.stats, form) for form in range(len(self.loops)) if form != best.form)
+
+    def _widened(self, trial: Trial) -> Trial:
+        """Add components while many of them clearly hold several clusters."""
+        while trial.k < self.bounds.most:
+            start = self._moves(trial).clear_splits(self.bounds.most_tried - trial.k)
+            if start is None:
+                break
+            wider = self.attempt(start, trial.guide, trial.form)
+            if wider.k <= trial.k or wider.score < trial.score:
+                break
+            trial = wider
+        return trial
+
+    def _descend(self, trial: Trial, short: bool = False) -> None:
+        """Remove components down to the fewest, or until the score has clearly turned down."""
+        peak = trial
+        while trial.k > self.bounds.fewest:
+            peak = max(peak, trial, key=lambda t: (t.k <= self.bounds.most, t.score))
+            turned = peak.k <= self.bounds.most and peak.k - trial.k >= (1 if short else 3)
+            if turned and trial.score < peak.score - 10 and (short or trial.k > 10):
+                return
+            each = trial.guide.n_parameters(2) - trial.guide.n_parameters(1)
+            at_once = max(min(trial.k // 6, trial.k - self.bounds.fewest), 1)
+            trial = self.attempt(self._moves(trial).shrink(at_once, each), trial.guide, trial.form)
+
+    def _settle(self, trial: Trial) -> Trial:
+        if trial.careful:
+            return trial
+        # Its score may fall as its objective rises, and the settled one is what counts.
+        del self.trials[trial.k]
+        settled = self._continue(trial.ascent, trial.form, careful=True)
+        self.trials.setdefault(trial.k, trial._replace(careful=True))
+        return settled
+
+    def _continue(self, ascent: Ascent, form: int, careful: bool) -> Trial:
+        loop, total = self.loops[form], ascent.state.stats.total
+        rival = self.best.score if self.path else -np.inf
+        if careful:
+            tol, steps = 0.02 + 1e-6 * total, _CAREFUL_STEPS
+        else:
+            tol, steps = 0.5 + 1e-3 * total, _ROUGH_STEPS
+        ascent = loop.run(ascent, tol, len(ascent.history) + steps, rival)
+        trial = Trial(ascent, loop.score(ascent.state), form, careful)
+        if trial.k not in self.trials or trial.score > self.trials[trial.k].score:
+            self.trials[trial.k] = trial
+        return trial
+
+    def _moves(self, trial: Trial) -> Moves:
+        return Moves(trial.stats, self.sample, self.spread, self.loops[0].n_classes)

@@ -1,0 +1,82 @@
+"""Where a fit begins: partitions of a sample, or what the user gives."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ppmix import blocks
+from ppmix.data.kmeans import centres, isolation, kmeans
+from ppmix.data.rows import Rows
+from ppmix.data.summary import Summary, filled
+from ppmix.engine.data_pass import DataPass
+from ppmix.guides import Components, Observation, Statistics
+
+_TRIMMED_SHARE = 0.15
+_NOISE_WEIGHT = 0.05
+
+
+@dataclass(frozen=True)
+class Starts:
+    """Makes starts for one model from one sample of the rows."""
+
+    sample: Rows
+    summary: Summary
+    observation: Observation
+    n_classes: int
+    robust: bool  # keep outliers from capturing the seeds
+    rng: np.random.Generator
+
+    def partition(self, k: int, whiten: bool = False) -> Statistics:
+        """The statistics of k-means clusters, after one cluster for each labelled class.
+
+        Distances are in units of the spread within clusters, or else of the whole covariance.
+        """
+        sample, n_classes = self.sample, self.n_classes
+        x = (filled(sample.x, self.summary.centre) - self.summary.centre) / np.sqrt(
+            self.summary.spread
+        )
+        if whiten:
+            covariance = x.T * sample.weights @ x / sample.weights.sum()
+            values, vectors = np.linalg.eigh(covariance)
+            x = x @ vectors / np.sqrt(np.maximum(values, 1e-12 * max(values[-1], 1)))
+        label = np.full(len(x), -1) if sample.label is None else sample.label.copy()
+        free = np.flatnonzero(label < 0)
+        if self.robust and len(free) * (1 - _TRIMMED_SHARE) > max(k, 20):
+            distance = isolation(x[free], rank=5)
+            crowded = distance <= np.quantile(distance, 1 - _TRIMMED_SHARE)
+            # Only rows that are far from any crowd start as noise; the rest join a cluster.
+            if self.observation.noise is not None:
+                label[free[~crowded & (distance > 6 * np.median(distance))]] = k
+            free = free[crowded]
+        if k > n_classes and free.size:
+            label[free] = n_classes + kmeans(x[free], sample.weights[free], k - n_classes, self.rng)
+        return self.from_labels(replace(sample, label=label), k)
+
+    def from_labels(self, rows: Rows, k: int) -> Statistics:
+        """The statistics of rows with these labels; -1 goes to the nearest, and k to the noise."""
+        assert rows.label is not None
+        known = rows.sample(len(self.sample) + 1, self.rng)
+        assert known.label is not None
+        chosen = (known.label >= 0) & (known.label < k)
+        present, compact = np.unique(known.label[chosen], return_inverse=True)
+        means = np.tile(self.summary.centre, (k, 1))
+        if present.size:
+            x = filled(known.x[chosen], self.summary.centre) - self.summary.centre
+            means[present] += centres(x, known.weights[chosen], compact)
+        return DataPass(rows, self.observation)(self.at_means(means))
+
+    def at_means(self, means: np.ndarray) -> Components:
+        diagonal = blocks.from_diagonal(1 / self.summary.spread, self.observation.block_size)
+        precision = np.broadcast_to(diagonal, (len(means), *diagonal.shape))
+        return self._with_noise(
+            Components.gaussian(np.full(len(means), 1 / len(means)), means, precision)
+        )
+
+    def like(self, weight: np.ndarray, means: np.ndarray, covariances: np.ndarray) -> Components:
+        """The Gaussians of another fit, in this model's structure."""
+        precision = blocks.inverse(blocks.from_dense(covariances, self.observation.block_size))
+        return self._with_noise(Components.gaussian(weight, means, precision))
+
+    def _with_noise(self, components: Components) -> Components:
+        noisy = self.observation.noise is not None
+        return components._replace(log_noise=float(np.log(_NOISE_WEIGHT)) if noisy else None)

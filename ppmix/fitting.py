@@ -1,0 +1,261 @@
+"""`ppmix.fit`: check what the user gave, run the engine, and report."""
+
+import warnings
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from ppmix import models
+from ppmix.arguments import check_choice, check_count, check_numbers
+from ppmix.data.columns import Columns, find_redundant
+from ppmix.data.rows import Rows
+from ppmix.data.summary import summarise
+from ppmix.data.table import Table, as_labels, as_table, as_weights
+from ppmix.declaration import Declaration
+from ppmix.engine.driver import Driver, Init, Outcome, Problem
+from ppmix.engine.reading import Reading
+from ppmix.engine.search import FIRST_K, Bounds
+from ppmix.engine.tracing import ModelFn
+from ppmix.objectives import Objective, as_objective
+from ppmix.progress import reporting
+from ppmix.report import notes_on
+from ppmix.result import Fit
+from ppmix.warm_start import as_init
+
+#: The most entries in the K covariance matrices. A sweep holds about ten copies: 4 GB.
+MOST_STATE = 50_000_000
+
+
+class ConvergenceWarning(UserWarning):
+    """A fit ran out of sweeps."""
+
+
+def fit(
+    x: Any,
+    model: ModelFn | None = None,
+    objective: str | Objective = "vb",
+    *,
+    n_components: int | None = None,
+    max_components: int | None = None,
+    labels: Any = None,
+    sample_weight: Any = None,
+    init: Any = None,
+    seed: Any = 0,
+    max_iter: int = 2000,
+    tol: float = 1e-3,
+    search: str = "moves",
+    progress: bool | None = None,
+) -> Fit:
+    """Fit a mixture model, and find its number of components K.
+
+    Args:
+        x: (N, d) or (N,): an array, list, DataFrame or memmap. NaN marks a missing cell.
+        model: one of `ppmix.models`, or a NumPyro function `model(x, n_components)`. The default
+            is `ppmix.models.dnw()`.
+        objective: "vb", "byy", "mml", "map", or an `Objective`.
+        n_components: fixes K. A component that gets no rows is kept, and reported.
+        max_components: a ceiling on K. There is none by default.
+        labels: each row's class, or None or NaN where it is unknown. Each class is one component,
+            and unlabelled rows may form more.
+        sample_weight: how many times each row counts.
+        init: a `Fit`, a cluster for each row, or (K, d) means to start from.
+        seed: of the starts.
+        max_iter: the most sweeps at the final K.
+        tol: stop when three sweeps gain less than this many nats. 0 runs exactly `max_iter` plain
+            sweeps, and with a fixed K skips the search for a good start.
+        search: "moves" descends through K and tries splits, merges and births. "prune" starts
+            from `max_components` (or 25) and only drops the components that starve.
+        progress: None shows it for a slow fit, on a terminal or in a notebook.
+    """
+    model, objective = _checked_model(model), as_objective(objective)
+    check_count("max_iter", max_iter)
+    check_numbers("tol", tol, low=0, inclusive=True)
+    check_choice("search", search, ("moves", "prune"))
+    table = as_table(x)
+    rows, classes = _rows(table, sample_weight, labels)
+    most_tried = _memory_limit(model, rows.n_columns, n_components or 2)
+    missing = rows.refuse_extremes(table.names)
+
+    # The host's matrices are small, and idle BLAS threads would spin on the cores of the pass.
+    with _thread_pools().limit(limits=1, user_api="blas"), reporting(progress) as on_step:
+        problem, columns = _problem(rows, table.names, model, len(classes), missing)
+        bounds = _bounds(problem, n_components, max_components, most_tried)
+        start = None if init is None else as_init(init, problem, columns, classes, n_components)
+        readings = _readings(model, table, problem, n_components)
+        fixed = bounds.fewest == bounds.most
+        moves = search == "moves" and not (fixed and (tol == 0 or start is not None))
+        if search == "prune" and max_components is None:
+            bounds = bounds._replace(most=max(min(bounds.most, FIRST_K), bounds.fewest))
+        rng = np.random.default_rng(seed)
+        driver = Driver(problem, objective, bounds, tol, max_iter, moves, rng, on_step)
+        outcome = _run(driver, readings, start)
+
+    result = _result(outcome, driver, columns, classes, rows, missing, max_components)
+    if tol and not result.converged:
+        warnings.warn(f"The fit {result.stop_reason}.", ConvergenceWarning, stacklevel=2)
+    return result
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def _checked_model(model: Any) -> ModelFn:
+    if any(model is getattr(models, name) for name in models.__all__):
+        raise TypeError(f"Call the model's factory: model=ppmix.models.{model.__name__}().")
+    if model is not None and not callable(model):
+        raise TypeError(
+            "model must be one of ppmix.models, such as ppmix.models.dnw(), or a NumPyro function "
+            f"model(x, n_components), not {model!r}."
+        )
+    return models.dnw() if model is None else model
+
+
+def _rows(table: Table, sample_weight: Any, labels: Any) -> tuple[Rows, list[Hashable]]:
+    rows = Rows(table.values, as_weights(sample_weight, len(table.values)))
+    if labels is None:
+        return rows, []
+    classes, label = as_labels(labels, len(rows))
+    return replace(rows, label=label if classes else None), classes
+
+
+def _memory_limit(model: ModelFn, d: int, k: Any) -> int:
+    """The largest K whose state fits, which must be at least `k`."""
+    check_count("n_components", k)
+    diagonal = getattr(model, "covariance", None) in ("diag", "spherical")
+    if k * d * d > MOST_STATE:
+        advice = "Reduce the columns" + ("." if diagonal else ", for example by PCA, or lower K.")
+        raise ValueError(
+            f"{k} covariance matrices of {d} x {d} would not fit in memory: the limit is "
+            f"K x d x d <= {MOST_STATE:,}. {advice}"
+        )
+    return MOST_STATE // (d * d)
+
+
+def _problem(
+    rows: Rows, names: tuple[Hashable, ...] | None, model: ModelFn, n_classes: int, missing: bool
+) -> tuple[Problem, Columns]:
+    rows = rows.without_empty() if missing else rows
+    summary, sample = summarise(rows, names)
+    columns = Columns.all(names, rows.n_columns)
+    if isinstance(model, models.Model) and model.follows_data:
+        columns = find_redundant(rows, sample, summary, names)
+    if columns.aside.size:
+        rows = rows.with_columns(columns.kept)
+        rows = rows.without_empty() if missing else rows
+        summary, sample = summarise(rows)
+    return Problem(rows, sample, summary, n_classes), columns
+
+
+def _bounds(
+    problem: Problem, n_components: int | None, max_components: int | None, limit: int
+) -> Bounds:
+    rows, n_classes = problem.rows, problem.n_classes
+    for name, k in (("n_components", n_components), ("max_components", max_components)):
+        if k is not None:
+            check_count(name, k)
+            if k < n_classes:
+                raise ValueError(f"The labels hold {n_classes} classes, more than {name}={k}.")
+    if n_classes > limit:
+        raise ValueError(f"The labels hold {n_classes} classes, but only {limit} fit in memory.")
+    distinct = len(problem.sample)
+    if n_components is None:
+        all_labelled = rows.label is not None and not (rows.weights[rows.label < 0] > 0).any()
+        limit = n_classes if all_labelled else max(min(limit, distinct), n_classes)
+        return Bounds(max(n_classes, 1), min(max_components or limit, limit), limit)
+    if max_components is not None and n_components > max_components:
+        raise ValueError(f"n_components={n_components} is above max_components={max_components}.")
+    if n_components > distinct and n_components > (distinct := rows.count_distinct(n_components)):
+        raise ValueError(
+            f"n_components={n_components} is above the {distinct} distinct rows of x. Lower it, "
+            "or leave it out to have K found."
+        )
+    k = int(n_components)
+    return Bounds(k, k, max(min(limit, distinct), k))
+
+
+def _readings(model: ModelFn, table: Table, problem: Problem, fixed_k: int | None) -> list[Reading]:
+    if isinstance(model, models.Model):
+        stub = problem.summary.centre[None]
+        return [Reading(form, stub, fixed_k) for form in model.candidates(problem.summary)]
+    # A prior may be computed from x, so the model sees all of it, as it was at the time.
+    x = np.array(table.values[:, 0] if table.is_vector else table.values, dtype=float)
+    x.flags.writeable = False
+    return [Reading(model, x, fixed_k)]
+
+
+def _run(driver: Driver, readings: list[Reading], init: Init | None) -> Outcome:
+    try:
+        if readings[0].one_fits_all:
+            return driver.fit(readings, init)
+        return driver.fit_by_proxy(readings, _proxy(readings[0], driver.problem), init)
+    except np.linalg.LinAlgError as error:
+        raise ValueError(
+            f"The fit broke down ({error}). A covariance has probably collapsed on repeated or "
+            "collinear rows: give the prior's scale a floor on the scale of the clusters."
+        ) from error
+
+
+def _proxy(reading: Reading, problem: Problem) -> list[Reading]:
+    """A built-in model like this one, which is quick to search with."""
+    guide = reading.any_guide
+    seen = guide.observation
+    family = models.student_t if any("tails" in f.roles for f in guide.factors) else models.dnw
+    matrices = seen.block_size == seen.n_columns
+    covariance = ("tied" if 0 in seen.pooled else "full") if matrices else "diag"
+    proxy = family(covariance=covariance, noise=seen.noise is not None)
+    return [
+        Reading(form, problem.summary.centre[None]) for form in proxy.candidates(problem.summary)
+    ]
+
+
+def _result(
+    outcome: Outcome,
+    driver: Driver,
+    columns: Columns,
+    classes: list[Hashable],
+    given: Rows,
+    missing: bool,
+    max_components: int | None,
+) -> Fit:
+    (state, history, converged), problem = outcome.ascent, driver.problem
+    weight = problem.rows.weight
+    declaration = Declaration(
+        outcome.reading.model,
+        outcome.reading.x,
+        state.guide,
+        columns,
+        len(given),
+        weight,
+        given.label,
+        missing,
+    )
+    if converged:
+        reason = f"converged: three sweeps gained less than {driver.tol:g} nats"
+    elif driver.tol:
+        reason = f"did not converge in max_iter={driver.max_iter} sweeps; raise max_iter or tol"
+    else:
+        reason = f"ran max_iter={driver.max_iter} sweeps, as tol=0 asks"
+    return Fit.build(
+        declaration,
+        counts=state.stats.count,
+        classes=classes,
+        objective=driver.objective.name,
+        elbo=driver.objective.elbo(state),
+        log_evidence=driver.objective.log_evidence(state, problem.n_classes),
+        history=np.array(history),
+        path=outcome.path,
+        converged=converged,
+        stop_reason=reason,
+        notes=(
+            *columns.notes(),
+            *notes_on(state, problem, max_components),
+            *driver.objective.notes(state),
+        ),
+        data=problem.summary,
+    )

@@ -1,0 +1,218 @@
+"""The result of a fit."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, fields
+from itertools import count, islice
+from typing import Any, Self
+
+import numpy as np
+from scipy.special import digamma, softmax
+
+from ppmix import blocks, report
+from ppmix.data.summary import Summary
+from ppmix.declaration import Declaration
+from ppmix.density import Density
+from ppmix.engine import kernel
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Fit:
+    """A fitted mixture. Arrays are read-only NumPy float64, in the data's units.
+
+    Attributes:
+        weights: (K,), summing to 1 with `noise_weight`.
+        means: (K, d). Labelled classes come first, then clusters by their means.
+        covariances: (K, d, d), the inverse of the expected precision. For Student-t components
+            these are scale matrices; the covariance is df / (df - 2) times as large.
+        df: (K,) for Student-t components, otherwise None.
+        counts: (K,) the rows that each component holds.
+        classes: with labels, the name of each column of `predict_proba`.
+        elbo: the complete bound in nats; None where the objective has none.
+        log_evidence: `elbo` + ln K! - (1/2) ln N for each learned hyper-parameter; None under an
+            improper prior.
+        history: the objective after each sweep at the final K.
+        path: the best score found at each K that was tried.
+        notes: what you should know about this fit.
+        density: the posterior predictive distribution.
+    """
+
+    weights: np.ndarray
+    means: np.ndarray
+    covariances: np.ndarray
+    df: np.ndarray | None
+    counts: np.ndarray
+    classes: tuple[Hashable, ...] | None
+    objective: str
+    elbo: float | None
+    log_evidence: float | None
+    history: np.ndarray
+    path: dict[int, float]
+    converged: bool
+    stop_reason: str
+    notes: tuple[str, ...]
+    density: Density
+    declaration: Declaration
+    data: Summary
+
+    @classmethod
+    def build(cls, declaration: Declaration, classes: list[Hashable], **facts: Any) -> Self:
+        """A fit with the parameters of a declaration's guide."""
+        at, columns = declaration.guide.components(), declaration.columns
+        covariances = blocks.dense(blocks.inverse(at.precision))
+        if at.shape is not None:
+            covariances = covariances * (at.rate / at.shape)[:, None, None]
+        noise = [None] * (at.log_noise is not None)
+        return cls(
+            weights=at.weight.copy(),
+            means=columns.widen(at.mean.copy()),
+            covariances=columns.widen_covariances(covariances),
+            df=None if at.shape is None else 2 * at.shape,
+            classes=(*classes, *_new_names(classes, len(at.mean)), *noise) if classes else None,
+            density=Density.predictive(at, declaration.guide.observation, columns),
+            declaration=declaration,
+            **facts,
+        )
+
+    def __post_init__(self) -> None:
+        for value in (getattr(self, field.name) for field in fields(self)):
+            if isinstance(value, np.ndarray):
+                value.flags.writeable = False
+
+    @property
+    def n_components(self) -> int:
+        return len(self.weights)
+
+    @property
+    def n_iter(self) -> int:
+        """The number of sweeps at the final K."""
+        return len(self.history)
+
+    @property
+    def n_rows(self) -> int:
+        return self.declaration.n_rows
+
+    @property
+    def noise_weight(self) -> float:
+        return self.density.noise_weight
+
+    @property
+    def columns(self) -> tuple[Hashable, ...] | None:
+        """The names of the columns, if x had any."""
+        return self.density.columns.names
+
+    @property
+    def resolution(self) -> np.ndarray | None:
+        """(d,) steps to which the columns were taken to be rounded; 0 where they were not."""
+        steps, columns = self.declaration.guide.observation.resolution, self.density.columns
+        return None if steps is None else np.bincount(columns.kept, steps, len(columns))
+
+    @property
+    def hyper_parameters(self) -> dict[str, np.ndarray]:
+        """The learned value of each `numpyro.param` site of the model."""
+        return self.declaration.guide.params()
+
+    @property
+    def routes(self) -> dict[str, str]:
+        """How the weights, the components and any tails were fitted."""
+        return {role: f.route for f in self.declaration.guide.factors for role in f.roles}
+
+    @property
+    def model_name(self) -> str:
+        function = self.declaration.function
+        return getattr(function, "__name__", None) or repr(function)
+
+    @property
+    def model(self) -> Callable[..., None]:
+        """The NumPyro model `model(x, explicit=False)`, with K and its hyper-parameters frozen."""
+        return self.declaration.model
+
+    @property
+    def guide(self) -> Callable[..., None]:
+        """The NumPyro guide `guide(x, explicit=False)`."""
+        return self.declaration.guide_fn
+
+    def predict(self, x: Any, weights: Any = None) -> np.ndarray:
+        """(N,) most probable components, or classes. Noise is -1, or None beside classes.
+
+        `weights` replaces the fitted proportions: K numbers, or "equal".
+        """
+        best = self._reweighted(weights).predict(x)
+        if self.classes is None:
+            return best
+        plain = len(set(map(type, self.classes))) == 1 and np.isscalar(self.classes[0])
+        return (np.array(self.classes) if plain else np.fromiter(self.classes, object))[best]
+
+    def predict_proba(self, x: Any, weights: Any = None) -> np.ndarray:
+        """(N, K) probabilities of the components, with a last column for any noise."""
+        return self._reweighted(weights).predict_proba(x)
+
+    def score_samples(self, x: Any) -> np.ndarray:
+        """(N,) log posterior predictive densities, over the columns that were not set aside."""
+        return self.density.score_samples(x)
+
+    def outlier_score(self, x: Any) -> np.ndarray:
+        """(N,) minus the log density under the clusters alone: the higher, the stranger."""
+        return self.density.outlier_score(x)
+
+    def sample(self, n: int, seed: Any = None) -> np.ndarray:
+        """(n, d) independent new rows. The same `seed` gives the same rows."""
+        return self.density.sample(n, seed)
+
+    def impute(self, x: Any) -> Any:
+        """A copy of x with each missing cell at its expected value, given the rest of its row."""
+        return self.density.impute(x)
+
+    def condition(self, given: Mapping[Hashable, float]) -> Density:
+        """The mixture over the other columns, given `{column: value}` by name or position."""
+        return self.density.condition(given)
+
+    def proportions(self, x: Any, concentration: float = 1.0) -> np.ndarray:
+        """(K,) weights of a new batch, under a fresh Dirichlet prior and the fitted components."""
+        density = self.density.reweighted("equal")
+        likelihood = density.each_row(density.rows(x), kernel.probabilities)
+        likelihood[:, self.n_components :] *= (
+            (1 - self.noise_weight) / self.n_components / max(self.noise_weight, 1e-300)
+        )
+        counts = np.ones(likelihood.shape[1])
+        for _ in range(1000):
+            prior = np.exp(digamma(concentration + counts))
+            counts, before = prior * (1 / (likelihood @ prior) @ likelihood), counts
+            if np.abs(counts - before).max() < 1e-7 * len(likelihood):
+                break
+        return ((concentration + counts) / (concentration + counts).sum())[: self.n_components]
+
+    def k_posterior(
+        self, prior: Callable[[int], float] | Mapping[int, float] | None = None
+    ) -> dict[int, float]:
+        """Approximate p(K | x) over the K's in `path`. `prior` gives each K a weight."""
+        if self.log_evidence is None:
+            raise ValueError("p(K | x) needs the evidence: use objective='vb' and a proper prior.")
+        lookup = (
+            (lambda k: prior.get(k, 0)) if isinstance(prior, Mapping) else prior or (lambda k: 1)
+        )
+        weight = np.array([float(lookup(k)) for k in self.path])
+        if not (np.isfinite(weight).all() and weight.min() >= 0 and weight.any()):
+            raise ValueError(
+                f"prior must be finite, not negative, and above 0 for one of {list(self.path)}."
+            )
+        with np.errstate(divide="ignore"):
+            chances = softmax(np.log(weight) + list(self.path.values()))
+        return dict(zip(self.path, chances.tolist()))
+
+    def summary(self) -> str:
+        """The fit as a table, with its notes."""
+        return report.summary(self)
+
+    def _reweighted(self, weights: Any) -> Density:
+        return self.density if weights is None else self.density.reweighted(weights)
+
+    def __repr__(self) -> str:
+        return f"Fit({report.headline(self)})"
+
+
+def _new_names(classes: list[Any], k: int) -> list[Hashable]:
+    """Names for the clusters that no label covers: further integers, or "new 1", "new 2", ..."""
+    names: Any = (f"new {n}" for n in count(1))
+    if classes and all(type(name) is int for name in classes):
+        names = count(max(*classes, -1) + 1)
+    return list(islice((name for name in names if name not in classes), k - len(classes)))

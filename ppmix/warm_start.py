@@ -1,0 +1,72 @@
+"""What a user may pass as `init`: a fit, a cluster for each row, or means."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ppmix.data.columns import Columns
+from ppmix.data.table import as_labels, matched
+from ppmix.engine.driver import Init, Problem
+from ppmix.result import Fit
+
+
+def as_init(
+    init: Any, problem: Problem, columns: Columns, classes: list[Hashable], fixed_k: int | None
+) -> Init:
+    """Check a start, and return the function that makes it."""
+    if isinstance(init, str) or (not isinstance(init, Fit) and np.ndim(init) not in (1, 2)):
+        raise TypeError(
+            f"init must be a Fit, a cluster for each row or (K, d) means, not {init!r:.60}."
+        )
+    if isinstance(init, Fit):
+        k, start = init.n_components, _from_fit(init, problem, columns, classes)
+    elif np.ndim(init) == 1 and (len(init) == len(problem.rows) or len(columns) > 1):
+        k, start = _from_clusters(init, problem, classes)
+    else:
+        try:
+            means = np.asarray(matched(init, columns.names, len(columns)), dtype=float)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"init must hold means, (K, {len(columns)}). {error}") from None
+        if not np.isfinite(means).all():
+            raise ValueError("The means in init must be finite.")
+        k, start = len(means), lambda starts: starts.at_means(means[:, columns.kept])
+    if fixed_k is not None and k != fixed_k:
+        raise ValueError(f"init has {k} components, but n_components is {fixed_k}.")
+    if k < len(classes):
+        raise ValueError(f"init has {k} components, fewer than the {len(classes)} classes.")
+    return start
+
+
+def _from_fit(fit: Fit, problem: Problem, columns: Columns, classes: list[Hashable]) -> Init:
+    theirs = fit.columns
+    if fit.means.shape[1] != len(columns) or (
+        theirs and columns.names and set(theirs) != set(columns.names)
+    ):
+        raise ValueError(
+            f"init was fitted to the columns {list(theirs or range(fit.means.shape[1]))}, "
+            f"but x has {list(columns.labels())}."
+        )
+    place = columns.kept
+    if theirs and columns.names:
+        place = np.array([theirs.index(name) for name in columns.names])[place]
+    order = list(range(fit.n_components))
+    if fit.classes is not None and all(name in fit.classes for name in classes):
+        first = [fit.classes.index(name) for name in classes]
+        order = first + [j for j in order if j not in first]
+    # The earlier fit may have set aside a column that now varies.
+    covariances = fit.covariances[order][:, place][:, :, place] + np.diag(problem.summary.floor)
+    means = fit.means[order][:, place]
+    return lambda starts: starts.like(fit.weights[order], means, covariances)
+
+
+def _from_clusters(init: Any, problem: Problem, classes: list[Hashable]) -> tuple[int, Init]:
+    rows = problem.rows
+    names, label = as_labels(init, len(rows), "init")
+    if not names:
+        raise ValueError("init gives no row a cluster.")
+    if set(classes) <= set(names):
+        order = classes + [name for name in names if name not in classes]
+        label = np.array([*map(order.index, names), -1], dtype=np.int32)[label]
+    return len(names), lambda starts: starts.from_labels(replace(rows, label=label), len(names))
