@@ -7,8 +7,8 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from ppmix.data.kmeans import anchors, centres, kmeans
-from ppmix.data.rows import LARGEST, Rows
-from ppmix.data.table import column_name
+from ppmix.data.moments import moments
+from ppmix.data.rows import Rows
 
 SAMPLE_SIZE = 4096
 _PILOT_CLUSTERS = 12
@@ -35,7 +35,7 @@ def summarise(rows: Rows, names: tuple[Hashable, ...] | None = None) -> tuple[Su
     """The summary, and the sample that it took its scales from. No seed enters either."""
     rng = np.random.default_rng(0)
     sample = rows.sample(SAMPLE_SIZE, rng).merged()
-    total, centre, variance, low, high = _moments(rows, names)
+    total, centre, variance, low, high = moments(rows, names)
     resolution = np.array([_grid_step(column) for column in sample.x.T])
     # A constant column has no scale, so its magnitude stands in for one.
     nominal = np.where(high > low, variance, (1e-6 * np.where(centre, centre, 1)) ** 2)
@@ -48,42 +48,6 @@ def summarise(rows: Rows, names: tuple[Hashable, ...] | None = None) -> tuple[Su
 def filled(x: np.ndarray, values: np.ndarray) -> np.ndarray:
     """The rows with `values` in their missing cells."""
     return np.where(np.isnan(x), values, x)
-
-
-def _moments(
-    rows: Rows, names: tuple[Hashable, ...] | None
-) -> tuple[float, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    d = rows.n_columns
-    total, count, mean, squares = 0.0, np.zeros(d), np.zeros(d), np.zeros(d)
-    low, high = np.full(d, np.nan), np.full(d, np.nan)
-    step = max(2**16 // d, 1)  # keeps the transposed rows in cache
-    for batch in rows.batches():
-        for start in range(0, len(batch.x), step):
-            weight = batch.weight[start : start + step]
-            x = batch.x[start : start + step].T.compress(weight > 0, axis=1)
-            weight = weight[weight > 0]
-            if not weight.size:
-                continue
-            low = np.fmin(low, np.fmin.reduce(x, axis=1))
-            high = np.fmax(high, np.fmax.reduce(x, axis=1))
-            holes = np.isnan(x)
-            x[holes] = 0
-            added = ~holes @ weight if holes.any() else np.full(d, weight.sum())
-            local = x @ weight / np.maximum(added, 1e-300)
-            x -= local[:, None]
-            x[holes] = 0
-            share = added / np.maximum(count + added, 1e-300)
-            squares += (x * x) @ weight + (local - mean) ** 2 * count * share
-            mean += (local - mean) * share
-            count += added
-            total += weight.sum()
-    if not count.all():
-        name = column_name(names, int(np.argmin(count)))
-        raise ValueError(f"x has no value in {name}: every cell is missing. Leave the column out.")
-    if (narrow := (high > low) & (high - low < 1 / LARGEST)).any():
-        name = column_name(names, int(narrow.argmax()))
-        raise ValueError(f"The range of {name} is below {1 / LARGEST:g}; rescale it.")
-    return total, np.clip(mean, low, high), np.where(high > low, squares / count, 0), low, high
 
 
 def _grid_step(column: np.ndarray) -> float:
