@@ -62,7 +62,7 @@ class Reading:
         if self.one_fits_all:
             run = run_model(self.model, self.x, k, 0, guide.params())
             again = _borne_out(guide, run)
-            if None in again or _site_names(run) != _accounted(again):
+            if None in again or _site_names(run) != _accounted(list(guide.factors)):
                 self.one_fits_all = False
                 return None
             factors = (replace(f, sites=other.sites) for f, other in zip(guide.factors, again))
