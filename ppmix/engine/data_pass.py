@@ -1,6 +1,7 @@
 """The one data pass: the only code that sees N."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -78,6 +79,18 @@ class DataPass:
         x, weight, misfit = map(np.concatenate, zip(*found))
         worst = np.argsort(-misfit, kind="stable")[:n]
         return x[worst], weight[worst], misfit[worst]
+
+    def minibatches(self, size: int, rng: np.random.Generator) -> Iterator["DataPass"]:
+        """An epoch of passes over `size` rows drawn by weight. Each stands for all the rows."""
+        n, total = len(self.rows), self.rows.weights.sum()
+        size = min(size, n)
+        for index in rng.choice(n, (-(-n // size), size), p=self.rows.weights / total):
+            rows = replace(self.rows.take(np.sort(index)), weight=np.full(size, total / size))
+            yield DataPass(rows, self.observation)
+
+    @cached_property
+    def has_missing(self) -> bool:
+        return any(np.isnan(batch.x.min()) for batch in self.rows.batches())
 
     def _cut(self) -> Iterator[Slab]:
         for batch in self.rows.batches():

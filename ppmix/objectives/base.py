@@ -1,7 +1,7 @@
 """The protocol of an objective."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -30,6 +30,13 @@ class Sweep(Protocol):
     def __call__(
         self, components: Components, assign: Assign = soft_assign, parameter: Any = None
     ) -> Statistics: ...
+
+    def minibatches(self, size: int, rng: np.random.Generator) -> Iterator["Sweep"]:
+        """An epoch of passes over `size` random rows, each scaled to stand for all the rows."""
+
+    @property
+    def has_missing(self) -> bool:
+        """Whether any cell is missing."""
 
 
 class State(NamedTuple):

@@ -33,15 +33,19 @@ class BYY(Objective):
     """
 
     def step(self, state: State, sweep: Sweep) -> State:
-        size = state.memo
-        target = state.stats if size is None else damped(state.stats, size)
-        guide = state.guide.mode(target)
-        guide = guide.leap(target) or guide
+        size, own = state.memo or (None, None)
+        trial = self.attempt(state._replace(memo=own), size, sweep)
+        if size is None:
+            return trial._replace(memo=(_FIRST_STEP, trial.memo))
+        if trial.value >= state.value:
+            return trial._replace(memo=(min(1.0, 1.5 * size), trial.memo))
+        return state._replace(memo=(size / 2, own), pending=size > _SMALLEST_STEP)
+
+    def attempt(self, state: State, size: float | None, sweep: Sweep) -> State:
+        """The state a step of this size further on. After a start or a move, `size` is None."""
+        guide = advanced(state.guide, state.stats, size)
         stats = sweep(guide.components(), harmony_assign)
-        value = stats.value - guide.penalty()
-        if value >= state.value:
-            return State(guide, stats, value, _FIRST_STEP if size is None else min(1.0, 1.5 * size))
-        return state._replace(memo=size / 2, pending=size > _SMALLEST_STEP)
+        return State(guide, stats, stats.value - guide.penalty())
 
     def min_count(self, guide: Guide, k: int) -> float:
         return max(guide.min_count, 2.0)
@@ -61,6 +65,13 @@ def optimism(guide: Guide, count: np.ndarray) -> float:
         return float((1 + (others + precisions) * inflation).sum())
     prior_rows = max(np.mean(prior.dof) - prior.size, 0) if isinstance(prior, NormalWishart) else 0
     return float((1 + others + precisions * rows / (rows + prior_rows + 1e-9)).sum())
+
+
+def advanced(guide: Guide, stats: Statistics, size: float | None) -> Guide:
+    """The guide a step up the harmony; with no size, the mode of plain statistics."""
+    target = stats if size is None else damped(stats, size)
+    guide = guide.mode(target)
+    return guide.leap(target) or guide
 
 
 def damped(stats: Statistics, size: float) -> Statistics:
