@@ -4,6 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ppmix.comparison import Comparison as Comparison
+    from ppmix.comparison import compare as compare
+    from ppmix.comparison import select as select
     from ppmix.distributions import Mixture as Mixture
     from ppmix.fitting import ConvergenceWarning as ConvergenceWarning
     from ppmix.fitting import fit as fit
@@ -14,11 +17,14 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that the command's --help does not wait for JAX.
 _HOMES = {
+    "Comparison": "comparison",
     "ConvergenceWarning": "fitting",
     "Fit": "result",
     "Mixture": "distributions",
     "Objective": "objectives",
+    "compare": "comparison",
     "fit": "fitting",
+    "select": "comparison",
 }
 _SUBMODULES = [
     "datasets",

@@ -11,6 +11,7 @@ from threadpoolctl import ThreadpoolController
 
 from ppmix import models
 from ppmix.arguments import check_choice, check_count, check_numbers
+from ppmix.data.census import take_census
 from ppmix.data.columns import Columns, find_redundant
 from ppmix.data.rows import Rows
 from ppmix.data.summary import summarise
@@ -258,4 +259,5 @@ def _result(
             *driver.objective.notes(state),
         ),
         data=problem.summary,
+        census=take_census(problem.rows, problem.sample),
     )

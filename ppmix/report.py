@@ -44,14 +44,26 @@ def notes_on(state: State, problem: Problem, max_components: int | None) -> list
     return notes
 
 
+def family(fit: "Fit") -> str:
+    return "Gaussian" if fit.df is None else "Student-t"
+
+
+def structure(fit: "Fit") -> str:
+    """The covariance structure that the model turned out to have."""
+    seen = fit.declaration.guide.observation
+    tied = 0 in seen.pooled
+    if seen.block_size == seen.n_columns:
+        return "tied" if tied else "full"
+    return "tied " * tied + ("spherical" if 1 in seen.pooled else "diag")
+
+
 def headline(fit: "Fit") -> str:
-    family = "Gaussian" if fit.df is None else "Student-t"
     noise = " and noise" if fit.density.noise else ""
     plural = "s" * (fit.n_components != 1)
     score = "" if fit.log_evidence is None else f", log evidence {fit.log_evidence:.2f}"
     stopped = "" if fit.converged else ", not converged"
     return (
-        f"{fit.n_components} {family} component{plural}{noise} on {fit.n_rows:,} x "
+        f"{fit.n_components} {family(fit)} component{plural}{noise} on {fit.n_rows:,} x "
         f"{fit.means.shape[1]} rows, {fit.objective}{score}{stopped}"
     )
 
@@ -84,10 +96,16 @@ def summary(fit: "Fit") -> Text:
     return Text("\n".join([*lines, *[""] * bool(fit.notes), *(f"Note: {n}" for n in fit.notes)]))
 
 
-def aligned(table: list[list[str]]) -> list[str]:
-    """The rows of a table, with each column flush right."""
+def printable(name: object) -> str:
+    """A user's name for something, with any control character spelt out."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(name))
+
+
+def aligned(table: list[list[str]], left: int = 0) -> list[str]:
+    """The rows of a table, with each column after the first `left` flush right."""
     widths = [max(len(row[j]) for row in table if j < len(row)) for j in range(len(table[0]))]
-    return ["  ".join(cell.rjust(width) for cell, width in zip(row, widths)) for row in table]
+    pads = [str.ljust] * left + [str.rjust] * (len(widths) - left)
+    return ["  ".join(pad(c, width) for pad, c, width in zip(pads, row, widths)) for row in table]
 
 
 def _to_scale(value: float, scale: float) -> str:

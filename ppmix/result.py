@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import digamma, softmax
 
 from ppmix import blocks, report
+from ppmix.data.census import Census
 from ppmix.data.summary import Summary
 from ppmix.declaration import Declaration
 from ppmix.density import Density
@@ -53,6 +54,7 @@ class Fit:
     density: Density
     declaration: Declaration
     data: Summary
+    census: Census
 
     @classmethod
     def build(cls, declaration: Declaration, classes: list[Hashable], **facts: Any) -> Self:

@@ -1,0 +1,135 @@
+"""`ppmix.compare`: decide which figures the fits can share, and rank by one."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from scipy.special import softmax
+
+from ppmix.arguments import check_choice
+from ppmix.comparison.table import Comparison, Entry
+from ppmix.data.census import difference
+from ppmix.report import family, structure
+from ppmix.result import Fit
+
+Fits = dict[Hashable, Fit]
+
+
+def compare(
+    fits: Mapping[Any, Fit] | Sequence[Fit],
+    *,
+    held_out: Any = None,
+    by: str | None = None,
+) -> Comparison:
+    """Rank fits of the same rows by their `log_evidence`.
+
+    Args:
+        fits: `{name: fit}`, or a list of fits.
+        held_out: rows that no fit has seen. Adds their mean log density, which every fit has.
+        by: "log_evidence", "sampled_evidence", "loo" or "held_out". The default is
+            "log_evidence", or "held_out" where the evidences cannot be compared.
+    """
+    named = _checked(fits)
+    check_choice("by", by, (None, "log_evidence", "sampled_evidence", "loo", "held_out"))
+    obstacle = _different_data(named) or _without_evidence(named)
+    by = by or ("held_out" if obstacle and held_out is not None else "log_evidence")
+    if obstacle and by.endswith("evidence"):
+        raise ValueError(
+            f"The evidences cannot be compared: {obstacle}. Compare the held-out density instead: "
+            "ppmix.compare(fits, held_out=new_rows)."
+        )
+    if by == "held_out" and held_out is None:
+        raise ValueError("by='held_out' needs rows that no fit has seen: pass held_out=new_rows.")
+
+    figures: list[dict[str, float]] = [{} for _ in named]
+    parts = [] if obstacle else [_evidence(named)]
+    if held_out is not None:
+        parts.append(_held_out(named, held_out))
+    for part in parts:
+        figures = [old | new for old, new in zip(figures, part)]
+    entries = [_entry(name, fit, more) for (name, fit), more in zip(named.items(), figures)]
+    entries.sort(key=lambda entry: -getattr(entry, by))
+    ranked = {entry.name: named[entry.name] for entry in entries}
+    notes = [f"The evidences are left out: {obstacle}."] if obstacle else []
+    return Comparison(ranked, tuple(entries), by, (*notes, *_cautions(ranked, entries)))
+
+
+def _checked(fits: Any) -> Fits:
+    if not isinstance(fits, Mapping | list | tuple):
+        raise TypeError(f"Give the fits as {{name: fit}} or as a list, not {fits!r:.60}.")
+    named = dict(fits if isinstance(fits, Mapping) else enumerate(fits))
+    if not named:
+        raise ValueError("There are no fits to compare.")
+    for name, fit in named.items():
+        if not isinstance(fit, Fit):
+            raise TypeError(f"{name!r} is a {type(fit).__name__}, not the result of ppmix.fit.")
+    (first, one), *others = named.items()
+    for name, other in others:
+        mine, theirs = one.density.columns, other.density.columns
+        by_name = mine.names and theirs.names
+        kept = [[c.labels()[j] if by_name else int(j) for j in c.kept] for c in (mine, theirs)]
+        if set(kept[0]) != set(kept[1]):
+            raise ValueError(
+                f"{first!r} describes the columns {kept[0]} and {name!r} {kept[1]}, so not even "
+                "their held-out densities can be compared. Fit both to the same columns, without "
+                "any that is constant or a combination of others."
+            )
+    return named
+
+
+def _different_data(fits: Fits) -> str | None:
+    (first, one), *others = fits.items()
+    for name, other in others:
+        if one.columns and other.columns and one.columns != other.columns:
+            return f"{first!r} and {name!r} were fitted to different columns, or in another order"
+        if what := difference(one.census.fingerprint, other.census.fingerprint):
+            return f"{first!r} and {name!r} were fitted to different {what}"
+    return None
+
+
+def _without_evidence(fits: Fits) -> str | None:
+    for name, fit in fits.items():
+        if not fit.declaration.guide.is_proper:
+            return f"{name!r} has an improper prior, whose evidence holds an arbitrary constant"
+        if fit.log_evidence is None:
+            return f"{name!r} was fitted by {fit.objective!r}, which gives no bound on the evidence"
+    return None
+
+
+def _evidence(fits: Fits) -> list[dict[str, float]]:
+    values = np.array([fit.log_evidence for fit in fits.values()], dtype=float)
+    columns = zip(values.tolist(), (values - values.max()).tolist(), softmax(values).tolist())
+    return [dict(zip(("log_evidence", "difference", "probability"), row)) for row in columns]
+
+
+def _held_out(fits: Fits, rows: Any) -> list[dict[str, float]]:
+    scores = np.array([fit.score_samples(rows) for fit in fits.values()])
+    means = scores.mean(1)
+    errors = (scores - scores[means.argmax()]).std(1) / np.sqrt(max(scores.shape[1] - 1, 1))
+    return [{"held_out": m, "held_out_se": e} for m, e in zip(means.tolist(), errors.tolist())]
+
+
+def _entry(name: Hashable, fit: Fit, figures: dict[str, float]) -> Entry:
+    return Entry(
+        name,
+        fit.n_components,
+        family(fit),
+        structure(fit),
+        fit.density.noise is not None,
+        fit.objective,
+        fit.declaration.guide.n_learned,
+        0 if fit.resolution is None else int(np.count_nonzero(fit.resolution)),
+        **figures,
+    )
+
+
+def _cautions(fits: Fits, entries: list[Entry]) -> list[str]:
+    notes = []
+    if stopped := [name for name, fit in fits.items() if not fit.converged]:
+        notes.append(f"{stopped} did not converge, and may rank too low.")
+    if len({entry.n_rounded for entry in entries}) > 1:
+        notes.append(
+            "The fits treat different columns as rounded, which costs a fit some evidence. "
+            "Give every model the same resolution=."
+        )
+    return notes

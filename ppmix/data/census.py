@@ -1,0 +1,68 @@
+"""What a fit remembers of its rows: enough to recognise them, and too little to rebuild one."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ppmix.data.rows import Rows
+
+_MOST_PATTERNS = 256
+_MIX = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Census(NamedTuple):
+    """Sums over the rows, so neither their order nor repeats in place of weights change it."""
+
+    fingerprint: np.ndarray  # see `fingerprint`
+    labelled: np.ndarray  # (classes,) the weight of each class's labelled rows
+    patterns: np.ndarray  # (m, d) which cells are missing, in a sample of the rows
+    pattern_shares: np.ndarray  # (m,) summing to 1
+
+
+def take_census(rows: Rows, sample: Rows) -> Census:
+    labelled = np.zeros(0) if rows.label is None else np.bincount(rows.label + 1, rows.weight)[1:]
+    missing = np.isnan(sample.x)
+    patterns, shares = missing[:1], np.ones(1)
+    if missing.any():
+        patterns, which = np.unique(missing, axis=0, return_inverse=True)
+        running = np.cumsum(np.bincount(which, sample.weights))
+        picks = (np.arange(_MOST_PATTERNS) + 0.5) / _MOST_PATTERNS * running[-1]
+        kept, counts = np.unique(np.searchsorted(running, picks), return_counts=True)
+        patterns, shares = patterns[kept], counts / _MOST_PATTERNS
+    return Census(fingerprint(rows), labelled.astype(float), patterns, shares)
+
+
+def fingerprint(rows: Rows) -> np.ndarray:
+    """The total weight, then weighted sums of a hash of each row: without and with its label."""
+    d, sums = rows.n_columns, np.zeros(3)
+    keys = _stirred(_stirred(np.arange(1, d + 1, dtype=np.uint64))) | np.uint64(1)
+    step = max(2**15 // d, 1)  # keeps the temporaries in cache
+    for batch in rows.batches():
+        for start in range(0, len(batch.x), step):
+            part = slice(start, start + step)
+            # Every NaN becomes infinity, and -0 becomes 0.
+            bits = (np.fmin(batch.x[part], np.inf) + 0.0).view(np.uint64)
+            hashed, weight = _stirred((bits ^ (bits >> 32)) @ keys), batch.weight[part]
+            alone = with_label = _weighted_sum(hashed, weight)
+            if batch.label is not None:
+                label = (batch.label[part] + 1).astype(np.uint64)
+                with_label = _weighted_sum(hashed + _stirred(label), weight)
+            sums += weight.sum(), alone, with_label
+    return sums
+
+
+def difference(one: np.ndarray, other: np.ndarray) -> str | None:
+    """What two fingerprints show to differ, in words; None if nothing does."""
+    differs = np.abs(one - other) > 1e-12 * one[0]
+    if differs[:2].any():
+        return "rows or weights"
+    return "labels" if differs[2] else None
+
+
+def _stirred(bits: np.ndarray) -> np.ndarray:
+    bits = (bits ^ (bits >> 29)) * _MIX
+    return bits ^ (bits >> 32)
+
+
+def _weighted_sum(hashed: np.ndarray, weight: np.ndarray) -> float:
+    return float((hashed.view(np.int64) * weight).sum()) * 2.0**-63
