@@ -1,0 +1,3 @@
+from ppmix.cli import run
+
+run()

@@ -1,0 +1,150 @@
+"""Which columns of a table are fitted, and why the others are not."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ppmix.cli.sheet import Column, Sheet
+
+if TYPE_CHECKING:
+    from ppmix.result import Fit
+
+# These names mark an identifier whatever the values; the next, only over distinct whole numbers.
+_ID_NAME = re.compile(r"(?i:^id([\W_]|$)|(^|[\W_])(g?u{0,2}id|identifier)$)|[a-z](ID|Id)$")
+_COUNTER_NAME = re.compile(
+    r"^(unnamed.*|_*index.*|row.*|obs|case|subject|sample|record|#)$|id$"
+    r"|(^|[\W_])(no|nr|num|number|idx|key|code|serial)\.?$",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Rows with column names, which is all that the library asks of a DataFrame."""
+
+    values: np.ndarray
+    columns: Sequence[Any]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.values, dtype)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+
+@dataclass(frozen=True)
+class Choice:
+    x: Any
+    used: list[Column]
+    left_out: dict[Column, str]
+    notes: list[str]
+
+    def __str__(self) -> str:
+        lines = [*self.notes, f"Columns used: {', '.join(c.name for c in self.used)}"]
+        lines += [f"Left out {column.name!r}: {why}" for column, why in self.left_out.items()]
+        if missing := np.isnan(self.x).sum():
+            lines.append(f"Missing cells: {missing:,}; their rows are kept")
+        return "\n".join(lines)
+
+
+def choose(sheet: Sheet, names: Sequence[str] | None, spoken_for: Mapping[Any, str]) -> Choice:
+    """The columns that were named, or else every numeric one that is no identifier."""
+    named = sheet.columns_named(names)
+    for column in named:
+        if column in spoken_for:
+            raise ValueError(f"Column {column.name!r} is in --columns and {spoken_for[column]}.")
+    left_out = {}
+    for column in sheet.columns:
+        why = spoken_for.get(column) or ("not in --columns" if named else _unfit(sheet, column))
+        if why and column not in named:
+            left_out[column] = why
+    used = named or [column for column in sheet.columns if column not in left_out]
+    if not used:
+        reasons = "; ".join(f"{column.name!r}: {why}" for column, why in left_out.items())
+        hint = " If spaces separate the cells, pass --separator ' '." * (len(left_out) == 1)
+        raise ValueError(f"No column of numbers is left to use ({reasons:.400}).{hint}")
+    x = _matrix(sheet, used)
+    if sheet.has_header or used != sheet.columns:
+        x = Frame(x, [column.name for column in used])
+    return Choice(x, used, left_out, sheet.notes)
+
+
+def choose_like(fit: "Fit", sheet: Sheet, names: Sequence[str] | None) -> Choice:
+    """The columns that a fit was made on: by name where both have names, otherwise in order."""
+    fitted, d = [str(name) for name in fit.columns or ()], fit.means.shape[1]
+    if not names and fitted and (sheet.has_header or all(map(sheet.find, fitted))):
+        used = [sheet.column(name) for name in fitted]
+        left_out = {column: "not in the fit" for column in sheet.columns if column not in used}
+        return Choice(_matrix(sheet, used), used, left_out, sheet.notes)
+    every = [column.name for column in sheet.columns]
+    chosen = choose(sheet, names or (every if len(every) == d else None), {})
+    used = chosen.used
+    if len(used) != d:
+        raise ValueError(
+            f"The fit has {d} columns, but the file gives {[column.name for column in used]}. "
+            "Name them in the fitted order with --columns."
+        )
+    if {column.name for column in used} == set(fitted):
+        used = [sheet.column(name) for name in fitted]
+    return Choice(_matrix(sheet, used), used, chosen.left_out, sheet.notes)
+
+
+def labels(sheet: Sheet, column: Column) -> np.ndarray:
+    """Each row's class, or None. Whole numbers stay numbers."""
+    # "None" and "-" may well be classes, so fewer spellings are missing here than among numbers.
+    blank = "('', 'NA', 'N/A', 'n/a', '#N/A', '<NA>', 'NaN', 'nan', 'NULL', 'null', '?')"
+    (text,) = sheet.select(
+        [f"CASE WHEN {column.text} IN {blank} THEN '' ELSE coalesce({column.text}, '') END"]
+    )
+    text = text[sheet.filled]
+    classes: dict[str, Any] = {name: name for name in set(text) - {""}}
+    if not classes:
+        raise ValueError(f"The label column {column.name!r} is empty.")
+    if all(re.fullmatch(r"-?(0|[1-9]\d*)(\.0*)?", name) for name in classes):
+        classes = {name: int(name.partition(".")[0]) for name in classes}
+    return np.fromiter(map(classes.get, text), object)
+
+
+def weights(sheet: Sheet, column: Column) -> np.ndarray:
+    wrong = sheet.filled & ~(np.isfinite(column.numbers) & (column.numbers >= 0))
+    if wrong.any():
+        where = sheet.describe(column, int(wrong.argmax()))
+        raise ValueError(f"{where}, but a weight must be a number, 0 or more.")
+    return column.numbers[sheet.filled]
+
+
+def _matrix(sheet: Sheet, used: list[Column]) -> Any:
+    for column in used:
+        if sum(other.name == column.name for other in used) > 1:
+            raise ValueError(f"Two of the columns to use are named {column.name!r}; rename one.")
+        if (wrong := column.words | np.isinf(column.numbers)).any():
+            raise ValueError(
+                f"{sheet.describe(column, int(wrong.argmax()))}, which is not a finite number. "
+                "Correct it, empty the cell if it is missing, or leave the column out."
+            )
+    x = np.stack([column.numbers for column in used], axis=1)
+    return x if sheet.filled.all() else x[sheet.filled]
+
+
+def _unfit(sheet: Sheet, column: Column) -> str | None:
+    """Why a column is not used unless it is asked for."""
+    if not column.is_numeric:
+        if not column.words.any():
+            return "it is empty"
+        return f"it is text, such as {sheet.cell(column, int(column.words.argmax()))!r:.40}"
+    if _is_identifier(column, column.numbers[sheet.filled], sheet.has_header):
+        return "it looks like a row number or an identifier (--columns can include it)"
+    return None
+
+
+def _is_identifier(column: Column, values: np.ndarray, has_header: bool) -> bool:
+    if _ID_NAME.search(column.name):
+        return True
+    if not (np.isfinite(values).all() and (values == np.round(values)).all()):
+        return False
+    suggestive = _COUNTER_NAME.search(column.name) or (has_header and not column.is_named)
+    consecutive = len(values) >= 8 and np.ptp(values) == len(values) - 1
+    return bool(suggestive or consecutive) and len(np.unique(values)) == len(values)

@@ -1,0 +1,81 @@
+"""The options that subcommands share, and the files that they write."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import ppmix
+from ppmix.files import replacing
+
+
+def add_model_arguments(parser: ArgumentParser, objective: str | None = "vb") -> None:
+    group = parser.add_argument_group("the model")
+    group.add_argument(
+        "--model",
+        choices=("dnw", "student_t", "jeffreys", "dirichlet", "flat"),
+        type=lambda name: name.lower().replace("-", "_"),
+        help="dnw (the default) is Gaussian; student_t resists outliers",
+    )
+    group.add_argument(
+        "--objective",
+        choices=("vb", "byy", "mml", "map"),
+        type=str.lower,
+        default=objective,
+        help="vb (the default) counts density components; byy counts separate clusters",
+    )
+    group.add_argument(
+        "--covariance", choices=("full", "diag", "spherical", "tied"), help="the default is full"
+    )
+    group.add_argument("--noise", action="store_true", help="add a uniform background component")
+    group.add_argument("--seed", type=int, default=0, help="of the starts; the default is 0")
+
+
+def chosen_model(arguments: Namespace) -> Any:
+    """The model that `add_model_arguments` asked for."""
+    name, options = arguments.model or "dnw", {"noise": arguments.noise}
+    if arguments.covariance:
+        if name not in ("dnw", "student_t"):
+            raise ValueError(f"--covariance needs --model dnw or student_t, not {name}.")
+        options["covariance"] = arguments.covariance
+    return getattr(ppmix.models, name)(**options)
+
+
+def add_table_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="CSV, TSV, Parquet or .npy")
+    parser.add_argument(
+        "-c",
+        "--columns",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="the columns to use, with commas or spaces between them",
+    )
+    group = parser.add_argument_group("text files, where their form cannot be told")
+    group.add_argument("--separator", metavar="CHARACTER", help=r"between cells; \t for a tab")
+    group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="'.' or ','")
+    group.add_argument("--skip", type=int, metavar="LINES", help="lines above the table")
+    group.add_argument("--header", action="store_true", default=None, help="it starts with names")
+    group.add_argument("--no-header", action="store_false", dest="header", help="it does not")
+    group.add_argument("--encoding", default="utf-8", help="such as cp1252 or utf-16")
+
+
+@contextmanager
+def drafts(outputs: Sequence[Path | None], inputs: Sequence[Path]) -> Iterator[list[Any]]:
+    """A path to write for each output that is not None. Only a run that succeeds replaces them."""
+    wanted = [path for path in outputs if path is not None]
+    for index, path in enumerate(wanted):
+        if any(_same_file(path, other) for other in inputs):
+            raise ValueError(f"{path} is an input, which is never overwritten; choose a new name.")
+        if any(_same_file(path, other) for other in wanted[:index]):
+            raise ValueError(f"{path} is given for two outputs; choose a name for each.")
+    with ExitStack() as stack:
+        yield [path and stack.enter_context(replacing(path)) for path in outputs]
+
+
+def _same_file(one: Path, other: Path) -> bool:
+    if one.exists() and other.exists():
+        return one.samefile(other)
+    return os.path.realpath(one) == os.path.realpath(other)

@@ -1,0 +1,37 @@
+"""Give new rows their cluster, its probability and their log density under a saved fit."""
+
+import shutil
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import ppmix
+from ppmix.cli.options import add_table_arguments, drafts
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("fit", type=Path, metavar="FIT", help="from ppmix fit --save, or fit.save")
+    add_table_arguments(parser)
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="TABLE",
+        help="write .csv, .tsv or .parquet; the default prints CSV",
+    )
+
+
+def run(arguments: Namespace) -> None:
+    from ppmix.cli import choosing, reading, writing
+
+    with drafts([arguments.output], [arguments.fit, arguments.file]) as (table,):
+        writing.check_format(table)
+        fit = ppmix.load(arguments.fit)
+        with reading.opened(arguments) as sheet:
+            chosen = choosing.choose_like(fit, sheet, arguments.columns)
+            print(chosen, file=sys.stderr)
+            written = table or sheet.scratch / "scores.csv"
+            writing.write_scores(sheet, fit, chosen.x, written)
+            if table is None:
+                with written.open("rb") as scores:
+                    shutil.copyfileobj(scores, sys.stdout.buffer)

@@ -1,0 +1,244 @@
+"""Open a table. DuckDB detects a text file's form; what it reports is checked, not trusted."""
+
+import csv
+import glob
+import gzip
+import re
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import duckdb
+import numpy as np
+
+from ppmix.cli.sheet import MISSING, Column, Sheet
+
+_TOP_ROWS = 20  # how far down a line of words may be the header, and not a stray row
+_NUMBER = re.compile(r"\s*[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?\s*")
+_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".npz", ".zip", ".feather", ".ppmix")
+
+
+@contextmanager
+def opened(arguments: Namespace) -> Iterator[Sheet]:
+    """The table that the options of `add_table_arguments` describe."""
+    path, suffix = arguments.file, arguments.file.suffix.lower()
+    path.stat()
+    if suffix in _OTHER_FORMATS:
+        raise ValueError(f"{path} is a {suffix} file; save it as CSV, TSV, Parquet or .npy.")
+    with TemporaryDirectory(prefix="ppmix-") as folder:
+        settings: Any = {"autoinstall_known_extensions": False, "temp_directory": folder}
+        with duckdb.connect(config=settings) as database:
+            database.execute("SET enable_progress_bar = false")
+            read = {".npy": _npy, ".parquet": _parquet, ".pq": _parquet}.get(suffix, _text)
+            try:
+                sheet = read(database, Path(folder), arguments)
+                if not sheet.filled.any():
+                    raise ValueError(f"{path} has no rows.")
+                yield sheet
+            except duckdb.Error as error:
+                raise ValueError(f"{path}: {str(error).splitlines()[0]}") from None
+
+
+def _npy(database: Any, scratch: Path, arguments: Namespace) -> Sheet:
+    try:
+        array = np.lib.format.open_memmap(arguments.file, "r")
+    except ValueError as error:
+        raise ValueError(f"{arguments.file} is not a whole .npy of numbers ({error}).") from None
+    if array.ndim not in (1, 2) or not array.size or array.dtype.kind not in "fiub":
+        raise ValueError(
+            f"{arguments.file} holds {array.dtype} values in the shape {array.shape}; save "
+            "numbers as (rows, columns)."
+        )
+    cells = array.reshape(len(array), -1).T
+    kind = float if array.dtype.kind == "f" else np.int64
+    database.register("cells", {f"c{j}": np.array(c, kind) for j, c in enumerate(cells)})
+    sheet = Sheet(database, scratch, [_column(j, "", True) for j in range(len(cells))])
+    sheet.read_numbers(None)
+    return sheet
+
+
+def _parquet(database: Any, scratch: Path, arguments: Namespace) -> Sheet:
+    table = database.read_parquet(
+        glob.escape(str(arguments.file.resolve())), hive_partitioning=False
+    )
+    columns = [
+        _column(j, name, bool(re.fullmatch(r"\w*(int|integer)|float|double|decimal", kind.id)))
+        for j, (name, kind) in enumerate(zip(table.columns, table.types))
+    ]
+    table.project(", ".join(f"#{j + 1} AS c{j}" for j in range(len(columns)))).create_view("cells")
+    sheet = Sheet(database, scratch, columns)
+    sheet.read_numbers(arguments.decimal)
+    return sheet
+
+
+def _column(index: int, name: str, is_typed: bool) -> Column:
+    name = " ".join(name.split())
+    return Column(name or f"x{index}", f"c{index}", bool(name), is_typed)
+
+
+def _text(database: Any, scratch: Path, arguments: Namespace) -> Sheet:
+    text = _TextFile(database, scratch, arguments)
+    sheet = text.read(arguments.skip)
+    row = _row_of_words(sheet)
+    if (
+        row is None
+        or not sheet.has_header
+        or arguments.skip is not None
+        or arguments.header is not None
+    ):
+        return sheet
+    line = sheet.line_of(row)  # type: ignore[misc]
+    # A spreadsheet pads a title with separators, so that it passes for a header with one name.
+    if len(sheet.columns) > 1 and not any(column.is_named for column in sheet.columns[1:]):
+        return text.read(line - 1)
+    raise ValueError(
+        f"{sheet.describe(next(c for c in sheet.columns if c.is_numeric), row)}, and that line "
+        f"has no number. If it is the header, pass --skip {line - 1}; otherwise delete it."
+    )
+
+
+def _row_of_words(sheet: Sheet) -> int | None:
+    """A row near the top with a word in every numeric column, and no full row of numbers above."""
+    numeric = [column for column in sheet.columns if column.is_numeric]
+    for row in range(min(_TOP_ROWS, len(sheet.filled)) if numeric else 0):
+        if all(column.words[row] for column in numeric):
+            return row
+        if not np.isnan([column.numbers[row] for column in numeric]).any():
+            break
+    return None
+
+
+class _TextFile:
+    """A private copy in UTF-8 with plain line ends, so a pipe or any encoding can be read twice."""
+
+    def __init__(self, database: Any, scratch: Path, arguments: Namespace) -> None:
+        self.database, self.scratch, self.arguments = database, scratch, arguments
+        self.path = scratch / "table.txt"
+        self._copy(arguments.file, arguments.encoding)
+        if (arguments.skip or 0) < 0:
+            raise ValueError(f"--skip must be at least 0, not {arguments.skip}.")
+        given = arguments.separator and arguments.separator.replace(r"\t", "\t")
+        if given and len(given) != 1:
+            raise ValueError(f"--separator must be one character, not {given!r}.")
+        self.separator = given or self._sniff(null_padding=True, skip=arguments.skip)[0]
+
+    def read(self, skip: int | None) -> Sheet:
+        form = {"delim": self.separator, "quote": '"', "escape": '"', "comment": ""}
+        try:
+            _, above, has_header = self._sniff(skip=skip, nullstr=["", *MISSING], **form)
+            first_line, first = next(self._records(above), (0, []))
+            if not first:
+                raise ValueError(f"{self.arguments.file} has no rows.")
+            has_header = self._checked_header(has_header, first_line, first)
+            # DuckDB takes all lines above a longer one for a title, even lines of data.
+            if skip is None and not has_header and next(self._records(0))[0] < first_line:
+                raise ValueError(self._uneven(0) or "Pass --skip with the lines above the table.")
+            self.database.read_csv(
+                glob.escape(str(self.path)),
+                auto_detect=False,
+                header=has_header,
+                skiprows=above,
+                sep=self.separator,
+                quotechar='"',
+                escapechar='"',
+                columns={f"c{j}": "VARCHAR" for j in range(len(first))},
+            ).create_view("cells")
+
+            def line_of(row: int) -> int:
+                records = self._records(first_line - (not has_header), len(first) == 1)
+                return next(islice(records, row, None), (0,))[0]
+
+            columns = [_column(j, name * has_header, False) for j, name in enumerate(first)]
+            sheet = Sheet(self.database, self.scratch, columns, line_of)
+            sheet.read_numbers(self.arguments.decimal)
+        except duckdb.InvalidInputException:
+            if problem := self._uneven(skip or 0):
+                raise ValueError(problem) from None
+            raise
+        if next(self._records(0))[0] < first_line:
+            sheet.notes.append(f"Skipped what is above line {first_line}.")
+        return sheet
+
+    def _checked_header(self, detected: bool, line: int, cells: list[str]) -> bool:
+        if self.arguments.header is not None:
+            return self.arguments.header
+        numbers = [cell.strip() for cell in cells if _NUMBER.fullmatch(cell)]
+        if len(numbers) == len(cells) and all("," in cell or "." in cell for cell in numbers):
+            return False  # with decimal commas all cells are text to DuckDB, the first line too
+        counting = len(numbers) > 1 and all(cell.isdecimal() for cell in numbers)
+        counting = counting and (np.diff(list(map(float, numbers))) == 1).all()
+        below = [cell for _, row in islice(self._records(line), _TOP_ROWS) for cell in row]
+        fractions = any(_NUMBER.fullmatch(cell) and not cell.strip().isdecimal() for cell in below)
+        if (detected and numbers and not self._is_title(line)) or (counting and fractions):
+            raise ValueError(
+                f"Line {line}, {self.separator.join(cells)!r:.60}, could be column names or "
+                "row 1 of the data. Pass --header or --no-header."
+            )
+        return detected
+
+    def _is_title(self, line: int) -> bool:
+        """Whether a line of words follows, which `_row_of_words` will report."""
+        _, cells = next(self._records(line), (0, ["0"]))
+        return not any(map(_NUMBER.fullmatch, cells))
+
+    def _copy(self, source: Path, encoding: str) -> None:
+        opener: Any = gzip.open if source.suffix.lower() == ".gz" else open
+        try:
+            with (
+                opener(source, "rt", encoding=encoding) as lines,
+                self.path.open("w", encoding="utf-8", newline="") as copy,
+            ):
+                first = lines.readline()
+                if "\0" in first:
+                    raise UnicodeError
+                copy.write(first.removeprefix("\ufeff"))
+                copy.writelines("\n" if line.isspace() else line for line in lines)
+        except UnicodeError:
+            raise ValueError(
+                f"{source} is not {encoding} text. If it is a table, name its encoding: "
+                "--encoding cp1252 for Excel's CSV, or --encoding utf-16 for its Unicode text."
+            ) from None
+        except (LookupError, EOFError) as error:
+            raise ValueError(f"Cannot read {source}: {error}.") from None
+
+    def _sniff(self, **known: Any) -> tuple[str, int, bool]:
+        known = {name: value for name, value in known.items() if value is not None}
+        options = "".join(f", {name} = ${name}" for name in known)
+        query = f"SELECT Delimiter, SkipRows, HasHeader FROM sniff_csv($path{options})"
+        known["path"] = glob.escape(str(self.path))
+        return self.database.execute(query, known).fetchall()[0]
+
+    def _records(self, skip: int, blank: bool = False) -> Iterator[tuple[int, list[str]]]:
+        """Line numbers with their cells, for the header and for messages."""
+        with self.path.open(encoding="utf-8") as lines:
+            reader = csv.reader(
+                islice(lines, skip, None), delimiter=self.separator, skipinitialspace=True
+            )
+            try:
+                yield from ((skip + reader.line_num, cells) for cells in reader if cells or blank)
+            except csv.Error:
+                raise ValueError(
+                    f"A quote is not closed by line {skip + reader.line_num}."
+                ) from None
+
+    def _uneven(self, skip: int) -> str | None:
+        """A message about the first line whose number of cells is not the usual one."""
+        widths = Counter(len(cells) for _, cells in self._records(skip))
+        if len(widths) < 2:
+            return None
+        usual = widths.most_common(1)[0][0]
+        start = next(line for line, cells in self._records(skip) if len(cells) == usual)
+        odd = [
+            islice((r for r in self._records(s) if len(r[1]) != usual), 1) for s in (start, skip)
+        ]
+        line, cells = next(record for records in odd for record in records)
+        return (
+            f"Line {line}, {self.separator.join(cells)!r:.60}, has {len(cells)} cell"
+            f"{'s' * (len(cells) > 1)}, but most lines have {usual}. Mend or delete it. If the "
+            f"separator is not {self.separator!r}, pass --separator; for a title, --skip."
+        )
