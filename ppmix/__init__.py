@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from ppmix.comparison import Comparison as Comparison
     from ppmix.comparison import compare as compare
     from ppmix.comparison import select as select
+    from ppmix.data.files import Files as Files
     from ppmix.distributions import Mixture as Mixture
     from ppmix.fitting import ConvergenceWarning as ConvergenceWarning
     from ppmix.fitting import fit as fit
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "Comparison": "comparison",
     "ConvergenceWarning": "fitting",
+    "Files": "data.files",
     "Fit": "result",
     "Mixture": "distributions",
     "Objective": "objectives",

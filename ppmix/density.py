@@ -10,7 +10,9 @@ from scipy.special import digamma, zeta
 from ppmix import blocks
 from ppmix.arguments import check_count
 from ppmix.data.columns import Columns
+from ppmix.data.processes import is_global
 from ppmix.data.rows import Rows
+from ppmix.data.sources import Source, pieces
 from ppmix.data.table import column_name, matched
 from ppmix.distributions import NoiseBox
 from ppmix.engine import kernel
@@ -97,8 +99,11 @@ class Density:
     def impute(self, x: Any) -> Any:
         """A copy of x with each missing cell at its expected value, given the rest of its row."""
         rows = self.rows(x)
-        guesses = self.columns.widen(self.each_row(rows, kernel.completed))
-        values = np.where(np.isnan(rows.x), guesses, rows.x)
+        values = self.columns.widen(self.each_row(rows, kernel.completed))
+        for start, given in pieces(rows.x):
+            np.copyto(values[start : start + len(given)], given, where=~np.isnan(given))
+        if isinstance(rows.x, Source) or isinstance(x, Mapping) or is_global(x):
+            return values
         if not hasattr(x, "iloc"):
             return values.reshape(np.shape(x)) if values.size == np.size(x) else values
         if x.ndim == 1:

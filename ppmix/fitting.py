@@ -13,6 +13,8 @@ from ppmix import models
 from ppmix.arguments import check_choice, check_count, check_numbers
 from ppmix.data.census import take_census
 from ppmix.data.columns import Columns, find_redundant
+from ppmix.data.pooling import pooled
+from ppmix.data.processes import is_global
 from ppmix.data.rows import Rows
 from ppmix.data.summary import summarise
 from ppmix.data.table import Table, as_labels, as_table, as_weights
@@ -20,6 +22,7 @@ from ppmix.declaration import Declaration
 from ppmix.engine.driver import Driver, Init, Outcome, Problem
 from ppmix.engine.reading import Reading
 from ppmix.engine.search import FIRST_K, Bounds
+from ppmix.engine.stand_in import stand_in
 from ppmix.engine.tracing import ModelFn
 from ppmix.objectives import Objective, as_objective
 from ppmix.progress import reporting
@@ -50,11 +53,14 @@ def fit(
     tol: float = 1e-3,
     search: str = "moves",
     progress: bool | None = None,
+    distributed: bool = False,
 ) -> Fit:
     """Fit a mixture model, and find its number of components K.
 
     Args:
-        x: (N, d) or (N,): an array, list, DataFrame or memmap. NaN marks a missing cell.
+        x: (N, d) or (N,): an array, list, DataFrame or JAX array. NaN marks a missing cell. For
+            rows that do not fit in memory: a memmap, Parquet or .npy files, or batches that can be
+            read again (an iterable, or a function that returns an iterator).
         model: one of `ppmix.models`, or a NumPyro function `model(x, n_components)`. The default
             is `ppmix.models.dnw()`.
         objective: "vb", "byy", "mml", "map", or an `Objective`.
@@ -71,12 +77,17 @@ def fit(
         search: "moves" descends through K and tries splits, merges and births. "prune" starts
             from `max_components` (or 25) and only drops the components that starve.
         progress: None shows it for a slow fit, on a terminal or in a notebook.
+        distributed: x, `labels` and `sample_weight` are this process's share of the rows. Every
+            process of `jax.distributed` makes the same call, and gets the same fit.
     """
     model, objective = _checked_model(model), as_objective(objective)
     check_count("max_iter", max_iter)
     check_numbers("tol", tol, low=0, inclusive=True)
     check_choice("search", search, ("moves", "prune"))
-    table = as_table(x)
+    if distributed or is_global(x):
+        table, labels, sample_weight, init, seed = pooled(x, labels, sample_weight, init, seed)
+    else:
+        table = as_table(x)
     rows, classes = _rows(table, sample_weight, labels)
     most_tried = _memory_limit(model, rows.n_columns, n_components or 2)
     missing = rows.refuse_extremes(table.names)
@@ -184,6 +195,8 @@ def _readings(model: ModelFn, table: Table, problem: Problem, fixed_k: int | Non
     if isinstance(model, models.Model):
         stub = problem.summary.centre[None]
         return [Reading(form, stub, fixed_k) for form in model.candidates(problem.summary)]
+    if problem.rows.streamed:
+        return [Reading(model, stand_in(model, problem, table.is_vector, fixed_k), fixed_k)]
     # A prior may be computed from x, so the model sees all of it, as it was at the time.
     x = np.array(table.values[:, 0] if table.is_vector else table.values, dtype=float)
     x.flags.writeable = False

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import partial, reduce
 
 import numpy as np
 
@@ -89,7 +90,8 @@ def find_redundant(
     # Fewer rows than this are close to dependent whatever they hold.
     if len(complete) > 2 * len(varying) + 5:
         dependent = _regress(complete, varying, np.sqrt(summary.spread), loading, intercept)
-        dependent = _confirmed(rows, dependent, loading, intercept, np.sqrt(summary.spread))
+        check = partial(_confirmed, rows, dependent, loading, intercept, np.sqrt(summary.spread))
+        dependent = reduce(np.intersect1d, rows.everywhere(check))
     kept = np.setdiff1d(varying, dependent)
     aside = np.setdiff1d(np.arange(d), kept)
     return Columns(names, kept, aside, loading[np.ix_(aside, kept)], intercept[aside])

@@ -1,15 +1,18 @@
 """Rows with their weights and labels, read a batch at a time."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from ppmix.data.processes import together
+from ppmix.data.sources import Source, Spread, pieces
 from ppmix.data.table import column_name
 
+_T = TypeVar("_T")
+
 LARGEST = 1e100
-_BATCH_CELLS = 2**22
 _LABELLED_PER_CLASS = 16
 
 
@@ -24,9 +27,12 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """The rows that a fit or a prediction runs over."""
+    """The rows that a fit or a prediction runs over.
 
-    x: np.ndarray
+    Where they are spread over processes, all of this describes the whole, except `batches`.
+    """
+
+    x: Any  # (N, d): an array or a `Source`
     weight: np.ndarray | None = None
     label: np.ndarray | None = None
     kept: np.ndarray | None = None  # the columns to read; None for all
@@ -41,23 +47,30 @@ class Rows:
     @property
     def streamed(self) -> bool:
         """Whether the rows are read anew for each pass, not copied into memory."""
-        return isinstance(self.x, np.memmap)
+        return isinstance(self.x, np.memmap | Source)
 
     @property
     def weights(self) -> np.ndarray:
         return np.broadcast_to(1.0, len(self)) if self.weight is None else self.weight
 
     def batches(self) -> Iterator[Batch]:
-        size = max(_BATCH_CELLS // self.x.shape[1], 1)
-        for start in range(0, len(self), size):
-            part = self.take(slice(start, start + size))
-            yield Batch(part.x, part.weights, part.label, start)
+        """This process's rows. Combine what is found in them through `everywhere`."""
+        for start, x in pieces(self.x):
+            part = slice(start, start + len(x))
+            label = None if self.label is None else self.label[part]
+            yield Batch(self._cells(x), self.weights[part], label, start)
 
-    def take(self, index: np.ndarray | slice) -> "Rows":
+    def everywhere(self, work: Callable[[], _T]) -> list[_T]:
+        """The result of `work` in each process that holds some of the rows."""
+        return together(work) if isinstance(self.x, Spread) else [work()]
+
+    def _cells(self, x: np.ndarray) -> np.ndarray:
+        return np.asarray(x if self.kept is None else x[:, self.kept], dtype=float)
+
+    def take(self, index: np.ndarray) -> "Rows":
         """Some of the rows, in memory, as float64."""
-        x = self.x[index] if self.kept is None else self.x[index][:, self.kept]
         return Rows(
-            np.asarray(x, dtype=float),
+            self._cells(self.x[index]),
             None if self.weight is None else self.weight[index],
             None if self.label is None else self.label[index],
         )
@@ -67,11 +80,14 @@ class Rows:
 
     def refuse_extremes(self, names: tuple[Hashable, ...] | None) -> bool:
         """Refuse cells that are infinite or whose squares would be. Return whether any is NaN."""
+        return any(self.everywhere(lambda: self._refuse_extremes(names)))
+
+    def _refuse_extremes(self, names: tuple[Hashable, ...] | None) -> bool:
         any_missing = False
         for batch in self.batches():
-            if batch.x.min() > -LARGEST and batch.x.max() < LARGEST:
+            if is_ordinary(batch.x):
                 continue
-            any_missing = True
+            any_missing |= bool(np.isnan(batch.x.min()))
             for row, column in np.argwhere(np.abs(batch.x) >= LARGEST)[:1].tolist():
                 value = batch.x[row, column]
                 raise ValueError(
@@ -83,11 +99,14 @@ class Rows:
 
     def without_empty(self) -> Self:
         """With no weight on the rows in which every cell is missing."""
-        empty = [b.start + np.flatnonzero(np.isnan(b.x).all(1)) for b in self.batches()]
-        if not any(map(len, empty)):
+        found = self.everywhere(
+            lambda: [b.start + np.flatnonzero(np.isnan(b.x).all(1)) for b in self.batches()]
+        )
+        empty = np.concatenate([part for parts in found for part in parts])
+        if not empty.size:
             return self
         weight = self.weights.copy()
-        weight[np.concatenate(empty)] = 0
+        weight[empty] = 0
         if not weight.any():
             raise ValueError("x has no rows with a value: every cell is missing (NaN).")
         return replace(self, weight=weight)
@@ -129,6 +148,10 @@ class Rows:
 
     def count_distinct(self, enough: int) -> int:
         """The number of distinct rows, or `enough` if there are at least so many."""
+        found = np.concatenate(self.everywhere(lambda: self._distinct(enough)))
+        return min(len(Rows(found).merged()), enough)
+
+    def _distinct(self, enough: int) -> np.ndarray:
         seen = np.empty((0, self.n_columns))
         for batch in self.batches():
             x = batch.x[batch.weight > 0]
@@ -136,5 +159,12 @@ class Rows:
                 if len(part):
                     seen = Rows(np.concatenate([seen, part])).merged().x
                 if len(seen) >= enough:
-                    return enough
-        return len(seen)
+                    return seen[:enough]
+        return seen
+
+
+def is_ordinary(x: np.ndarray) -> bool:
+    """True only if no cell is missing, infinite or huge. It costs one dot product."""
+    cells = x.ravel("K")
+    with np.errstate(over="ignore", invalid="ignore"):
+        return bool(cells @ cells < LARGEST**2)

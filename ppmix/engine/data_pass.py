@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 
 from ppmix import blocks
 from ppmix.data.rows import Rows
+from ppmix.data.sources import PIECE_CELLS, Spread
 from ppmix.engine import geometry, kernel, programs, slabs
 from ppmix.engine.kernel import Plan, Sums, Terms
 from ppmix.engine.slabs import Slab
@@ -18,36 +19,43 @@ from ppmix.objectives.base import Assign, soft_assign
 
 # Up to here, a whole fit on NumPy takes less time than compiling the pass would.
 MOST_EAGER_ROWS = 8192
+# Streamed rows that take no more room than this (64 MB) are kept between sweeps.
+_MOST_KEPT_CELLS = 2**23
 
 
 class DataPass:
     """Maps components to statistics, or to an output for each row."""
 
     def __init__(self, rows: Rows, observation: Observation) -> None:
-        self.rows, self.observation = rows, observation
-        self.layout = slabs.EAGER if len(rows) <= MOST_EAGER_ROWS else slabs.COMPILED
+        few = len(rows) <= MOST_EAGER_ROWS
+        self.rows = rows.take(np.arange(len(rows))) if few and rows.streamed else rows
+        self.observation = observation
+        self.layout = slabs.EAGER if few else slabs.COMPILED
 
     def __call__(
         self, components: Components, assign: Assign = soft_assign, parameter: Any = None
     ) -> Statistics:
         """One sweep."""
-        job = _Job(self, components, kernel.statistics, assign, parameter)
+        parts = self.rows.everywhere(lambda: self._own_statistics(components, assign, parameter))
+        stats = reduce(_added, [part for own in parts for part in own])._replace(at=components)
+        if (steps := self.observation.resolution) is None:
+            return stats
+        rounding = blocks.from_diagonal(steps**2 / 12, self.observation.block_size)
+        return stats._replace(second=stats.second + stats.pull[:, None, None, None] * rounding)
+
+    def _own_statistics(self, at: Components, assign: Assign, parameter: Any) -> list[Statistics]:
+        """Those of this process's complete rows, and of its others."""
+        job = _Job(self, at, kernel.statistics, assign, parameter)
         sums: dict[bool, Sums] = {}
         for slab, part in job.run(self._kept or self._cut(), summed=True):
             kind = slab.chunks.holes is not None
             sums[kind] = jax.tree.map(np.add, sums[kind], part) if kind in sums else part
-        first, *others = (job.statistics(kind, part) for kind, part in sums.items())
-        for other in others:
-            first = Statistics(components, *jax.tree.map(np.add, first[1:], other[1:]))
-        if (steps := self.observation.resolution) is None:
-            return first
-        rounding = blocks.from_diagonal(steps**2 / 12, self.observation.block_size)
-        return first._replace(second=first.second + first.pull[:, None, None, None] * rounding)
+        return [job.statistics(kind, part) for kind, part in sums.items()]
 
     def each_row(
         self, components: Components, body: Callable[..., Any], independent_tails: bool = False
     ) -> np.ndarray:
-        """A kernel body's output for every row, in order."""
+        """A kernel body's output for every row of this process, in order."""
         job = _Job(self, components, body, independent_tails=independent_tails)
         result = None
         for slab, part in job.run(vars(self).get("_kept") or self._cut(), summed=False):
@@ -64,8 +72,11 @@ class DataPass:
 
     def least_likely(self, components: Components, n: int) -> tuple[np.ndarray, ...]:
         """The n unlabelled rows of lowest density, worst first: cells, weights and -ln density."""
+        return _worst(self.rows.everywhere(lambda: self._own_least_likely(components, n)), n)
+
+    def _own_least_likely(self, components: Components, n: int) -> tuple[np.ndarray, ...]:
         job = _Job(self, components, kernel.log_density)
-        found = [(np.empty((0, self.observation.n_columns)), np.empty(0), np.empty(0))]
+        found: tuple[np.ndarray, ...] = (np.empty((0, self.rows.n_columns)), *np.empty((2, 0)))
         for slab, density in job.run(self._kept or self._cut(), summed=False):
             x, weight, label, _ = jax.tree.map(np.asarray, slab.chunks)
             used = slab.n_chunks * weight.shape[1]
@@ -75,22 +86,28 @@ class DataPass:
             rows = np.flatnonzero(eligible)
             if len(rows) > n:
                 rows = rows[np.argpartition(density[rows], n)[:n]]
-            found.append((x.reshape(-1, x.shape[-1])[rows], weight.ravel()[rows], -density[rows]))
-        x, weight, misfit = map(np.concatenate, zip(*found))
-        worst = np.argsort(-misfit, kind="stable")[:n]
-        return x[worst], weight[worst], misfit[worst]
+            here = x.reshape(-1, x.shape[-1])[rows], weight.ravel()[rows], -density[rows]
+            found = _worst([found, here], n)
+        return found
 
     def minibatches(self, size: int, rng: np.random.Generator) -> Iterator["DataPass"]:
         """An epoch of passes over `size` rows drawn by weight. Each stands for all the rows."""
         n, total = len(self.rows), self.rows.weights.sum()
         size = min(size, n)
-        for index in rng.choice(n, (-(-n // size), size), p=self.rows.weights / total):
-            rows = replace(self.rows.take(np.sort(index)), weight=np.full(size, total / size))
-            yield DataPass(rows, self.observation)
+        running, n_batches = np.cumsum(self.rows.weights), -(-n // size)
+        # Taking rows costs a stream a whole reading, so many batches are taken at once.
+        at_once = max(PIECE_CELLS // (size * self.rows.n_columns), 1)
+        for done in range(0, n_batches, at_once):
+            drawn = np.sort(rng.random((min(at_once, n_batches - done), size))).ravel()
+            taken = self.rows.take(np.searchsorted(running, drawn * running[-1], side="right"))
+            for index in np.arange(len(taken)).reshape(-1, size):
+                rows = replace(taken.take(index), weight=np.full(size, total / size))
+                yield DataPass(rows, self.observation)
 
     @cached_property
     def has_missing(self) -> bool:
-        return any(np.isnan(batch.x.min()) for batch in self.rows.batches())
+        batches = self.rows.batches()
+        return any(self.rows.everywhere(lambda: any(np.isnan(b.x.min()) for b in batches)))
 
     def _cut(self) -> Iterator[Slab]:
         for batch in self.rows.batches():
@@ -100,7 +117,25 @@ class DataPass:
     def _kept(self) -> list[Slab] | None:
         if not self.layout.compiled:
             return list(self._cut())
-        return None if self.rows.streamed else [programs.place(slab) for slab in self._cut()]
+        held = self.rows.x.own if isinstance(self.rows.x, Spread) else self.rows.x
+        if Rows(held).streamed and len(held) * held.shape[1] > _MOST_KEPT_CELLS:
+            return None
+        return [programs.place(slab) for slab in self._cut()]
+
+
+def _added(one: Statistics, other: Statistics) -> Statistics:
+    if one.at is not other.at and not np.array_equal(one.at.mean, other.at.mean):
+        raise ValueError(
+            "The processes have reached different components. Each must call fit with the same "
+            "arguments, on the same kind of machine and the same versions of the libraries."
+        )
+    return Statistics(one.at, *jax.tree.map(np.add, one[1:], other[1:]))
+
+
+def _worst(found: list[tuple[np.ndarray, ...]], n: int) -> tuple[np.ndarray, ...]:
+    x, weight, misfit = map(np.concatenate, zip(*found))
+    worst = np.argsort(-misfit, kind="stable")[:n]
+    return x[worst], weight[worst], misfit[worst]
 
 
 class _Job:
