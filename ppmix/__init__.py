@@ -34,6 +34,8 @@ _SUBMODULES = [
     "guides",
     "models",
     "objectives",
+    "plots",
+    "sklearn",
 ]
 __all__ = [*_HOMES]
 

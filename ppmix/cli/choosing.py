@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ppmix.cli.sheet import Column, Sheet
+from ppmix.data.frame import Frame
 
 if TYPE_CHECKING:
     from ppmix.result import Fit
@@ -19,20 +20,6 @@ _COUNTER_NAME = re.compile(
     r"|(^|[\W_])(no|nr|num|number|idx|key|code|serial)\.?$",
     re.IGNORECASE,
 )
-
-
-@dataclass(frozen=True)
-class Frame:
-    """Rows with column names, which is all that the library asks of a DataFrame."""
-
-    values: np.ndarray
-    columns: Sequence[Any]
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.values, dtype)
-
-    def __len__(self) -> int:
-        return len(self.values)
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,8 @@ def run(arguments: Namespace) -> None:
         if saved:
             fit.save(saved)
         if figure:
-            ppmix.plots.mixture(fit, chosen.x, ax=figure)
+            figure.set_size_inches(ppmix.plots.figure_size(len(chosen.used)))
+            ppmix.plots.mixture(fit, chosen.x, ax=figure.add_subplot())
             figure.savefig(picture, dpi=150)
     print(json.dumps(_as_json(fit), indent=2) if arguments.json else f"\n{fit.summary()}")
 

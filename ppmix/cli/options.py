@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import ppmix
 from ppmix.files import replacing
 
 
@@ -35,12 +34,9 @@ def add_model_arguments(parser: ArgumentParser, objective: str | None = "vb") ->
 
 def chosen_model(arguments: Namespace) -> Any:
     """The model that `add_model_arguments` asked for."""
-    name, options = arguments.model or "dnw", {"noise": arguments.noise}
-    if arguments.covariance:
-        if name not in ("dnw", "student_t"):
-            raise ValueError(f"--covariance needs --model dnw or student_t, not {name}.")
-        options["covariance"] = arguments.covariance
-    return getattr(ppmix.models, name)(**options)
+    from ppmix.models.named import named_model
+
+    return named_model(arguments.model or "dnw", arguments.covariance or "full", arguments.noise)
 
 
 def add_table_arguments(parser: ArgumentParser) -> None:

@@ -1,0 +1,19 @@
+"""The built-in models by name, for the command and the scikit-learn estimators."""
+
+from typing import Any
+
+from ppmix.arguments import check_choice
+from ppmix.models import Model, dirichlet, dnw, flat, jeffreys, student_t
+
+_FACTORIES: dict[str, Any] = {f.__name__: f for f in (dnw, student_t, jeffreys, dirichlet, flat)}
+
+
+def named_model(name: str, covariance: str = "full", noise: bool = False) -> Model:
+    check_choice("model", name, tuple(_FACTORIES))
+    if covariance == "full":
+        return _FACTORIES[name](noise=noise)
+    if name not in ("dnw", "student_t"):
+        raise ValueError(
+            f"The {name} model has full covariances; {covariance!r} needs dnw or student_t."
+        )
+    return _FACTORIES[name](covariance=covariance, noise=noise)

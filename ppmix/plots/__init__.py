@@ -1,0 +1,7 @@
+"""Pictures of a fit, on matplotlib. Each function draws on `ax`, or a new figure, and returns it."""
+
+from ppmix.plots.clusters import mixture
+from ppmix.plots.scores import comparison, convergence, path
+from ppmix.plots.style import figure_size
+
+__all__ = ["comparison", "convergence", "figure_size", "mixture", "path"]

@@ -1,0 +1,50 @@
+"""What the pictures share."""
+
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+
+from ppmix.report import printable
+from ppmix.result import Fit
+
+MOST_COLUMNS = 5
+GREY = "0.55"
+
+
+def figure_size(n_columns: int) -> tuple[float, float]:
+    """The inches that suit `mixture` for so many columns."""
+    side = 1.5 + 1.7 * min(n_columns, MOST_COLUMNS)
+    return (7.0, 4.5) if n_columns <= 2 else (side, side)
+
+
+def axes(ax: Any, size: tuple[float, float] = (6.0, 4.0)) -> Axes:
+    """`ax`, or the axes of a new figure."""
+    if ax is None:
+        from matplotlib import pyplot  # it picks a backend, which the command does without
+
+        return pyplot.subplots(figsize=size, layout="constrained")[1]
+    if not isinstance(ax, Axes):
+        raise TypeError(f"ax must be one matplotlib Axes, not {ax!r:.60}.")
+    return ax
+
+
+def colours(k: int) -> np.ndarray:
+    """(k, 4) RGBA. Grey is kept for noise."""
+    if k <= 9:
+        return matplotlib.colormaps["tab10"]([0, 1, 2, 3, 4, 5, 6, 8, 9][:k])
+    # The golden ratio keeps neighbouring components apart in hue.
+    return matplotlib.colormaps["turbo"](0.05 + 0.9 * (np.arange(k) * 0.618034 % 1))
+
+
+def plain(name: object) -> str:
+    """A user's name as text, which matplotlib will not read as mathematics."""
+    return printable(name).replace("$", r"\$")
+
+
+def check_fit(fit: Any) -> None:
+    if not isinstance(fit, Fit):
+        raise TypeError(
+            f"Give the result of ppmix.fit first (an estimator's `fit_`), not {type(fit).__name__}."
+        )
