@@ -1,4 +1,4 @@
-"""Pictures of a fit, on matplotlib. Each function draws on `ax`, or a new figure, and returns it."""
+"""Pictures of a fit. Each function draws on `ax`, or on a new figure, and returns the axes."""
 
 from ppmix.plots.clusters import mixture
 from ppmix.plots.scores import comparison, convergence, path

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from textwrap import fill
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ def mixture(
     Args:
         x: the rows to draw, fitted or new. Of more than 10,000, a sample and the strangest show.
         columns: names or positions. The default is all, or the five that best part the clusters.
-        ax: the axes to draw on. For n > 2 columns they are divided, unless an (n, n) array is given.
+        ax: the axes to draw on. For n > 2 columns: axes to divide, or an (n, n) array.
 
     Returns:
         The axes, or an (n, n) array of them for n > 2 columns.
@@ -47,7 +48,7 @@ def mixture(
         return picture.pairs(_grid(ax, n), shown)
     ax = axes(ax, figure_size(n))
     if n == 1:
-        picture.density(ax, *shown)
+        picture.density(ax, shown[0])
         ax.set(xlabel=picture.name(*shown), ylabel="density")
     else:
         picture.ellipses(ax, *shown)
@@ -135,8 +136,9 @@ class _Picture:
                 ax.sharex(grid[column, column])
             ax.tick_params(labelbottom=row == last, labelleft=column == 0, labelsize="small")
         for place, column in enumerate(shown):
-            grid[last, place].set_xlabel(self.name(column))
-            grid[place, 0].set_ylabel(self.name(column) if place else "density")
+            name = fill(self.name(column), 20)
+            grid[last, place].set_xlabel(name)
+            grid[place, 0].set_ylabel(name if place else "density")
             grid[place, place].autoscale(axis="x")
         d = self.fit.means.shape[1]
         title = f"{len(shown)} of {d} columns" if len(shown) < d else None
@@ -160,7 +162,7 @@ class _Picture:
         parts = fit.weights * law.pdf(grid[:, None])
         if values.size:
             bins = self._bins(values, column, fit.weights @ scale)
-            ax.hist(values, bins, density=True, color="0.85", histtype="stepfilled")
+            ax.hist(values, bins.tolist(), density=True, color="0.85", histtype="stepfilled")
         total = parts.sum(1)
         kept = fit.density.columns.kept.tolist()
         if (noise := fit.density.noise) and column in kept:
@@ -175,7 +177,7 @@ class _Picture:
             self._rows(ax, points.x[:, column], floor, marker="|", size=2)
 
     def _bins(self, values: np.ndarray, column: int, scale: float) -> np.ndarray:
-        """Edges that suit a cluster's width, and that hold equally many steps of a rounded column."""
+        """Edges that suit a cluster's width, a whole number of steps apart in a rounded column."""
         width = max(
             3.5 * scale * (len(values) / self.fit.n_components) ** (-1 / 3), np.ptp(values) / 200
         )
@@ -186,7 +188,7 @@ class _Picture:
     def ellipses(self, ax: Axes, across: int, up: int, size: float = 1.0) -> None:
         fit, pair = self.fit, [across, up]
         if self.points is not None:
-            self._rows(ax, *self.points.x[:, pair].T, marker="o", size=size)
+            self._rows(ax, self.points.x[:, across], self.points.x[:, up], "o", size)
         angle = np.linspace(0, 2 * np.pi, 121)
         for j, colour in enumerate(self.colours):
             covariance = fit.covariances[j][np.ix_(pair, pair)]

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
+from matplotlib.axis import Axis
+from matplotlib.ticker import FixedLocator, MaxNLocator
 
 from ppmix.comparison import Comparison, compare
 from ppmix.plots.style import GREY, axes, check_fit, plain
@@ -29,14 +30,15 @@ def path(fit: Fit, *, ax: Axes | None = None) -> Axes:
     chosen = fit.path.get(fit.n_components, max(fit.path.values()))
     gaps = np.array([fit.path[k] - chosen for k in ks])
     ax.plot(ks, gaps, "o-", markersize=4)
-    ax.plot(fit.n_components, 0, "o", color="C3", markersize=9, label=f"K = {fit.n_components}")
+    ax.plot(fit.n_components, 0, "o", color="C3", markersize=9)
+    ax.set_title(f"chosen: K = {fit.n_components}", loc="right", fontsize="medium")
     score = "log evidence" if fit.log_evidence is not None else f"{plain(fit.objective)} score"
     ax.set(xlabel="components K", ylabel=f"{score}, less the chosen (nats)")
     if _is_wide(gaps):
         ax.set_yscale("symlog", linthresh=_LINEAR_NATS)
+        _mark_nats(ax.yaxis)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.grid(axis="y", alpha=0.3)
-    ax.legend(frameon=False)
     return ax
 
 
@@ -68,11 +70,18 @@ def comparison(table: Comparison | Mapping[Any, Fit], *, ax: Axes | None = None)
     ax.scatter(gaps, places, c=["C3", *["C0"] * (len(entries) - 1)], zorder=3)
     if _is_wide(gaps):
         ax.set_xscale("symlog", linthresh=_LINEAR_NATS)
+        _mark_nats(ax.xaxis)
         ax.set_xlim(1.5 * gaps.min(), 0.1 * _LINEAR_NATS)
     ax.set_yticks(places, [f"{plain(entry.name)} (K = {entry.n_components})" for entry in entries])
     ax.set_ylim(len(entries) - 0.5, -0.5)
     ax.set_xlabel(f"{_RANKED_BY.get(table.by, table.by)}, less the best (nats)")
     return ax
+
+
+def _mark_nats(axis: Axis) -> None:
+    decades = _LINEAR_NATS * 10.0 ** np.arange(12)
+    axis.set_major_locator(FixedLocator([*-decades, -_LINEAR_NATS / 2, 0, *decades]))
+    axis.set_major_formatter("{x:g}")
 
 
 def _is_wide(gaps: np.ndarray) -> bool:
