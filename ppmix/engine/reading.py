@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from numpyro.distributions import constraints
 
+from ppmix import blocks
 from ppmix.engine.tracing import ModelFn, Run, base_constraint, made_up, run_model
 from ppmix.guides import Factor, Guide
 from ppmix.guides.factor import FACTORS, Learned, param_value
@@ -126,7 +127,10 @@ def _recognise(role: str, runs: list[Run]) -> Factor | None:
 
 def _borne_out(guide: Guide, run: Run) -> list[Any]:
     """Each factor as another run shows it, or None where it differs."""
-    trace = run.trace._replace(tolerance=_FITTED_TOLERANCE)
+    # Fitted matrices that happen to be diagonal are still matrices.
+    size = max(guide.observation.block_size, run.observation.block_size)
+    precisions = blocks.from_dense(blocks.dense(run.trace.precisions), size)
+    trace = run.trace._replace(precisions=precisions, tolerance=_FITTED_TOLERANCE)
     again = ((factor, type(factor).recognise(trace)) for factor in guide.factors)
     return [other if _same(other, f, _FITTED_TOLERANCE) else None for f, other in again]
 
