@@ -14,7 +14,7 @@ from ppmix.distributions import Mixture, MultivariateNormal, Wishart
 from ppmix.models.base import Model, per_column, per_weight
 
 # A learned prior counts the rows twice, so it may weigh no more than this many of them.
-_MOST_PRIOR_ROWS = 100.0
+_MOST_PRIOR_ROWS = 300.0
 _TAIL_RATE = 0.03
 
 
@@ -40,7 +40,7 @@ class DNW(Model):
 
     def _sample_weights(self, size: int) -> Any:
         if self.weights == "dirichlet":
-            concentration = 0.25 if self.concentration is None else self.concentration
+            concentration = 2.0 if self.concentration is None else self.concentration
             return numpyro.sample("weights", dist.Dirichlet(per_weight(concentration, size)))
         concentration = 1.0 if self.concentration is None else self.concentration
         sticks = numpyro.sample(
@@ -135,7 +135,11 @@ class DNW(Model):
         d = len(summary.centre)
         # A full scatter shares the clusters' shape; a diagonal one has fewer entries to pay for.
         undecided = self.learn is True and self.scatter is None and self.covariance == "full"
-        forms = (True, "full") if undecided and 1 < d < summary.total / 2 else (self.learn,)
+        forms = (
+            (True, "full")
+            if undecided and d > 1 and summary.total > d * max(d + 1, 12) / 2
+            else (self.learn,)
+        )
         return tuple(replace(self, summary=summary, learn=form) for form in forms)
 
     def __post_init__(self) -> None:
@@ -220,11 +224,11 @@ def dnw(
     A value that is given is held, in the data's units. The others start from the data.
 
     Args:
-        concentration: of each component's weight; 1/4, or 1 for stick-breaking.
+        concentration: of each component's weight; 2, or 1 for stick-breaking.
         mean: held at the data's centre unless given. "shared" learns it. "free" gives each
             component its own, which is the same as no prior on the means.
         mean_precision: learned up to 1.
-        dof: learned up to the weight of 100 rows.
+        dof: learned up to the weight of 300 rows, or of N if that is less.
         scatter: a number, a diagonal or a matrix.
         learn: False holds the starting values. "diagonal" and "full" set the form of a learned
             scatter, and True takes the one with the better score.

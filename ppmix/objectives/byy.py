@@ -13,6 +13,7 @@ from ppmix.objectives.base import Objective, State, Sweep, soft_assign
 _FIRST_STEP, _SMALLEST_STEP = 0.5, 1e-6
 # One step changes no variance or weight by more than this factor.
 _REACH = 2.5
+_PRICE_ROWS = 40
 
 
 def harmony_assign(xp: Any, logits: Any, parameter: Any = None) -> tuple[Any, Any, Any]:
@@ -60,11 +61,14 @@ def optimism(guide: Guide, count: np.ndarray) -> float:
     precisions = seen.n_precision_parameters(k) / k
     others = guide.n_parameters(k) / k - precisions
     rows = np.full(k, count.sum()) if 0 in seen.pooled else count
-    if not prior.is_proper and prior.min_count > 1:
-        inflation = rows / np.maximum(rows - seen.block_size - 2, 0.5)
-        return float((1 + (others + precisions) * inflation).sum())
-    prior_rows = max(np.mean(prior.dof) - prior.size, 0) if isinstance(prior, NormalWishart) else 0
-    return float((1 + others + precisions * rows / (rows + prior_rows + 1e-9)).sum())
+    behind = rows + 1e-9
+    if isinstance(prior, NormalWishart) and prior.normalised:
+        behind += max(np.mean(prior.dof) - prior.size, 0)
+    # A covariance with few rows behind it overfits by more than its number of entries.
+    inflation = np.maximum(behind / np.maximum(behind - seen.block_size - 2, 0.5), 1)
+    parameters = (1 + (others + precisions * rows / behind) * inflation).sum()
+    # The more rows, the more chance clumps there are to pick from, so the price grows as BIC's.
+    return float(parameters * max(1, np.log(count.sum() / _PRICE_ROWS + 1e-9) / 2))
 
 
 def advanced(guide: Guide, stats: Statistics, size: float | None) -> Guide:
