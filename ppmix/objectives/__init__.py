@@ -2,8 +2,12 @@
 
 from ppmix.objectives.base import Objective, State, Sweep, ascend, bic, soft_assign
 from ppmix.objectives.byy import BYY
+from ppmix.objectives.dirichlet_byy import DirichletBYY
+from ppmix.objectives.laplace_vb import LaplaceVB
 from ppmix.objectives.map import MAP
+from ppmix.objectives.minibatch_byy import MinibatchBYY
 from ppmix.objectives.mml import MML
+from ppmix.objectives.predictive_byy import PredictiveBYY
 from ppmix.objectives.vb import VB
 
 __all__ = [
@@ -11,7 +15,11 @@ __all__ = [
     "MAP",
     "MML",
     "VB",
+    "DirichletBYY",
+    "LaplaceVB",
+    "MinibatchBYY",
     "Objective",
+    "PredictiveBYY",
     "State",
     "Sweep",
     "as_objective",

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from ppmix.guides import Components, Guide, Statistics
+from ppmix.guides import Components, Guide, NormalWishart, Statistics
 
 #: `assign(xp, logits, parameter)` maps (K, rows) log joint densities to the responsibilities, the
 #: weights of the statistics and each row's value. `xp` is numpy or jax.numpy. Define it once, at
@@ -114,3 +114,12 @@ def bic(state: State, log_likelihood: float) -> float:
 def half_log_rows(state: State) -> float:
     """(1/2) ln N: the price of one fitted number."""
     return float(np.log(max(state.stats.total, 1.0))) / 2
+
+
+def plain_gaussians(guide: Guide) -> NormalWishart | None:
+    """The conjugate factor of Gaussians with their own full covariances and no noise, or None."""
+    factor, seen = guide.factor("components"), guide.observation
+    full = seen.block_size == seen.n_columns and 0 not in seen.pooled
+    gaussian = not any("tails" in other.roles for other in guide.factors)
+    plain = full and gaussian and seen.noise is None
+    return factor if plain and isinstance(factor, NormalWishart) else None

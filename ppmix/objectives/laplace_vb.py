@@ -1,0 +1,54 @@
+"""The VB-Jef algorithm of Shi, Tu and Xu (2011), their Eq 23."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ppmix.guides import Dirichlet, Guide, NormalWishart
+from ppmix.objectives.base import Objective, State, Sweep, bic, plain_gaussians
+
+
+@dataclass(frozen=True)
+class LaplaceVB(Objective):
+    """MAP under Jeffreys' prior, with a Laplace correction in the E-step. K is ranked by BIC.
+
+    It is neither a guide nor a bound, and its objective may fall: the M-step maximises another.
+    """
+
+    def step(self, state: State, sweep: Sweep) -> State:
+        weights, components = _jeffreys_factors(state.guide)
+        guide, d, full = state.guide.mode(state.stats), components.size, not components.is_flat
+        # The correction is -(1/2) sum_j power_j ln(count + shift_j) for each component.
+        power = np.array([1, d * full, d * (d + 1) / 2 * full])
+        shift = np.array([weights.concentration[0] - 1, 0, -d])
+
+        def curvature(count: np.ndarray) -> np.ndarray:
+            return np.maximum(count, guide.min_count)[:, None] + shift
+
+        at = guide.components()
+        slope = (power / curvature(state.stats.count)).sum(1) / -2
+        stats = sweep(at._replace(log_weight=at.log_weight + slope))
+        value = stats.value - slope @ stats.count - guide.penalty()
+        value += at.log_weight.sum() + full * d / 2 * at.log_det.sum()
+        return State(guide, stats, value - (power * np.log(curvature(stats.count))).sum() / 2)
+
+    def score(self, state: State, sweep: Sweep, n_classes: int) -> float:
+        return bic(state, sweep(state.guide.components()).value)
+
+    @property
+    def name(self) -> str:
+        return "laplace-vb"
+
+
+def _jeffreys_factors(guide: Guide) -> tuple[Dirichlet, NormalWishart]:
+    weights, components = guide.factor("weights"), plain_gaussians(guide)
+    if isinstance(weights, Dirichlet) and components and not weights.normalised:
+        d, full = components.size, not components.is_flat
+        wanted = (1 + full * (d + d * (d + 1) / 2)) / 2
+        jeffreys = not components.normalised and not np.any(components.dof)
+        if (weights.concentration == wanted).all() and (jeffreys or not full):
+            return weights, components
+    raise ValueError(
+        "LaplaceVB is derived for Jeffreys' prior alone: use model=ppmix.models.jeffreys(), with "
+        "or without weights_only and with no noise. For any other model use objective='vb'."
+    )
