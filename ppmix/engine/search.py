@@ -84,7 +84,7 @@ class Search:
             min((k for k in self.trials if k > self.best.k + 1), default=max(self.trials))
         ]
         for form in range(1, len(self.loops)):
-            self._descend(self.attempt(above.stats, form=form), short=True)
+            self._descend(self.attempt(above.stats.at, form=form), short=True)
         # Whitened rows show the gap between long parallel clusters.
         if starts.sample.n_columns > 1 and n_rows > 4 * starts.sample.n_columns:
             start = starts.partition(min(self.best.k + 3, max(k, fewest)), whiten=True)
@@ -128,9 +128,7 @@ class Search:
             else:
                 return
 
-    def _proposals(
-        self, best: Trial, thorough: bool
-    ) -> Iterator[tuple[Components | Statistics, int]]:
+    def _proposals(self, best: Trial, thorough: bool) -> Iterator[tuple[Components, int]]:
         moves, room = self._moves(best), self.bounds.most_tried - best.k
         starts: list[Components] = []
         if room > 1 and best.k < self.bounds.most:
@@ -142,7 +140,7 @@ class Search:
         yield from ((start, best.form) for start in starts)
         if room > 0:
             yield from ((start, best.form) for start in moves.births(self.data))
-        yield from ((best.stats, form) for form in range(len(self.loops)) if form != best.form)
+        yield from ((best.stats.at, form) for form in range(len(self.loops)) if form != best.form)
 
     def _widened(self, trial: Trial) -> Trial:
         """Add components while many of them clearly hold several clusters."""
