@@ -153,7 +153,12 @@ def eq37(at, given, x):
     return rows + log_prior + of_means + log_wishart(precisions, log_dets, dof, scatter)
 
 
-@partial(jax.jit, static_argnums=0)
+# Each program runs a few times on few rows, so compiling it quickly is all that counts.
+@partial(
+    jax.jit,
+    static_argnums=0,
+    compiler_options={"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False},
+)
 def _differentiated(formula, at, given, x):
     return jax.value_and_grad(formula)(at, given, x)
 

@@ -57,8 +57,10 @@ def declared(model, objective, fit, x):
     name, noise = getattr(model, "name", "dnw"), model.noise
     full_jeffreys = name == "jeffreys" and not model.weights_only
     normal_means = name == "dnw" and not (isinstance(model.mean, str) and model.mean == "free")
-    own = {"flat": 1, "jeffreys": (1 + full_jeffreys * (D + D * (D + 1) / 2)) / 2}.get(name, 0.25)
     guide, vb, mml = fit.declaration.guide, objective == "vb", objective == "mml"
+    coupled = full_jeffreys and not mml
+    own = {"flat": 1, "jeffreys": (1 + coupled * (D + D * (D + 1) / 2)) / 2}.get(name)
+    own = own or model.concentration or guide.factor("weights").concentration.item()
     tails = guide.factor("tails") if fit.df is not None else None
     return {
         "concentration": np.r_[[own] * K, [0.5 if name == "jeffreys" else own] * noise],
@@ -231,7 +233,7 @@ def test_eq30(learn):
     ],
 )
 def test_eq37(options, learn):
-    fit, state = with_last_state(X, dnw(mean="free", **options), PredictiveBYY(learn))
+    fit, state = with_last_state(X, dnw(0.25, mean="free", **options), PredictiveBYY(learn))
     weights, prior = state.memo[1][0], state.guide.factor("components")
     point = weights_point(weights) | {"dof": prior.dof, "scatter": prior.scatter[0, 0]}
     point["means"] = prior.q.mean

@@ -79,6 +79,10 @@ class Factor(ABC):
         """The point that maximises the prior times the likelihood of the statistics."""
         raise ValueError(f"{type(self).__name__} has no mode(), so it needs objective='vb'.")
 
+    def has_joint_mode(self, stats: Statistics, tilt: Tilt | None = None) -> bool:
+        """Whether a point and the `learned` hyper-parameters have a maximum together."""
+        return True
+
     def log_jacobian(self) -> float:
         """ln|d(weights, means, precisions) / d(sites)| at a point. A message length includes it."""
         return 0.0

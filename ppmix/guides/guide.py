@@ -1,6 +1,5 @@
 """A guide: one factor for each block of the parameters."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -44,15 +43,13 @@ class Guide:
 
     def posterior(self, stats: Statistics) -> Self:
         """An H-step, then the coordinate update of variational Bayes."""
-        return self._updated(lambda factor: factor.posterior(stats))
+        return replace(self, factors=tuple(_learned(f).posterior(stats) for f in self.factors))
 
     def mode(self, stats: Statistics, tilt: Tilt | None = None) -> Self:
         """An H-step, then the most probable point. A block without a prior takes no tilt."""
-        return self._updated(lambda factor: factor.mode(stats, None if factor.is_flat else tilt))
-
-    def _updated(self, update: Callable[[Factor], Factor]) -> Self:
-        learned = (f.learn() if f.learned and f.q is not None else f for f in self.factors)
-        return replace(self, factors=tuple(map(update, learned)))
+        factors = (_learned(f) if f.has_joint_mode(stats, tilt) else f for f in self.factors)
+        modes = (factor.mode(stats, None if factor.is_flat else tilt) for factor in factors)
+        return replace(self, factors=tuple(modes))
 
     def leap(self, stats: Statistics) -> Self | None:
         """A bolder form of the update just made, which may lose; None if no factor has one."""
@@ -111,3 +108,7 @@ class Guide:
     @property
     def min_count(self) -> float:
         return max(factor.min_count for factor in self.factors)
+
+
+def _learned(factor: Factor) -> Factor:
+    return factor.learn() if factor.learned and factor.q is not None else factor

@@ -70,13 +70,21 @@ class NormalWishart(Factor):
 
     def mode(self, stats: Statistics, tilt: Tilt | None = None) -> Self:
         mean, _, scatter = self._combine(stats)
-        extra = (self.mean_precision is not None) + (2 * tilt.log_det if tilt else 0)
-        # A mode depends on the site's coordinates. A message length does not.
-        edge = self.size + 1 if self.inverted and not tilt else -self.size - 1
-        rows = np.maximum(self.dof + edge + self._pool(stats.mass + extra), 0.25)
+        rows = np.maximum(self.dof + self._rows_at_mode(stats.mass, tilt), 0.25)
         log_det = self.size * np.log(rows) - blocks.log_det(scatter)
         precision = rows[..., None, None] * blocks.inverse(scatter)
         return replace(self, q=Belief(mean, None, precision, log_det, None))
+
+    def has_joint_mode(self, stats: Statistics, tilt: Tilt | None = None) -> bool:
+        # With too few rows, the density rises for ever as the scatter and the covariances grow.
+        return "scatter" not in self.learned or self._rows_at_mode(stats.count, tilt).mean() > 0.25
+
+    def _rows_at_mode(self, rows: np.ndarray, tilt: Tilt | None) -> np.ndarray:
+        """(K', B') twice the power of each |T| at a point, less the prior's dof."""
+        extra = (self.mean_precision is not None) + (2 * tilt.log_det if tilt else 0)
+        # A mode depends on the site's coordinates. A message length does not.
+        edge = self.size + 1 if self.inverted and not tilt else -self.size - 1
+        return edge + self._pool(rows + extra)
 
     def _combine(self, stats: Statistics) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The posterior's mean, mean precision and scatter."""

@@ -28,7 +28,10 @@ __all__ = [
     "soft_assign",
 ]
 
-_BY_NAME: dict[str, type[Objective]] = {"vb": VB, "byy": BYY, "mml": MML, "map": MAP}
+_BY_NAME: dict[str, type[Objective]] = {
+    kind().name: kind
+    for kind in (VB, BYY, MML, MAP, LaplaceVB, DirichletBYY, PredictiveBYY, MinibatchBYY)
+}
 
 
 def as_objective(objective: str | Objective) -> Objective:

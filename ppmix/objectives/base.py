@@ -105,10 +105,25 @@ def ascend(
 
 
 def bic(state: State, log_likelihood: float) -> float:
-    """The score of a fit that has none of its own across K, in nats."""
-    k, guide = state.n_components, state.guide
+    """The score of a fit that has none of its own across K, in nats.
+
+    A covariance counts in the share that the rows, not the prior, decide: one that a learned
+    prior ties to the others gains next to nothing, and must not pay in full.
+    """
+    k, guide, count = state.n_components, state.guide, state.stats.count
     n_parameters = guide.n_parameters(k) + len(state.stats.share) - 1 + guide.n_learned
-    return log_likelihood - n_parameters * half_log_rows(state)
+    rows = count.sum() if 0 in guide.observation.pooled else count
+    held = np.mean(prior_rows(guide) / (prior_rows(guide) + rows + 1e-9))
+    n_parameters -= held * guide.observation.n_precision_parameters(k)
+    return float(log_likelihood - n_parameters * half_log_rows(state))
+
+
+def prior_rows(guide: Guide) -> float:
+    """How many rows the prior on a covariance is worth."""
+    prior = guide.factor("components")
+    if isinstance(prior, NormalWishart) and prior.normalised:
+        return max(float(np.mean(prior.dof)) - prior.size, 0)
+    return 0.0
 
 
 def half_log_rows(state: State) -> float:

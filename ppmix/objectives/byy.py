@@ -7,8 +7,8 @@ import numpy as np
 from scipy.special import digamma, zeta
 
 from ppmix import blocks
-from ppmix.guides import Guide, NormalWishart, Statistics
-from ppmix.objectives.base import Objective, State, Sweep, soft_assign
+from ppmix.guides import Guide, Statistics
+from ppmix.objectives.base import Objective, State, Sweep, prior_rows, soft_assign
 
 _FIRST_STEP, _SMALLEST_STEP = 0.5, 1e-6
 # One step changes no variance or weight by more than this factor.
@@ -57,13 +57,11 @@ class BYY(Objective):
 
 def optimism(guide: Guide, count: np.ndarray) -> float:
     """How much better the fitted rows score than new ones would: the effective parameter count."""
-    k, seen, prior = len(count), guide.observation, guide.factor("components")
+    k, seen = len(count), guide.observation
     precisions = seen.n_precision_parameters(k) / k
     others = guide.n_parameters(k) / k - precisions
     rows = np.full(k, count.sum()) if 0 in seen.pooled else count
-    behind = rows + 1e-9
-    if isinstance(prior, NormalWishart) and prior.normalised:
-        behind += max(np.mean(prior.dof) - prior.size, 0)
+    behind = rows + prior_rows(guide) + 1e-9
     # A covariance with few rows behind it overfits by more than its number of entries.
     inflation = np.maximum(behind / np.maximum(behind - seen.block_size - 2, 0.5), 1)
     parameters = (1 + (others + precisions * rows / behind) * inflation).sum()
@@ -73,6 +71,9 @@ def optimism(guide: Guide, count: np.ndarray) -> float:
 
 def advanced(guide: Guide, stats: Statistics, size: float | None) -> Guide:
     """The guide a step up the harmony; with no size, the mode of plain statistics."""
+    # The search may start another form of the model from signed statistics, which have no mode.
+    if size is None and not np.array_equal(stats.mass, stats.count):
+        size = 1.0
     target = stats if size is None else damped(stats, size)
     guide = guide.mode(target)
     return guide.leap(target) or guide

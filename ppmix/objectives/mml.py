@@ -13,7 +13,8 @@ class MML(Objective):
     """EM on ln likelihood + ln prior - (1/2) ln|Fisher information|.
 
     A block without a prior has no Fisher term either. K is ranked by the objective where every
-    block has a prior, and by BIC otherwise.
+    block has a prior, and by BIC otherwise. Jeffreys' joint prior would cancel the Fisher term, so
+    it is taken block by block, which gives the algorithm of Figueiredo and Jain.
     """
 
     extrapolates = True
@@ -69,6 +70,10 @@ def _tilt(guide: Guide, k: int) -> Tilt:
     seen = guide.observation
     own = guide.n_parameters(k + 1) - guide.n_parameters(k)
     own *= not guide.factor("components").is_flat
-    log_weight = np.r_[np.full(k, (1 - own) / 2), [0.5] * (seen.noise is not None)]
+    weights = guide.factor("weights")
+    coupling = 0  # the power of each weight that Jeffreys' prior owes to the components, twice
+    if isinstance(weights, Dirichlet) and not weights.normalised:
+        coupling = own * bool((weights.concentration == (own + 1) / 2).all())
+    log_weight = np.r_[np.full(k, (1 - own - coupling) / 2), [0.5] * (seen.noise is not None)]
     free = seen.n_free_blocks(k) / (k * seen.n_columns / seen.block_size)
     return Tilt(log_weight, ((seen.block_size + 1) * free - 1) / 2)
