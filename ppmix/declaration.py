@@ -39,7 +39,7 @@ class Declaration:
         `params` replaces learned hyper-parameters.
         """
         with _Intercept(len(self.x), self.guide.params() | (params or {})) as observed:
-            self.function(self.x, len(self.guide.components().mean))
+            self._run()
         mixture = as_mixture(observed["fn"])
         assert mixture is not None
         mixture.missing = self.missing
@@ -63,7 +63,7 @@ class Declaration:
     def guide_fn(self, x: Any = None, explicit: bool = False) -> None:
         """The fitted guide. `explicit=True` adds the sites of each row, for the explicit model."""
         for factor in self.guide.factors:
-            factor.sample()
+            factor.bound(self._run).sample()
         if explicit:
             if x is None or isinstance(x, jax.core.Tracer):
                 raise ValueError(
@@ -72,6 +72,9 @@ class Declaration:
             rows = np.asarray(self._fitted_columns(x))
             with self._each_row(rows):
                 row_sites.guide(self.guide, Rows(rows, label=self.label))
+
+    def _run(self) -> None:
+        self.function(self.x, len(self.guide.components().mean))
 
     def _fitted_columns(self, x: Any) -> Any:
         if isinstance(x, jax.Array):

@@ -90,6 +90,12 @@ class Fit:
         return len(self.history)
 
     @property
+    def elbo_error(self) -> float | None:
+        """The standard error of `elbo` and `log_evidence`; 0.0 where they are exact."""
+        errors = [factor.error for factor in self.declaration.guide.factors]
+        return None if self.elbo is None else float(np.linalg.norm(errors))
+
+    @property
     def n_rows(self) -> int:
         return self.declaration.n_rows
 

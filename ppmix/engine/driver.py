@@ -73,11 +73,12 @@ class Driver:
             ascent = search.loops[0].enter(starts.partition(k) if start is None else start)
         loop = search.loops[form]
         ascent = loop.run(ascent, self.tol, self.max_iter)
-        path = search.path | {ascent.state.n_components: float(loop.score(ascent.state))}
         confirmed = loop.reading.confirm(ascent.state.guide)
         if confirmed is None:
             return self.fit(readings, init)
-        state = _in_canonical_order(ascent.state._replace(guide=confirmed), problem.n_classes)
+        state = _finished(ascent.state._replace(guide=confirmed))
+        path = search.path | {state.n_components: float(loop.score(state))}
+        state = _in_canonical_order(state, problem.n_classes)
         return Outcome(ascent._replace(state=state), loop.reading, dict(sorted(path.items())))
 
     def fit_by_proxy(
@@ -138,6 +139,14 @@ class Driver:
             for reading in readings
         ]
         return Search(loops, data, sample, self.problem.summary.spread, self.bounds)
+
+
+def _finished(state: State) -> State:
+    """A factor that was fitted on fixed draws is scored again on fresh ones."""
+    factors = tuple(factor.finished(state.stats) for factor in state.guide.factors)
+    guide = replace(state.guide, factors=factors)
+    value = state.value + (state.guide.penalty() - guide.penalty())
+    return state._replace(guide=guide, value=value)
 
 
 def _in_canonical_order(state: State, n_classes: int) -> State:

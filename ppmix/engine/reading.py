@@ -5,11 +5,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from numpyro.distributions import constraints
+from numpyro.distributions import biject_to, constraints
 
 from ppmix import blocks
-from ppmix.engine.tracing import ModelFn, Run, base_constraint, made_up, run_model
-from ppmix.guides import Factor, Guide
+from ppmix.engine.tracing import ModelFn, Run, base_constraint, made_up, run_model, scoped
+from ppmix.general import General, with_general
+from ppmix.guides import Factor, Guide, Observation
 from ppmix.guides.factor import FACTORS, Learned, param_value
 from ppmix.guides.trace import TOLERANCE, close
 
@@ -32,15 +33,15 @@ class Reading:
         self._guides: dict[int, Guide] = {}
         self._refuted: set[str] = set()  # roles whose conjugacy failed at fitted values
         try:
-            two, three = self._read(2), self._read(3)
+            k = max(fixed_k or 2, 2)
+            first = self._read(k)
+            self.one_fits_all = _is_closed(first) and _agree(first, self._read(k + 1))
         except Exception:
             # A prior written out for each of its components runs at no other K.
-            if fixed_k is None:
+            if fixed_k is None or (fixed_k > 1 and not self._guides):
                 raise
             self._read(fixed_k)
             self.one_fits_all = False
-        else:
-            self.one_fits_all = all(map(_same, two.factors, three.factors))
 
     @property
     def any_guide(self) -> Guide:
@@ -54,6 +55,7 @@ class Reading:
         guide = self._read(k)
         return guide if like is None else _inherit(guide, like).cleared()
 
+    @scoped()
     def confirm(self, guide: Guide) -> Guide | None:
         """The guide with its sites shaped for its K, if the model at its values bears it out.
 
@@ -81,23 +83,27 @@ class Reading:
         self._read(k)
         return None
 
+    @scoped()  # a distribution may compute a parameter when it is first asked for
     def _read(self, k: int) -> Guide:
         if k not in self._guides:
             runs = [run_model(self.model, self.x, k, probe) for probe in range(_N_PROBES)]
             _check_observation(runs)
-            roles = ["weights", "components"] + ["tails"] * (runs[0].trace.df is not None)
-            found = [_recognise(role, runs) for role in roles if role not in self._refuted]
-            factors = [factor for factor in found if factor is not None]
-            for name in runs[0].params:
-                factors = self._follow(name, runs[0], factors)
             first = runs[0]
-            sites = _site_names(first)
-            if len(factors) < len(roles) or sites != _accounted(factors):
-                raise ValueError(
-                    f"The prior at sites {sorted(sites - _accounted(factors))} is not conjugate."
-                )
+            found = [_recognise(role, runs) for role in first.roles if role not in self._refuted]
+            factors = [factor for factor in found if factor is not None]
+            for name in first.params:
+                factors = self._follow(name, first, factors)
+            if len(factors) < len(first.roles) or _site_names(first) != _accounted(factors):
+                first = first._replace(observation=self._structure(first))
+                factors = with_general(factors, self.model, self.x, first)
             self._guides[k] = Guide(tuple(factors), first.observation)
         return self._guides[k]
+
+    def _structure(self, run: Run) -> Observation:
+        """Params may start equal or diagonal, and not stay so."""
+        rng, k = np.random.default_rng(0), len(run.trace.means)
+        moved = {name: p.value + _nudge(*p, rng) for name, p in run.params.items()}
+        return (run_model(self.model, self.x, k, 0, moved) if moved else run).observation
 
     def _follow(self, name: str, run: Run, factors: list[Factor]) -> list[Factor]:
         """Tell the factor that a param feeds to learn it; drop the factors that cannot."""
@@ -131,8 +137,16 @@ def _borne_out(guide: Guide, run: Run) -> list[Any]:
     size = max(guide.observation.block_size, run.observation.block_size)
     precisions = blocks.from_dense(blocks.dense(run.trace.precisions), size)
     trace = run.trace._replace(precisions=precisions, tolerance=_FITTED_TOLERANCE)
-    again = ((factor, type(factor).recognise(trace)) for factor in guide.factors)
-    return [other if _same(other, f, _FITTED_TOLERANCE) else None for f, other in again]
+    again = ((f, f if isinstance(f, General) else f.recognise(trace)) for f in guide.factors)
+    return [new if new is f or _same(new, f, _FITTED_TOLERANCE) else None for f, new in again]
+
+
+def _is_closed(guide: Guide) -> bool:
+    return not any(isinstance(factor, General) for factor in guide.factors)
+
+
+def _agree(one: Guide, other: Guide) -> bool:
+    return _is_closed(other) and all(map(_same, one.factors, other.factors))
 
 
 def _site_names(run: Run) -> set[str]:
@@ -140,8 +154,7 @@ def _site_names(run: Run) -> set[str]:
 
 
 def _accounted(factors: list[Factor]) -> set[str]:
-    sites = {site.name for factor in factors for site in factor.sites}
-    return sites | {how.site for factor in factors for how in factor.learned.values()}
+    return {name for factor in factors for name in factor.names}
 
 
 def _inherit(guide: Guide, like: Guide) -> Guide:
@@ -180,6 +193,11 @@ def _nudge(start: np.ndarray, constraint: Any, rng: np.random.Generator) -> np.n
     if base is constraints.positive_definite:
         scale = np.sqrt(start.diagonal(axis1=-2, axis2=-1))
         return made_up(base, start.shape, rng, 0.2) * scale[..., None] * scale[..., None, :]
+    if base.event_dim:
+        with scoped():
+            transform = biject_to(constraint)
+            free = transform.inv(jax.numpy.asarray(start))
+            return np.asarray(transform(free + rng.uniform(0.1, 0.5, free.shape))) - start
     room = np.minimum(getattr(base, "upper_bound", np.inf) - start, np.where(start, abs(start), 1))
     return rng.uniform(0.1, 0.5, start.shape) * np.where(room > 0, room, -0.1 * abs(start))
 

@@ -1,6 +1,7 @@
 """Run a model at made-up values of its sites, and check the form of its likelihood."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
@@ -34,7 +35,27 @@ class Run(NamedTuple):
     trace: Trace
     observation: Observation
     params: dict[str, Param]
-    others: tuple[str, ...]  # factors, and latent sites whose density is scaled
+    others: tuple[str, ...]  # factors, and latent sites whose density is scaled or masked
+    sites: dict[str, Site]  # of every latent and param, as are the next two
+    values: dict[str, np.ndarray]
+    supports: dict[str, constraints.Constraint]
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return ("weights", "components") + ("tails",) * (self.trace.df is not None)
+
+
+@contextmanager
+def scoped() -> Iterator[None]:
+    """Float64, without NumPyro's checks of arguments, each of which would be compiled."""
+    with jax.enable_x64(True), numpyro.validation_enabled(False):
+        yield
+
+
+def support_of(site: dict[str, Any]) -> constraints.Constraint:
+    if site["type"] == "param":
+        return site["kwargs"].get("constraint", constraints.real)
+    return site["fn"].support
 
 
 def is_factor(site: dict[str, Any]) -> bool:
@@ -49,37 +70,46 @@ def run_model(
     model: ModelFn, x: np.ndarray, k: int, probe: int, values: dict[str, Any] | None = None
 ) -> Run:
     """Run the model without sampling. Each `probe` has its own values; `values` replace some."""
-    with jax.enable_x64(True), numpyro.validation_enabled(False):
+    with scoped():
         try:
-            sites = _sites(model, x, k, _Probe(probe, values or {}, np.asarray))
+            sites = sites_of(model, x, k, _Probe(probe, values or {}, np.asarray))
         except AttributeError:
             # NumPy values compile nothing, but lack `.at`.
-            sites = _sites(model, x, k, _Probe(probe, values or {}, jax.numpy.asarray))
+            sites = sites_of(model, x, k, _Probe(probe, values or {}, jax.numpy.asarray))
         name, mixture = _likelihood(sites, x, k)
         samples = [
             site for site in sites.values() if site["type"] == "sample" and site["name"] != name
         ]
-        others = tuple(s["name"] for s in samples if s["is_observed"] or s["scale"] is not None)
+        others = tuple(s["name"] for s in samples if s["is_observed"] or _is_reweighted(s))
         latents = tuple(_latent(site) for site in samples if site["name"] not in others)
-        params = {
-            site["name"]: Param(
-                np.asarray(site["value"], dtype=float),
-                site["kwargs"].get("constraint", constraints.real),
-            )
-            for site in sites.values()
-            if site["type"] == "param"
+        free = {
+            name: site
+            for name, site in sites.items()
+            if site["type"] == "param" or (site["type"] == "sample" and not site["is_observed"])
+        }
+        values = {name: np.asarray(site["value"], dtype=float) for name, site in free.items()}
+        supports = {name: support_of(site) for name, site in free.items()}
+        params = {n: Param(values[n], supports[n]) for n in free if free[n]["type"] == "param"}
+        shapes = {
+            n: Site(n, values[n].shape, getattr(site["fn"], "event_dim", 0))
+            for n, site in free.items()
         }
         trace = _trace(latents, mixture)
     for part in ("weights", "means", "precisions", "df", "rate"):
         if (held := getattr(trace, part)) is not None and np.isnan(held).any():
             raise ValueError(f"The {part} at site {name!r} are NaN at the start. Check the priors.")
-    return Run(trace, _observation(trace, mixture), params, others)
+    return Run(trace, _observation(trace, mixture), params, others, shapes, values, supports)
 
 
-def _sites(model: ModelFn, x: np.ndarray, k: int, probe: "_Probe") -> dict[str, Any]:
-    with numpyro.handlers.trace() as sites, probe:
+def sites_of(model: ModelFn, x: np.ndarray, k: int, handler: Messenger) -> dict[str, Any]:
+    """The sites of one run, with the values that a handler gives them."""
+    with numpyro.handlers.trace() as sites, handler, jax.ensure_compile_time_eval():
         model(x, k)
     return sites
+
+
+def _is_reweighted(site: dict[str, Any]) -> bool:
+    return site["scale"] is not None or isinstance(unwrap(site["fn"]), dist.MaskedDistribution)
 
 
 class _Probe(Messenger):
@@ -95,10 +125,8 @@ class _Probe(Messenger):
                 f"Plate {msg['name']!r} subsamples, which ppmix does not honour. Remove "
                 f"subsample_size; every sweep reads all rows. {EXPECTED_FORM}"
             )
-        if msg["type"] == "param" and callable(msg["args"][0]):
-            raise ValueError(
-                f"Give the param {msg['name']!r} a value to start from, not a function."
-            )
+        if msg["type"] == "param" and (not msg["args"] or msg["args"][0] is None):
+            raise ValueError(f"Give the param {msg['name']!r} an array or number to start from.")
         if msg["type"] == "sample" and msg["value"] is None:
             if msg["fn"].support.is_discrete:
                 raise ValueError(
@@ -131,6 +159,11 @@ def made_up(support: Any, shape: tuple[int, ...], rng: np.random.Generator, size
     if base is constraints.positive_definite:
         root = rng.standard_normal(shape) / np.sqrt(shape[-1])
         return size * (root @ root.mT + np.eye(shape[-1]))
+    if base in (constraints.corr_cholesky, constraints.corr_matrix):
+        matrix = made_up(constraints.positive_definite, shape, rng, 1)
+        scale = np.sqrt(matrix.diagonal(axis1=-2, axis2=-1))
+        matrix = matrix / scale[..., None] / scale[..., None, :]
+        return matrix if base is constraints.corr_matrix else np.linalg.cholesky(matrix)
     transform = dist.biject_to(support)
     return transform(rng.uniform(-1, 1, transform.inverse_shape(shape)))
 
@@ -143,7 +176,7 @@ def _likelihood(sites: dict[str, Any], x: np.ndarray, k: int) -> tuple[str, Mixt
         raise ValueError(f"The model has {found}. {EXPECTED_FORM}")
     site = observed[0]
     name, inner = site["name"], unwrap(site["fn"])
-    if site["scale"] is not None or isinstance(inner, dist.MaskedDistribution):
+    if _is_reweighted(site):
         raise ValueError(
             f"Site {name!r} is scaled or masked, which ppmix does not honour. Pass sample_weight= "
             f"to fit, and NaN for missing cells. {EXPECTED_FORM}"

@@ -1,6 +1,7 @@
 """The protocol of a factor: a prior over one block of the parameters, and its fitted guide."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -86,6 +87,24 @@ class Factor(ABC):
     def log_jacobian(self) -> float:
         """ln|d(weights, means, precisions) / d(sites)| at a point. A message length includes it."""
         return 0.0
+
+    def finished(self, stats: Statistics) -> Self:
+        """As a `Fit` keeps it, after the sweep that gave `stats`."""
+        return self
+
+    def bound(self, model: Callable[[], Any]) -> Self:
+        """Ready to `sample`, for a factor that has to run the model to do so."""
+        return self
+
+    @property
+    def error(self) -> float:
+        """The standard error of `penalty`."""
+        return 0.0
+
+    @property
+    def names(self) -> set[str]:
+        """The latent and param sites that this factor accounts for."""
+        return {site.name for site in self.sites} | {how.site for how in self.learned.values()}
 
     @property
     def route(self) -> str:

@@ -1,0 +1,326 @@
+"""The one compiled program of the general route, for one model at one K.
+
+It maps unconstrained coordinates to features: the log prior, and the natural parameters of the
+mixture. The expected log joint density is linear in them, with the statistics as coefficients.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from hashlib import sha256
+from math import prod
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from jax.scipy.special import gammaln
+from numpyro.distributions import biject_to, constraints
+
+from ppmix.distributions import Mixture
+from ppmix.engine.tracing import ModelFn, Run, base_constraint, scoped, sites_of
+from ppmix.general.sites import Placed, Slot, log_densities, mixture_of, slots_for, split
+
+#: The most entries in the Hessian's blocks. A step holds about ten copies: 1.6 GB.
+MOST_ENTRIES = 20_000_000
+# Up to this many coordinates, every pair may be correlated.
+_MOST_DENSE = 48
+
+
+class Features(NamedTuple):
+    """Features or their coefficients. Those of a role that is fitted elsewhere are empty."""
+
+    log_prior: Any  # (1,) of the sites, in their own coordinates
+    log_jacobian: Any  # of each slot
+    values: Any  # of the slots' sites, end to end
+    weight: Any  # (K,), or (K + 1,) with noise
+    log_weight: Any
+    offset: Any  # (K, d) e, the mean less an origin
+    precision: Any  # (K, B, b, b) T
+    pulled: Any  # (K, d) T e
+    distance: Any  # (K,) e' T e
+    log_det: Any  # (K,)
+    shape: Any  # (K,) of the latent scales' Gamma
+    rate: Any
+    log_norm: Any  # shape ln rate - ln Gamma(shape)
+
+
+class Evaluation(NamedTuple):
+    """At n points."""
+
+    values: np.ndarray  # (n,) the sum of the features times their coefficients
+    gradients: np.ndarray  # (n, P)
+    features: Features  # averaged over the points
+
+
+class Layout(NamedTuple):
+    """What a finished fit needs of a program."""
+
+    slots: tuple[Slot, ...]
+    place: np.ndarray  # of the slots' coordinates in a point
+    held: dict[str, np.ndarray]  # any valid values of the sites that are fitted elsewhere
+    is_exchangeable: bool
+
+
+class Program:
+    """The part of a model that no closed form fits.
+
+    A point holds the params, then the coordinates that components share, then each one's own.
+
+    Args:
+        run: of `model` on `x`.
+        names: the latent sites, factors and params to fit.
+        roles: those of the mixture's parameters that are made from these sites.
+    """
+
+    def __init__(
+        self, model: ModelFn, x: np.ndarray, run: Run, names: set[str], roles: tuple[str, ...]
+    ) -> None:
+        self.model, self.x, self.run, self.names, self.roles = model, x, run, names, roles
+        self.k, self.d = run.trace.means.shape
+        self.slots = slots_for(names, model, x, self.k, run)
+        self.size = sum(prod(slot.free_shape) for slot in self.slots)
+        self._check_size(self.size // self.k)
+        self.no_origin = np.zeros((self.k, self.d))
+        self.chart: Any = None  # made when a message length needs it
+        self._compile()
+        self.index = self._place = np.arange(self.size)  # of a point's entries among the slots'
+        self._lay_out()
+
+    def __call__(self, points: np.ndarray, coefficients: np.ndarray, origin: Any) -> Evaluation:
+        """At (n, P) points, with flat coefficients for all the points or for each."""
+        n, batch = len(points), self._batch
+        points = points[:, self._place]
+        coefficients = np.broadcast_to(coefficients, (n, self.n_features))
+        values, gradients, total = np.empty(n), np.empty(points.shape), np.zeros(self.n_features)
+        buffers = np.empty((batch, self.size)), np.empty((batch, self.n_features))
+        with jax.enable_x64(True), np.errstate(all="ignore"):
+            for start in range(0, n, batch):
+                rows, used = slice(start, start + batch), min(batch, n - start)
+                buffers[0][:used], buffers[1][:used] = points[rows], coefficients[rows]
+                value, gradient, summed = map(np.asarray, self._loop(*buffers, origin, used))
+                values[rows], gradients[rows] = value[:used], gradient[:used]
+                total += summed
+        return Evaluation(values, gradients[:, self.index], self.view(total / max(n, 1)))
+
+    def view(self, flat: np.ndarray) -> Features:
+        return Features(*split(flat, self._shapes))
+
+    def zeros(self, *leading: int) -> tuple[np.ndarray, Features]:
+        """Flat coefficients, and a view to fill them through."""
+        flat = np.zeros((*leading, self.n_features))
+        return flat, self.view(flat)
+
+    def features(self, point: np.ndarray, origin: Any = None) -> Features:
+        origin = self.no_origin if origin is None else origin
+        return self(point[None], self.zeros()[0], origin).features
+
+    def gradients(self, point: np.ndarray, coefficients: np.ndarray) -> np.ndarray:
+        """At one point, for each row of coefficients."""
+        points = np.broadcast_to(point, (len(coefficients), self.size))
+        return self(points, coefficients, self.no_origin).gradients
+
+    def jacobian(self, point: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """The derivatives of the features at these flat positions."""
+        parts = np.array_split(positions, len(positions) // self._batch + 1)
+        columns = np.arange(self.n_features)
+        return np.concatenate([self.gradients(point, part[:, None] == columns) for part in parts])
+
+    def site_values(self, features: Features) -> dict[str, np.ndarray]:
+        pieces = split(features.values, (slot.site.shape for slot in self.slots))
+        return {slot.site.name: piece for slot, piece in zip(self.slots, pieces)}
+
+    def each_coordinate(self, per_slot: list[Any]) -> np.ndarray:
+        """A point filled with a number or an array for each slot."""
+        full = [np.broadcast_to(v, s.free_shape).ravel() for v, s in zip(per_slot, self.slots)]
+        return np.concatenate([np.zeros(0), *full])[self.index]
+
+    def explain(self, found: Evaluation) -> str:
+        """Name the sites that keep a point's value or gradient from being finite."""
+        values = self.run.values | self.site_values(found.features)
+        given = numpyro.handlers.substitute(data=jax.tree.map(np.asarray, values))
+        with scoped():
+            sites = sites_of(self.model, self.x, self.k, given)
+            densities = log_densities({name: sites[name] for name in sites if name in self.names})
+        for name, density in densities.items():
+            if not np.isfinite(density):
+                return (
+                    f"The prior at site {name!r} is {'NaN' if np.isnan(density) else density} at "
+                    "the start. Check its arguments, and put a hard limit into a site's support."
+                )
+        pieces = split(found.gradients[0, self._place], (slot.free_shape for slot in self.slots))
+        names = [
+            s.site.name for s, piece in zip(self.slots, pieces) if not np.isfinite(piece).all()
+        ]
+        return (
+            f"The gradient at sites {names} is NaN at the start. Look for a logarithm, a square "
+            "root or a norm of zero, such as the distance from a mean to itself."
+        )
+
+    def _features(self, point: Any, origin: Any) -> Features:
+        placed = Placed(self.slots, point, self.run.values)
+        sites = sites_of(self.model, self.x, self.k, placed)
+        densities = log_densities({name: sites[name] for name in sites if name in self.names})
+        mixture, empty = mixture_of(sites), jnp.zeros(0)
+        found = {
+            "log_prior": sum(densities.values(), jnp.zeros(1)),
+            "log_jacobian": jnp.array([placed.log_jacobians[s.site.name] for s in self.slots]),
+            "values": jnp.concatenate(
+                [empty, *(jnp.ravel(placed.values[s.site.name]) for s in self.slots)]
+            ),
+        }
+        if "weights" in self.roles:
+            found |= {"weight": mixture.weights, "log_weight": jnp.log(mixture.weights)}
+        if "components" in self.roles:
+            found |= _natural(mixture, origin, self.run.observation.block_size)
+        if "tails" in self.roles:
+            shape, rate = mixture.scale_prior
+            log_norm = shape * jnp.log(rate) - gammaln(1.0 * shape)
+            found |= {"shape": shape, "rate": rate, "log_norm": log_norm}
+        return Features(*(jnp.asarray(found.get(name, empty), float) for name in Features._fields))
+
+    def _compile(self) -> None:
+        with scoped():
+            function = jax.jit(self._features)
+            lowered = function.lower(np.zeros(self.size), self.no_origin)
+            self._shapes = [info.shape for info in lowered.out_info]
+            self.n_features = sum(map(prod, self._shapes))
+            self._batch = int(np.clip(2**17 // self.n_features, 1, 64))
+            # The text holds every constant, so a model that was edited is compiled again.
+            digest = sha256(lowered.as_text().encode()).digest()
+            shapes = (self._batch, self.size), (self._batch, self.n_features), (self.k, self.d)
+            source = _Source(digest, shapes, [function])
+            self._loop = _compiled(source)
+
+    def _lay_out(self) -> None:
+        rng = np.random.default_rng(0)
+        is_param = self.each_coordinate([slot.is_param for slot in self.slots]) > 0
+        start = self._first_params()
+        generic = start + rng.uniform(0.1, 0.6, self.size) * rng.choice([-1, 1], self.size)
+        flat, probe = self.zeros(self.k + 1)
+        for part in (probe.log_weight, probe.offset, probe.precision, probe.shape, probe.rate):
+            for j in range(min(part.shape[1], self.k)):
+                part[j, j] = rng.uniform(1, 2, part.shape[2:])
+        probe.offset[self.k] = rng.uniform(1, 2, probe.offset.shape[1:])
+        reached = self.gradients(generic, flat) != 0
+        # Equal means could be a pole of a repulsive prior.
+        start = np.where(reached[-1] & ~is_param, generic / 10, start)
+        is_own = (reached[:-1].sum(0) == 1) & ~is_param
+        owned = [np.flatnonzero(row & is_own) for row in reached[:-1]]
+        self.n_params = int(is_param.sum())
+        self.n_own = min(map(len, owned)) * (self.size > _MOST_DENSE)
+        own = np.concatenate([columns[: self.n_own] for columns in owned])
+        shared = np.setdiff1d(np.flatnonzero(~is_param), own)
+        self._check_size(self.n_own, len(shared))
+        self.index = np.concatenate([np.flatnonzero(is_param), shared, own])
+        self._place = np.argsort(self.index)
+        self.start, self.generic, self.is_own = (v[self.index] for v in (start, generic, is_own))
+        is_exchangeable = all(
+            self._is_symmetric(order)
+            for order in (np.roll(np.arange(self.k), 1), np.r_[1, 0, 2 : self.k])
+            if self.k > 1
+        )
+        held = {name: value for name, value in self.run.values.items() if name not in self.names}
+        self.layout = Layout(self.slots, self._place, held, is_exchangeable)
+
+    def _first_params(self) -> np.ndarray:
+        return self.each_coordinate(
+            [
+                self._unconstrained(slot.site.name, self.run.params[slot.site.name].value)
+                if slot.is_param
+                else 0.0
+                for slot in self.slots
+            ]
+        )
+
+    def _unconstrained(self, name: str, value: np.ndarray) -> np.ndarray:
+        with scoped():
+            free = np.asarray(biject_to(self.run.supports[name]).inv(jnp.asarray(value)))
+        if name in self.run.params and not np.isfinite(free).all():
+            raise ValueError(f"Start the param {name!r} strictly inside its constraint.")
+        return free
+
+    def _is_symmetric(self, order: np.ndarray) -> bool:
+        """Whether reordering the sites reorders the components and leaves the prior as it was."""
+        before = self.features(self.generic)
+        values = self.site_values(before)
+        pieces = split(self.generic[self._place], (slot.free_shape for slot in self.slots))
+        moved = [
+            slot.reordered(piece, order)
+            if all(piece.shape[a : a + 1] == slot.site.shape[a : a + 1] for a in slot.axes)
+            else self._unconstrained(slot.site.name, slot.reordered(values[slot.site.name], order))
+            for slot, piece in zip(self.slots, pieces)
+        ]
+        after = self.features(self.each_coordinate(moved))
+        pairs = [(before.log_prior, after.log_prior)] + [
+            (old[order], new[: self.k]) for old, new in zip(before[3:], after[3:]) if len(old)
+        ]
+        return all(
+            np.allclose(old, new, rtol=0, atol=1e-10 * np.nan_to_num(np.abs(old), posinf=0).max())
+            for old, new in pairs
+        )
+
+    @property
+    def has_units(self) -> np.ndarray:
+        """Which coordinates may be on the data's scale, as a logarithm or a logit is not."""
+        linear = (constraints.real, constraints.positive_definite, constraints.lower_cholesky)
+        supports = (base_constraint(self.run.supports[slot.site.name]) for slot in self.slots)
+        return self.each_coordinate([support in linear for support in supports]) > 0
+
+    def _check_size(self, own: int, shared: int = 0) -> None:
+        if self.k * own * (own + shared) + shared**2 > MOST_ENTRIES:
+            raise ValueError(
+                f"The prior at sites {sorted(self.names)} is not conjugate, and its {self.size:,} "
+                f"parameters are too many for the general route: K x (parameters of a component)^2 "
+                f"may be {MOST_ENTRIES:,}. Use diagonal covariances, fewer columns or a "
+                "Normal-Wishart prior."
+            )
+
+
+def _natural(mixture: Mixture, origin: Any, size: int) -> dict[str, Any]:
+    offset = mixture.means - origin
+    if size > 1:
+        precision = mixture.precision_matrices
+        pulled = (precision * offset[:, None]).sum(-1)
+        log_det = 2 * jnp.log(jnp.linalg.cholesky(precision).diagonal(axis1=1, axis2=2)).sum(1)
+    else:
+        precision = jnp.asarray(mixture.precisions)
+        precision = precision if precision.ndim == 2 else precision.diagonal(axis1=1, axis2=2)
+        precision = jnp.broadcast_to(precision, offset.shape)
+        pulled, log_det = precision * offset, jnp.log(precision).sum(1)
+    return {
+        "offset": offset,
+        "precision": precision.reshape(len(offset), -1, size, size),
+        "pulled": pulled,
+        "distance": (pulled * offset).sum(1),
+        "log_det": log_det,
+    }
+
+
+@dataclass(frozen=True)
+class _Source:
+    digest: bytes
+    shapes: tuple[tuple[int, int], ...]
+    # Taken out when compiled, so that the cache does not keep the rows alive.
+    function: list[Callable[..., Features]] = field(compare=False)
+
+
+@lru_cache(maxsize=64)
+def _compiled(source: _Source) -> Callable[..., Any]:
+    function = source.function.pop()
+
+    def loop(points: Any, coefficients: Any, origin: Any, n: Any) -> Any:
+        def flat(point: Any) -> Any:
+            return jnp.concatenate([part.ravel() for part in function(point, origin)])
+
+        def body(i: Any, found: Any) -> Any:
+            features, backward = jax.vjp(flat, points[i])
+            value = jnp.where(coefficients[i] == 0, 0, coefficients[i] * features).sum()
+            gradient = backward(coefficients[i])[0]
+            return found[0].at[i].set(value), found[1].at[i].set(gradient), found[2] + features
+
+        zeros = jnp.zeros(len(points)), jnp.zeros(points.shape), jnp.zeros(coefficients.shape[1])
+        return jax.lax.fori_loop(0, n, body, zeros)
+
+    return jax.jit(loop).lower(*map(np.zeros, source.shapes), 0).compile()
