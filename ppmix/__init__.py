@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ppmix.distributions import Mixture as Mixture
     from ppmix.fitting import ConvergenceWarning as ConvergenceWarning
     from ppmix.fitting import fit as fit
+    from ppmix.image import segment as segment
     from ppmix.objectives import Objective as Objective
     from ppmix.result import Fit as Fit
 
@@ -27,11 +28,13 @@ _HOMES = {
     "compare": "comparison",
     "fit": "fitting",
     "select": "comparison",
+    "segment": "image",
 }
 _SUBMODULES = [
     "datasets",
     "distributions",
     "guides",
+    "image",
     "models",
     "objectives",
     "plots",

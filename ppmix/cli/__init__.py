@@ -18,7 +18,7 @@ from platformdirs import user_cache_path
 
 from ppmix import __version__
 
-SUBCOMMANDS = ("fit", "predict")
+SUBCOMMANDS = ("fit", "predict", "segment")
 
 
 def run() -> NoReturn:

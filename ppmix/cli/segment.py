@@ -1,0 +1,83 @@
+"""Segment an image, and draw the boundaries over it."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from ppmix.cli.options import add_model_arguments, chosen_model, drafts
+
+_DRAWING_FORMATS = (".png", ".jpg", ".jpeg", ".tif", ".tiff")
+_LABEL_FORMATS = (".npy", ".png", ".tif", ".tiff")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("image", type=Path, metavar="IMAGE", help="such as PNG, JPEG or TIFF")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="PICTURE",
+        help="write the image with its boundaries: .png, .jpg or .tif",
+    )
+    parser.add_argument(
+        "--labels",
+        type=Path,
+        metavar="FILE",
+        help="write each pixel's segment: .npy, or a 16-bit .png or .tif",
+    )
+    parser.add_argument(
+        "--protocol",
+        choices=("regions", "paper"),
+        default="regions",
+        help="regions (the default) are connected; paper gives each pixel its likeliest component",
+    )
+    parser.add_argument(
+        "--detail", type=float, default=1.0, help="above 1 keeps more regions, below 1 fewer"
+    )
+    parser.add_argument(
+        "--max-components",
+        type=int,
+        default=10,
+        metavar="K",
+        help="to start from; the default is 10",
+    )
+    add_model_arguments(parser)
+
+
+def run(arguments: Namespace) -> None:
+    _check_format("--output", arguments.output, _DRAWING_FORMATS)
+    _check_format("--labels", arguments.labels, _LABEL_FORMATS)
+    import numpy as np
+
+    from ppmix.image import draw_boundaries, segment
+    from ppmix.image.picture import as_picture, write_image
+
+    with drafts([arguments.output, arguments.labels], [arguments.image]) as (drawing, label_file):
+        picture = as_picture(arguments.image)
+        labels = segment(
+            picture,
+            chosen_model(arguments),
+            arguments.objective,
+            protocol=arguments.protocol,
+            detail=arguments.detail,
+            max_components=arguments.max_components,
+            seed=arguments.seed,
+        )
+        if drawing:
+            write_image(drawing, draw_boundaries(picture, labels))
+        if label_file and label_file.suffix.lower() == ".npy":
+            with label_file.open("wb") as file:
+                np.save(file, labels)
+        elif label_file:
+            write_image(label_file, labels.astype(np.uint16))
+
+    shares = np.bincount(labels.ravel()) / labels.size
+    height, width = labels.shape
+    print(f"{len(shares)} segment{'s' * (len(shares) > 1)} in {width} x {height} pixels")
+    print("Largest:", ", ".join(f"{share:.1%}" for share in shares[:10]))
+    if not (drawing or label_file):
+        print("Nothing was written: -o PICTURE draws the boundaries, and --labels FILE keeps them.")
+
+
+def _check_format(option: str, path: Path | None, formats: tuple[str, ...]) -> None:
+    if path is not None and path.suffix.lower() not in formats:
+        raise ValueError(f"{option} writes {', '.join(formats)}, not {path.name!r}.")

@@ -1,0 +1,159 @@
+"""The kinds of image that `segment` takes, and `ppmix segment`."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+from skimage import io
+
+import ppmix
+from ppmix.cli import main
+from ppmix.image import draw_boundaries
+
+HALVES = np.tile(np.arange(50) >= 30, (40, 1)).astype(int)
+RGB = np.array([[200, 40, 40], [90, 160, 250]], np.uint8)[HALVES]
+GREY = np.array([60, 180], np.uint8)[HALVES]
+ALPHA = np.array([255, 0], np.uint8)[HALVES]
+GREY_RGB = np.dstack([GREY] * 3)
+RED_ON_WHITE = np.where(HALVES[..., None], 255, RGB)
+
+
+def palette_image():
+    image = Image.fromarray(HALVES.astype(np.uint8))
+    image.putpalette([200, 40, 40, 90, 160, 250])
+    return image
+
+
+def colours_of(image):
+    return draw_boundaries(image, 0 * HALVES)
+
+
+KINDS = {
+    "grey": (GREY, GREY_RGB),
+    "one channel": (GREY[..., None], GREY_RGB),
+    "grey with alpha": (np.dstack([GREY, ALPHA]), np.where(HALVES[..., None], 255, GREY_RGB)),
+    "rgba": (np.dstack([RGB, ALPHA]), RED_ON_WHITE),
+    "palette": (palette_image(), RGB),
+    "16-bit": (RGB.astype(np.uint16) * 257, RGB),
+    "float": (RGB / 255, RGB),
+    "float16": ((RGB / 255).astype(np.float16), RGB),
+    "float to 255": (RGB.astype(np.float32), RGB),
+    "float about 0": (2.0 * HALVES - 1, np.dstack([255 * HALVES] * 3)),
+    "faint": (1e-9 * HALVES, np.dstack([255 * HALVES] * 3)),
+    "bool": (HALVES == 1, np.dstack([255 * HALVES] * 3)),
+    "lists": (RGB.tolist(), RGB),
+}
+
+
+@pytest.mark.parametrize(("image", "colours"), KINDS.values(), ids=KINDS)
+def test_kinds_of_image(image, colours):
+    np.testing.assert_array_equal(colours_of(image), colours)
+    np.testing.assert_array_equal(ppmix.segment(image), HALVES)
+
+
+FILES = {
+    "palette.png": (palette_image().save, RGB),
+    "palette.gif": (palette_image().save, RGB),
+    "palette.tif": (palette_image().save, RGB),
+    "transparent.png": (lambda path: palette_image().save(path, transparency=1), RED_ON_WHITE),
+    "16-bit.png": (Image.fromarray(GREY.astype(np.uint16) * 257).save, GREY_RGB),
+    "16-bit.tif": (lambda path: io.imsave(path, RGB.astype(np.uint16) * 257), RGB),
+    "float.tif": (lambda path: io.imsave(path, RGB / 255), RGB),
+    "inks.tif": (Image.fromarray(RGB).convert("CMYK").save, RGB),
+    "lzw.tif": (lambda path: Image.fromarray(RGB).save(path, compression="tiff_lzw"), RGB),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_kinds_of_file(name, tmp_path):
+    save, colours = FILES[name]
+    save(tmp_path / name)
+    np.testing.assert_array_equal(colours_of(str(tmp_path / name)), colours)
+
+
+def test_a_photograph_is_turned_upright(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(RGB)).save(tmp_path / "turned.png", exif=exif)
+    np.testing.assert_array_equal(ppmix.segment(tmp_path / "turned.png"), HALVES)
+
+
+@pytest.mark.parametrize(
+    ("image", "error", "message"),
+    [
+        (RGB[:6], ValueError, "smaller than the 7 x 7 window"),
+        (GREY[:, :1], ValueError, "smaller than the 7 x 7 window"),
+        (np.zeros((0, 9)), ValueError, "has shape"),
+        (GREY[0], ValueError, "has shape"),
+        (RGB.transpose(2, 0, 1), ValueError, r"\(H, W, 3\)"),
+        (RGB[None], ValueError, "Give one image"),
+        (np.where(HALVES, np.nan, 0.5), ValueError, "NaN"),
+        (np.full((9, 9), np.inf), ValueError, "infinite"),
+        (None, TypeError, "array of numbers"),
+    ],
+)
+def test_bad_images(image, error, message):
+    with pytest.raises(error, match=message):
+        ppmix.segment(image)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Image.fromarray(RGB).save("in.png")
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", ["labels.npy", "labels.NPY", "labels.png", "labels.tif"])
+def test_the_command_writes_boundaries_and_labels(name, folder, capsys):
+    assert main(["segment", "in.png", "-o", "out.png", "--labels", name]) == 0
+    assert capsys.readouterr().out.startswith("2 segments in 50 x 40 pixels")
+    np.testing.assert_array_equal(io.imread("out.png"), draw_boundaries(RGB, HALVES))
+    read = np.load if name.lower().endswith("npy") else io.imread
+    np.testing.assert_array_equal(read(name), HALVES)
+
+
+def test_the_command_passes_its_options_on(folder):
+    options = "--protocol paper --model jeffreys --objective mml --max-components 3 --seed 2"
+    assert main(["segment", "in.png", "--labels", "labels.npy", *options.split()]) == 0
+    model = ppmix.models.jeffreys()
+    expected = ppmix.segment(RGB, model, "mml", protocol="paper", max_components=3, seed=2)
+    np.testing.assert_array_equal(np.load("labels.npy"), expected)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("text.png -o old.png", "text.png is not an image"),
+        ("text.tif -o old.png", "text.tif is not an image"),
+        ("cut.png -o old.png", "cut.png cannot be read as an image"),
+        ("tiny.png -o old.png", "smaller than the 7 x 7 window"),
+        ("absent.png -o old.png", "absent.png: No such file"),
+        ("in.png -o ./in.png", "never overwritten"),
+        ("in.png -o old.png --labels old.png", "two outputs"),
+        ("in.png --labels labels.jpg", "--labels writes .npy"),
+        ("in.png -o out", "--output writes .png"),
+    ],
+)
+def test_the_command_fails_in_one_line_and_changes_nothing(arguments, message, folder, capsys):
+    for name in ("text.png", "text.tif", "old.png"):
+        (folder / name).write_text("a,b\n1,2\n")
+    (folder / "cut.png").write_bytes((folder / "in.png").read_bytes()[:70])
+    Image.fromarray(RGB[:5]).save("tiny.png")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    assert main(["segment", *arguments.split()]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_the_command_names_the_missing_extra():
+    code = "import sys; sys.modules['skimage'] = None; from ppmix.cli import main; sys.exit(main())"
+    done = subprocess.run(
+        [sys.executable, "-c", code, "segment", "in.png"], capture_output=True, text=True
+    )
+    assert done.returncode == 1
+    (line,) = done.stderr.splitlines()
+    assert "ppmix[image]" in line
