@@ -12,7 +12,6 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from ppmix import fitting
-from ppmix.data.frame import Frame
 from ppmix.models.named import named_model
 from ppmix.objectives import Objective
 
@@ -39,7 +38,7 @@ class _Mixture(BaseEstimator):
 
     def _fit(self, rows: np.ndarray, **options: Any) -> Self:
         names = getattr(self, "feature_names_in_", None)
-        x = rows if names is None else Frame(rows, names.tolist())
+        x = rows if names is None else dict(zip(names, rows.T))
         options |= {"max_iter": self.max_iter, "tol": self.tol, "seed": self._seed()}
         fit = self.fit_ = fitting.fit(x, self._model(), self.objective, **options)
         self.weights_, self.means_, self.covariances_ = fit.weights, fit.means, fit.covariances

@@ -1,18 +1,20 @@
 """Which columns of a table are fitted, and why the others are not."""
 
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+from unicodedata import normalize
 
 import numpy as np
 
 from ppmix.cli.sheet import Column, Sheet
-from ppmix.data.frame import Frame
 
 if TYPE_CHECKING:
     from ppmix.result import Fit
 
+_FEWEST_FOR_PATTERNS = 8  # fewer rows may count up, or add up, by chance
 # These names mark an identifier whatever the values; the next, only over distinct whole numbers.
 _ID_NAME = re.compile(r"(?i:^id([\W_]|$)|(^|[\W_])(g?u{0,2}id|identifier)$)|[a-z](ID|Id)$")
 _COUNTER_NAME = re.compile(
@@ -24,10 +26,17 @@ _COUNTER_NAME = re.compile(
 
 @dataclass(frozen=True)
 class Choice:
-    x: Any
+    x: np.ndarray
     used: list[Column]
     left_out: dict[Column, str]
     notes: list[str]
+
+    @property
+    def named(self) -> Any:
+        """The rows with their names, unless they are all the columns of a file without any."""
+        if self.left_out or any(column.is_named for column in self.used):
+            return {column.name: values for column, values in zip(self.used, self.x.T)}
+        return self.x
 
     def __str__(self) -> str:
         lines = [*self.notes, f"Columns used: {', '.join(c.name for c in self.used)}"]
@@ -53,10 +62,7 @@ def choose(sheet: Sheet, names: Sequence[str] | None, spoken_for: Mapping[Any, s
         reasons = "; ".join(f"{column.name!r}: {why}" for column, why in left_out.items())
         hint = " If spaces separate the cells, pass --separator ' '." * (len(left_out) == 1)
         raise ValueError(f"No column of numbers is left to use ({reasons:.400}).{hint}")
-    x = _matrix(sheet, used)
-    if sheet.has_header or used != sheet.columns:
-        x = Frame(x, [column.name for column in used])
-    return Choice(x, used, left_out, sheet.notes)
+    return Choice(_matrix(sheet, used), used, left_out, sheet.notes)
 
 
 def choose_like(fit: "Fit", sheet: Sheet, names: Sequence[str] | None) -> Choice:
@@ -87,11 +93,16 @@ def labels(sheet: Sheet, column: Column) -> np.ndarray:
         [f"CASE WHEN {column.text} IN {blank} THEN '' ELSE coalesce({column.text}, '') END"]
     )
     text = text[sheet.filled]
-    classes: dict[str, Any] = {name: name for name in set(text) - {""}}
+    classes: dict[str, Any] = {name: normalize("NFC", name) for name in set(text) - {""}}
     if not classes:
         raise ValueError(f"The label column {column.name!r} is empty.")
     if all(re.fullmatch(r"-?(0|[1-9]\d*)(\.0*)?", name) for name in classes):
         classes = {name: int(name.partition(".")[0]) for name in classes}
+    alike: dict[str, Any] = {}
+    for name in sorted(set(classes.values())):
+        first = alike.setdefault(normalize("NFKC", str(name)).casefold().rstrip("."), name)
+        if first != name:
+            warnings.warn(f"{first!r} and {name!r} count as two classes.", stacklevel=1)
     return np.fromiter(map(classes.get, text), object)
 
 
@@ -103,7 +114,7 @@ def weights(sheet: Sheet, column: Column) -> np.ndarray:
     return column.numbers[sheet.filled]
 
 
-def _matrix(sheet: Sheet, used: list[Column]) -> Any:
+def _matrix(sheet: Sheet, used: list[Column]) -> np.ndarray:
     for column in used:
         if sum(other.name == column.name for other in used) > 1:
             raise ValueError(f"Two of the columns to use are named {column.name!r}; rename one.")
@@ -113,7 +124,20 @@ def _matrix(sheet: Sheet, used: list[Column]) -> Any:
                 "Correct it, empty the cell if it is missing, or leave the column out."
             )
     x = np.stack([column.numbers for column in used], axis=1)
-    return x if sheet.filled.all() else x[sheet.filled]
+    x = x if sheet.filled.all() else x[sheet.filled]
+    if len(x) > _FEWEST_FOR_PATTERNS and _is_total(x[-1], x[:-1]):
+        raise ValueError(
+            f"{sheet.describe(used[0], np.flatnonzero(sheet.filled)[-1])}, the total of the rows "
+            "above it. Delete that row; if it is data, move it up."
+        )
+    return x
+
+
+def _is_total(last: np.ndarray, others: np.ndarray) -> bool:
+    filled = ~np.isnan(last)
+    if not np.allclose(last[filled], np.nansum(others, 0)[filled], rtol=1e-4, atol=0):
+        return False
+    return bool((abs(last) > 2 * np.nan_to_num(abs(others)).max(0)).any())
 
 
 def _unfit(sheet: Sheet, column: Column) -> str | None:
@@ -133,5 +157,5 @@ def _is_identifier(column: Column, values: np.ndarray, has_header: bool) -> bool
     if not (np.isfinite(values).all() and (values == np.round(values)).all()):
         return False
     suggestive = _COUNTER_NAME.search(column.name) or (has_header and not column.is_named)
-    consecutive = len(values) >= 8 and np.ptp(values) == len(values) - 1
+    consecutive = len(values) >= _FEWEST_FOR_PATTERNS and np.ptp(values) == len(values) - 1
     return bool(suggestive or consecutive) and len(np.unique(values)) == len(values)

@@ -57,7 +57,7 @@ def run(arguments: Namespace) -> None:
             chosen = choosing.choose(sheet, arguments.columns, spoken_for)
             print(chosen, file=sys.stderr if arguments.json else sys.stdout, flush=True)
             fit = ppmix.fit(
-                chosen.x,
+                chosen.named,
                 chosen_model(arguments),
                 arguments.objective,
                 n_components=arguments.components,

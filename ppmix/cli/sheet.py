@@ -30,8 +30,16 @@ class Column:
         return f"trim({self.key}::VARCHAR, ' \t\u00a0')"
 
     @property
+    def ascii_text(self) -> str:
+        """Without a typesetter's minus sign, and the no-break spaces between thousands."""
+        return f"translate({self.text}, '\u2212\u00a0\u202f', '-')"
+
+    @property
     def plain_number(self) -> str:
-        return f"TRY_CAST({self.key}{'' if self.is_typed else '::VARCHAR'} AS DOUBLE)"
+        if self.is_typed:
+            return f"{self.key}::DOUBLE"
+        casts = (f"TRY_CAST({sql} AS DOUBLE)" for sql in (f"{self.key}::VARCHAR", self.ascii_text))
+        return f"coalesce({', '.join(casts)})"
 
     @property
     def n_numbers(self) -> int:
@@ -39,7 +47,7 @@ class Column:
 
     def marked_number(self, decimal: str) -> str:
         """SQL for the cell with this decimal mark, and the other mark between thousands."""
-        other, text = "," if decimal == "." else ".", self.text
+        other, text = "," if decimal == "." else ".", self.ascii_text
         grouped = rf"[+-]?[1-9]\d{{0,2}}([{other}]\d{{3}})+([{decimal}]\d*)?"
         ungrouped = (
             f"CASE WHEN NOT contains({text}, '{other}') THEN {text} "

@@ -1,0 +1,140 @@
+import csv
+import io
+import json
+import os
+import subprocess
+import sys
+
+import duckdb
+import numpy as np
+import pytest
+from support import blobs
+
+import ppmix
+from ppmix.cli import main
+
+FAITHFUL = str(ppmix.datasets.path("faithful"))
+
+
+@pytest.fixture(autouse=True)
+def in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def command(capsys):
+    def command(*words, status=0):
+        assert main(words) == status
+        return capsys.readouterr()
+
+    return command
+
+
+def write(path, rows):
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(rows)
+
+
+def rows_of(text):
+    return list(csv.DictReader(io.StringIO(text)))
+
+
+def test_json_is_the_librarys_fit_and_nothing_else(command):
+    printed = command("fit", FAITHFUL, "--json", "-k", "2", "--model", "student-t")
+    result = json.loads(printed.out)
+    fit = ppmix.fit(ppmix.datasets.faithful(), ppmix.models.student_t(), n_components=2)
+    np.testing.assert_allclose(result["means"], fit.means, rtol=1e-6)
+    np.testing.assert_allclose(result["df"], fit.df, rtol=1e-4)
+    assert "faithful" not in printed.out
+    assert "Columns used: eruptions, waiting" in printed.err
+
+
+def test_fit_save_plot_and_predict(command, tmp_path):
+    outputs = ["--save", "f.ppmix", "--plot", "f.png", "-o", "f.csv"]
+    assert "2 Gaussian components" in command("fit", FAITHFUL, "-k", "2", *outputs).out
+    assert (tmp_path / "f.png").read_bytes().startswith(b"\x89PNG")
+    assert command("predict", "f.ppmix", FAITHFUL).out == (tmp_path / "f.csv").read_text()
+
+    write("new.csv", [["Waiting", "note", "eruptions"], [50, "a", 2.0], [], [85, "b", ""]])
+    scored = rows_of(command("predict", "f.ppmix", "new.csv").out)
+    expected = ppmix.load("f.ppmix").score_samples([[2.0, 50], [np.nan, 85]])
+    assert [(row["note"], row["cluster"]) for row in scored] == [("a", "0"), ("b", "1")]
+    assert [float(row["log_density"]) for row in scored] == expected.tolist()
+    assert sorted(os.listdir()) == ["f.csv", "f.png", "f.ppmix", "new.csv"]
+
+
+def test_labels_weights_and_the_columns_left_out(command):
+    x, z = blobs(90)
+    labels = [["a", "b", "None"][j] if i % 2 else None for i, j in enumerate(z)]
+    weights = 1 + np.arange(90) % 3
+    table = zip(range(90), ["text"] * 90, *x.T, labels, weights)
+    write("t.csv", [["id", "note", "u", "v", "kind", "n"], *table])
+    printed = command(
+        "fit", "t.csv", "--label", "kind", "--weight", "n", "--json", "-o", "o.parquet"
+    )
+    fit = ppmix.fit(x, labels=labels, sample_weight=weights)
+    assert json.loads(printed.out)["elbo"] == pytest.approx(fit.elbo, abs=1e-2)
+    for reason in ("'id': it looks like a row", "'note': it is text", "'kind': the labels"):
+        assert reason in printed.err
+    written = duckdb.read_parquet("o.parquet").fetchnumpy()
+    assert written["cluster"].tolist() == fit.predict(x).tolist()
+    np.testing.assert_array_equal(written["u"], x[:, 0])
+
+
+def test_a_written_table_holds_no_formula_and_loses_no_column(command, tmp_path):
+    x, z = blobs(30)
+    table = zip(-abs(x[:, 0]), ["@SUM(A1)"] * 30, ["007"] * 30, np.array(["=1+1", "+a", "-b"])[z])
+    write("t.csv", [['=cmd"', "cluster", "id", "kind"], *table])
+    command("fit", "t.csv", "--label", "kind", "-o", "o.csv")
+    rows = rows_of((tmp_path / "o.csv").read_text())
+    assert [float(row["'=cmd\""]) for row in rows] == (-abs(x[:, 0])).tolist()
+    assert (rows[0]["cluster"], rows[0]["id"]) == ("'@SUM(A1)", "007")
+    assert {row["cluster_2"] for row in rows} == {"'=1+1", "'+a", "'-b"}
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["fit", "absent.csv", "-o", "old.csv"], "absent.csv: No such file"),
+        (["fit", "t.csv", "-o", "t.csv"], "never overwritten"),
+        (["fit", "t.csv", "--save", "link.csv"], "never overwritten"),
+        (["fit", "t.csv", "--save", "old.csv", "-o", "old.csv"], "two outputs"),
+        (["fit", "t.csv", "-o", "old.csv", "--save", "absent/f"], "absent: No such file"),
+        (["fit", "t.csv", "-o", "old.csv", "--plot", "p.doc"], ".png"),
+        (["fit", "t.csv", "-o", "old.csv", "-k", "99"], "distinct rows"),
+        (["fit", "t.csv", "--columns", "c"], "no column 'c'"),
+        (["fit", "t.csv", "--weight", "b"], "a weight must be"),
+        (["predict", "t.csv", "t.csv", "-o", "old.csv"], "not a saved fit"),
+    ],
+)
+def test_a_failed_run_says_one_line_and_changes_no_file(command, tmp_path, words, cause):
+    write("t.csv", [["a", "b"], *blobs(30)[0]])
+    (tmp_path / "old.csv").write_text("old")
+    (tmp_path / "link.csv").symlink_to("t.csv")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    (line,) = command(*words, status=1).err.splitlines()
+    assert line.startswith("ppmix: error:") and cause in line
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def python(tmp_path, *words):
+    home = {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    settings = {k: v for k, v in os.environ.items() if "CACHE" not in k} | home
+    settings["PYTHONPATH"] = os.path.dirname(ppmix.__path__[0])
+    return subprocess.run(
+        [sys.executable, *words], env=settings, capture_output=True, text=True, check=True
+    )
+
+
+def test_help_imports_no_numerical_library(tmp_path):
+    done = python(tmp_path, "-X", "importtime", "-m", "ppmix", "fit", "--help")
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "--objective" in done.stdout and "argparse" in imported
+    assert not imported & {"jax", "numpy", "duckdb", "matplotlib"}
+
+
+def test_the_command_keeps_its_compiled_programs(tmp_path):
+    np.save("x.npy", blobs(20_000)[0])
+    done = python(tmp_path, "-m", "ppmix", "fit", "x.npy", "-k", "3")
+    assert "3 Gaussian components on 20,000 x 2" in done.stdout
+    assert list(tmp_path.rglob("ppmix/compiled/*"))

@@ -1,0 +1,91 @@
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib import pyplot
+from matplotlib.figure import Figure
+from matplotlib.path import Path
+from support import blobs, with_holes
+
+import ppmix
+from ppmix import plots
+
+
+@pytest.fixture
+def ax():
+    """Axes whose figure must still render after the test."""
+    figure = Figure()
+    yield figure.add_subplot()
+    figure.savefig(io.BytesIO(), format="png", dpi=30)
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return ppmix.fit(pd.DataFrame(blobs()[0], columns=["$ in $^", "v"]))
+
+
+def marked(ax, marker):
+    (line,) = [line for line in ax.lines if line.get_marker() == marker]
+    return line.get_xydata().tolist()
+
+
+@pytest.mark.parametrize("model", [ppmix.models.dnw(), ppmix.models.student_t(df=4)], ids=repr)
+def test_ellipses_hold_their_share_of_a_component(ax, model):
+    x = blobs(4000, [[0, 0]], df=getattr(model, "df", None))[0] @ [[100, 0.5], [0, 0.2]]
+    assert plots.mixture(ppmix.fit(x, model, n_components=1), ax=ax) is ax
+    shares = [Path(line.get_xydata()).contains_points(x).mean() for line in ax.lines]
+    np.testing.assert_allclose(shares, [0.5, 0.95], atol=0.02)
+
+
+def test_uncertain_and_outlying_rows_are_marked(ax):
+    close = ppmix.fit(blobs(2000, [[0, 0], [4, 0]])[0], n_components=2)
+    plots.mixture(close, [[0, 0], [2, 0], [20, 20]], ax=ax)
+    assert marked(ax, "o") == [[2, 0]]
+    assert marked(ax, "x") == [[20, 20]]
+
+
+def test_a_large_table_still_shows_its_outlier(ax, fit):
+    plots.mixture(fit, np.r_[blobs(40_000)[0], [[30, 30]]], ax=ax)
+    assert [30, 30] in marked(ax, "x")
+    assert len(ax.collections[0].get_offsets()) < 11_000
+    assert (ax.get_xlabel(), ax.get_ylabel()) == (r"\$ in \$^", "v")
+
+
+def test_the_density_of_one_column_integrates_to_one(ax, rng):
+    x = np.r_[blobs(300, [[0], [9]])[0][:, 0], rng.uniform(-30, 30, 60)]
+    plots.mixture(ppmix.fit(x, ppmix.models.dnw(noise=True), n_components=2), x, ax=ax)
+    grid, density = ax.lines[0].get_data()
+    assert np.trapezoid(density, grid) == pytest.approx(1, abs=0.01)
+
+
+def test_pairs_show_the_columns_that_part_the_clusters(ax):
+    x = with_holes(blobs(200, [[0] * 7, [0, 9, 9, 0, 9, 9, 9]])[0], 0.05)
+    grid = plots.mixture(ppmix.fit(x, n_components=2), x, ax=ax)
+    assert [cell.get_xlabel() for cell in grid[-1]] == ["x1", "x2", "x4", "x5", "x6"]
+
+
+def test_the_path_peaks_at_the_chosen_k(ax, fit):
+    k, score = plots.path(fit, ax=ax).lines[0].get_data()
+    assert (k[np.argmax(score)], max(score)) == (3, 0)
+
+
+def test_convergence_on_a_new_figure(fit):
+    ax = plots.convergence(fit)
+    pyplot.close(ax.figure)
+    np.testing.assert_allclose(ax.lines[0].get_ydata() + fit.history[-1], fit.history)
+
+
+def test_a_comparison_lists_the_best_first(ax):
+    fits = {k: ppmix.fit(blobs()[0], n_components=k) for k in (1, 3)}
+    plots.comparison(ppmix.compare(fits), ax=ax)
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["3 (K = 3)", "1 (K = 1)"]
+    gaps = ax.collections[-1].get_offsets()[:, 0].tolist()
+    assert gaps == [0, fits[1].log_evidence - fits[3].log_evidence]
+
+
+def test_wrong_arguments(fit):
+    with pytest.raises(TypeError, match=r"result of ppmix\.fit"):
+        plots.mixture(blobs()[0], fit)
+    with pytest.raises(ValueError, match="no column 'w'"):
+        plots.mixture(fit, columns=["w"])

@@ -1,0 +1,67 @@
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.base import clone
+from sklearn.datasets import load_iris
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+from support import TRIANGLE, blobs, with_holes
+
+import ppmix
+from ppmix.sklearn import MixtureClassifier, MixtureModel
+
+
+@pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
+@pytest.mark.parametrize("estimator", [MixtureModel(), MixtureClassifier()], ids=repr)
+def test_scikit_learns_own_checks(estimator):
+    check_estimator(estimator, on_skip=None)
+
+
+def test_the_estimator_is_the_librarys_fit():
+    frame = pd.DataFrame(with_holes(blobs()[0], 0.1), columns=["u", "v"])
+    model = ppmix.models.student_t(df=5)
+    estimator = clone(MixtureModel(3, model=model, objective="map")).fit(frame)
+    fit = ppmix.fit(frame, model, "map", n_components=3)
+    np.testing.assert_allclose(estimator.predict_proba(frame), fit.predict_proba(frame), atol=1e-9)
+    assert estimator.fit_.columns == ("u", "v")
+
+
+def test_a_grid_search_over_a_pipeline_finds_k():
+    pipeline = make_pipeline(StandardScaler(), MixtureModel())
+    search = GridSearchCV(pipeline, {"mixturemodel__n_components": [1, 2, 3]}, cv=2)
+    assert search.fit(blobs()[0]).best_estimator_[-1].n_components_ == 3
+
+
+def test_samples_come_with_their_components():
+    estimator = MixtureModel(3).fit(blobs()[0])
+    x, z = estimator.sample(3000)
+    means = [x[z == j].mean(0) for j in range(3)]
+    np.testing.assert_allclose(means, estimator.means_, atol=0.15)
+
+
+def test_options_that_a_given_model_would_ignore_are_refused():
+    with pytest.raises(ValueError, match="given by name"):
+        MixtureModel(model=ppmix.models.dnw(), covariance_type="diag").fit(blobs()[0])
+
+
+def test_the_classifier_on_iris():
+    iris = load_iris()
+    scores = cross_val_score(MixtureClassifier(), iris.data, iris.target_names[iris.target], cv=3)
+    assert scores.mean() > 0.95
+
+
+@pytest.mark.parametrize("marker", [-1, np.nan, None])
+def test_unlabelled_rows_inform_the_classes(marker):
+    x, z = blobs(600)
+    y = np.where(np.arange(600) < 12, z, marker)
+    classifier = MixtureClassifier(unlabelled=marker).fit(x, y)
+    assert classifier.classes_.tolist() == [0, 1, 2]
+    np.testing.assert_allclose(classifier.means_, TRIANGLE, atol=0.2)
+    assert classifier.score(x, z) > 0.99
+
+
+def test_minus_one_is_a_class_unless_it_is_the_marker():
+    x, z = blobs()
+    assert MixtureClassifier().fit(x, z - 1).score(x, z - 1) > 0.99
