@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ppmix.image import segment as segment
     from ppmix.objectives import Objective as Objective
     from ppmix.result import Fit as Fit
+    from ppmix.storage import load as load
 
 __version__ = "0.1.0"
 
@@ -27,6 +28,7 @@ _HOMES = {
     "Objective": "objectives",
     "compare": "comparison",
     "fit": "fitting",
+    "load": "storage",
     "select": "comparison",
     "segment": "image",
 }

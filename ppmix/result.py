@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, fields
 from itertools import count, islice
+from os import PathLike
 from typing import Any, Self
 
 import numpy as np
@@ -79,6 +80,10 @@ class Fit:
         for value in (getattr(self, field.name) for field in fields(self)):
             if isinstance(value, np.ndarray):
                 value.flags.writeable = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()  # arrays are unpickled as writeable
 
     @property
     def n_components(self) -> int:
@@ -210,6 +215,12 @@ class Fit:
     def summary(self) -> str:
         """The fit as a table, with its notes."""
         return report.summary(self)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one file for `ppmix.load`. It holds no code and none of the rows."""
+        from ppmix.storage import save
+
+        save(self, path)
 
     def _reweighted(self, weights: Any) -> Density:
         return self.density if weights is None else self.density.reweighted(weights)

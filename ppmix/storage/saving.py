@@ -1,0 +1,183 @@
+"""`Fit.save` and `ppmix.load`: what a file holds, and how the rest is handed back."""
+
+import hashlib
+from collections.abc import Hashable
+from dataclasses import fields
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ppmix import models
+from ppmix.data.table import as_labels, as_weights, matched
+from ppmix.declaration import Declaration
+from ppmix.engine.reading import Reading
+from ppmix.engine.tracing import ModelFn
+from ppmix.guides import Factor, Guide
+from ppmix.result import Fit
+from ppmix.storage import archive
+from ppmix.storage.encoding import UnsavableError, encode, fields_of
+from ppmix.storage.own_factors import SavedFactor
+from ppmix.storage.own_models import SavedModel
+from ppmix.storage.records import RECORDS
+
+_REMEDIES = {
+    "x": "its model. Use ppmix.load(path, model=...) with the function that was fitted",
+    "label": "its rows' labels. Use ppmix.load(path, labels=...) with those that were fitted",
+    "weight": "its rows' weights. Use ppmix.load(path, sample_weight=...) with the fitted ones",
+}
+
+
+class Loaded(Declaration):
+    """A declaration from a file. To touch a part that was not handed back is an error."""
+
+    saved: dict[str, Any]  # as the file has it
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name == "x" and isinstance(self.function, models.Model):
+            raise ValueError(
+                f"The prior of {self.function} has changed since this fit was saved, so the fit "
+                "predicts as it did, but has no NumPyro model. Fit again, with init=fit."
+            )
+        if name in _REMEDIES:
+            raise ValueError(f"This needs more than a saved fit holds: {_REMEDIES[name]}.")
+        raise AttributeError(name)
+
+    def __repr__(self) -> str:
+        return f"Loaded({self.function!r})"
+
+
+def save(fit: Fit, path: archive.PathLike) -> None:
+    declaration = fit.declaration
+    facts = {f.name: getattr(fit, f.name) for f in fields(fit) if f.name != "declaration"}
+    saved = getattr(declaration, "saved", None) or _without_rows(fit)
+    archive.write(path, {"fit": facts, "declaration": saved})
+
+
+def load(
+    path: archive.PathLike,
+    model: ModelFn | None = None,
+    *,
+    x: Any = None,
+    labels: Any = None,
+    sample_weight: Any = None,
+) -> Fit:
+    """Open a file that `Fit.save` wrote. No code in it is run, for it holds none.
+
+    The path alone gives a fit that predicts, samples, summarises and compares. `fit.model`,
+    `to_arviz` and `diagnose` also need what the file leaves out. Each is checked against the fit.
+
+    Args:
+        model: the NumPyro function, if the model was your own.
+        x: the fitted rows, if that model's prior takes more from them than their number, mean and
+            covariance.
+        labels, sample_weight: those that were fitted, if any.
+    """
+    content = archive.read(path)
+    with archive.refusing_damage(path):
+        saved = content["declaration"]
+        factors = (f.resolved() if isinstance(f, SavedFactor) else f for f in saved["factors"])
+        guide = Guide(tuple(factors), saved["observation"])
+        declaration = object.__new__(Loaded)
+        parts = vars(declaration)
+        parts.update(saved=saved, guide=guide, function=saved["model"])
+        parts.update(n_rows=saved["n_rows"], missing=saved["missing"])
+        fit = Fit(declaration=declaration, **content["fit"])
+        parts["columns"] = fit.density.columns
+        if guide.components().mean.shape != fit.density.components.mean.shape:
+            raise ValueError("its guide and its density disagree")
+    parts.update(_row_parts(fit, saved, labels, sample_weight))
+    if isinstance(saved["model"], SavedModel):
+        parts.update({} if model is None else _own_model(fit, saved["model"], model, x))
+    else:
+        parts.update(_built_in_model(fit, saved["model"], model))
+    return fit
+
+
+def _without_rows(fit: Fit) -> dict[str, Any]:
+    declaration = fit.declaration
+    model, weight, label = declaration.function, declaration.weight, declaration.label
+    # Rows without a value have weight 0, even in a fit that was given no weights.
+    is_weighted = weight is not None and not np.isin(weight, (0, 1)).all()
+    return {
+        "model": model if _is_record(model) else SavedModel.of(fit.model_name, declaration),
+        "factors": [f if _is_record(f) else _own_factor(f) for f in declaration.guide.factors],
+        "observation": declaration.guide.observation,
+        "n_rows": declaration.n_rows,
+        "missing": declaration.missing,
+        "weightless": None if weight is None else np.packbits(weight == 0),
+        "weight_digest": _digest(weight) if is_weighted else None,
+        "label_digest": None if label is None else _digest(label),
+    }
+
+
+def _is_record(value: Any) -> bool:
+    return type(value) in RECORDS.values()
+
+
+def _own_factor(factor: Factor) -> SavedFactor:
+    state, q_fields = fields_of(factor), None
+    if hasattr(factor.q, "_fields") and not _is_record(factor.q):
+        state["q"], q_fields = tuple(factor.q), factor.q._fields
+    try:
+        encode(state, [])
+    except UnsavableError:
+        return SavedFactor.of(factor, None, None)
+    return SavedFactor.of(factor, state, q_fields)
+
+
+def _digest(values: Any) -> str:
+    return hashlib.sha256(np.ascontiguousarray(values, "<f8").data).hexdigest()
+
+
+def _row_parts(fit: Fit, saved: dict[str, Any], labels: Any, sample_weight: Any) -> dict[str, Any]:
+    """The weights and labels of the fitted rows, as far as they are known."""
+    n, weight = fit.n_rows, as_weights(sample_weight, fit.n_rows)
+    counted = (
+        None if saved["weightless"] is None else 1.0 - np.unpackbits(saved["weightless"], count=n)
+    )
+    parts: dict[str, Any] = {"weight": counted} if saved["weight_digest"] is None else {}
+    if weight is not None:
+        weight = weight if counted is None else weight * counted
+        fitted = saved["weight_digest"] or _digest(np.ones(n) if counted is None else counted)
+        if _digest(weight) != fitted:
+            raise ValueError("sample_weight is not what was fitted, row for row.")
+        parts.setdefault("weight", weight)
+    if labels is not None:
+        classes, parts["label"] = as_labels(labels, n)
+        known: tuple[Hashable, ...] = fit.classes or ()
+        same_names = list(known[: len(classes)]) == classes
+        if not same_names or saved["label_digest"] != (
+            _digest(parts["label"]) if classes else None
+        ):
+            raise ValueError("labels are not what was fitted, row for row.")
+    return parts | ({"label": None} if saved["label_digest"] is None else {})
+
+
+def _own_model(fit: Fit, saved: SavedModel, model: ModelFn, x: Any) -> dict[str, Any]:
+    if not callable(model):
+        raise TypeError(f"model must be the NumPyro function {saved.name}, not {model!r:.60}.")
+    if x is None:
+        rows = saved.stand_in()
+    else:
+        rows = np.array(matched(x, fit.columns, fit.means.shape[1]), dtype=float)
+        rows = rows.reshape(len(rows), *saved.shape[1:])
+    rows.flags.writeable = False
+    forms = model.candidates(fit.data) if isinstance(model, models.Model) else (model,)
+    for form in forms:
+        if not (difference := saved.difference(form, rows, fit.declaration.guide)):
+            return {"function": form, "x": rows}
+    advice = "If its prior is computed from the rows, pass them too: x=..."
+    raise ValueError(
+        f"model is not the {saved.name} that was fitted: {difference}. "
+        + (advice if x is None else "Or x is not what was fitted.")
+    )
+
+
+def _built_in_model(fit: Fit, saved: Any, model: ModelFn | None) -> dict[str, Any]:
+    """The stub that a built-in model runs on, if this release still gives it the saved prior."""
+    forms = model.candidates(fit.data) if isinstance(model, models.Model) else ()
+    if model is not None and repr(saved) not in map(repr, forms):
+        raise ValueError(f"The file holds its own model, {saved}; leave model= out.")
+    stub = fit.data.centre[None]
+    confirmed = Reading(saved, stub, fit.n_components).confirm(fit.declaration.guide)
+    return {} if confirmed is None else {"x": stub}
