@@ -5,7 +5,16 @@ A full matrix is one block, and a diagonal one is d blocks of size 1. A matrix t
 between components or between blocks has length 1 on that axis.
 """
 
+from functools import cache
+
 import numpy as np
+
+
+@cache
+def identity(size: int) -> np.ndarray:
+    eye = np.eye(size)
+    eye.flags.writeable = False
+    return eye
 
 
 def dense(blocks: np.ndarray) -> np.ndarray:
@@ -29,7 +38,7 @@ def from_dense(matrices: np.ndarray, size: int) -> np.ndarray:
 
 def from_diagonal(diagonals: np.ndarray, size: int) -> np.ndarray:
     """(..., d) diagonals as (..., B, b, b) blocks."""
-    return diagonals.reshape(*diagonals.shape[:-1], -1, size, 1) * np.eye(size)
+    return diagonals.reshape(*diagonals.shape[:-1], -1, size, 1) * identity(size)
 
 
 def outer(left: np.ndarray, right: np.ndarray, size: int) -> np.ndarray:

@@ -29,7 +29,9 @@ def test_a_total_and_a_constant_are_fitted_around_and_reported(seed, dtype):
     assert "column 0: it is constant" in fit.summary()
     assert "column 3: it is a combination" in fit.summary()
     np.testing.assert_allclose(fit.means[:, 3], fit.means[:, 1:3].sum(1) + 5, atol=1)
-    np.testing.assert_allclose(fit.covariances[:, 3, 3], fit.covariances[:, 1:3, 1:3].sum((1, 2)), 1e-5)
+    np.testing.assert_allclose(
+        fit.covariances[:, 3, 3], fit.covariances[:, 1:3, 1:3].sum((1, 2)), 1e-5
+    )
     drawn = fit.sample(10, seed=0)
     np.testing.assert_allclose(drawn[:, 3], drawn[:, 1:3].sum(1) + 5, atol=1)
 
@@ -141,7 +143,9 @@ def test_a_rare_cluster_among_many_rows(rng):
     assert np.sort(finds(x, z).counts)[0] == pytest.approx(40, abs=3)
 
 
-@pytest.mark.parametrize(("n", "d"), [(30, 1), (30, 10), (100, 1), (100, 30), (2000, 3), (20_000, 2)])
+@pytest.mark.parametrize(
+    ("n", "d"), [(30, 1), (30, 10), (100, 1), (100, 30), (2000, 3), (20_000, 2)]
+)
 def test_one_gaussian_is_one_component(n, d, rng):
     x = rng.standard_normal((n, d))
     assert ppmix.fit(x).n_components == 1

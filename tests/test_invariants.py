@@ -70,7 +70,10 @@ def test_clear_clusters_are_found(name, objective):
 def test_units_offsets_and_float32_do_not_matter(name, objective):
     unit = np.array([1e-6, 1e-6 if name == "spherical" else 1e4])
     moved = ((X + np.array([100, -30])) * unit).astype(np.float32)
-    fit, same = ppmix.fit(moved, MODELS[name], objective, max_components=4), reference(name, objective)
+    fit, same = (
+        ppmix.fit(moved, MODELS[name], objective, max_components=4),
+        reference(name, objective),
+    )
     np.testing.assert_array_equal(fit.predict(moved), same.predict(X))
     np.testing.assert_allclose(fit.covariances / np.outer(unit, unit), same.covariances, atol=0.01)
     assert fit.means.dtype == np.float64

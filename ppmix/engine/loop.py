@@ -15,6 +15,8 @@ from ppmix.objectives.base import Objective, State, Sweep
 _WINDOW = 3
 # A trial stops once this many windows at its present pace would not reach its rival.
 _PATIENCE = 8
+# Extrapolating steps that gain more nats a row than this may jump to another optimum.
+_CRAWL = 1e-3
 
 
 class Ascent(NamedTuple):
@@ -59,7 +61,10 @@ class Loop:
         while len(history) < max_iter:
             if self._starved(state.stats, state.guide) is not None:
                 return self.run(self.enter(state.stats, state.guide), tol, max_iter, rival)
-            if tol and self.objective.extrapolates and len(trail) == 3:
+            crawling = (
+                tol and len(trail) == 3 and np.ptp(accepted[-2:]) < _CRAWL * state.stats.total
+            )
+            if crawling and self.objective.extrapolates:
                 state, reach = self._extrapolated(state, trail, reach)
                 trail = [state.stats]
             else:

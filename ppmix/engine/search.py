@@ -15,7 +15,7 @@ from ppmix.guides import Components, Guide, Statistics
 FIRST_K = 25
 # A move must gain this many nats to count as another optimum.
 _REAL_GAIN = 0.05
-_ROUGH_STEPS, _CAREFUL_STEPS = 12, 150
+_CLEAR_LOSS = 10.0
 
 
 class Bounds(NamedTuple):
@@ -24,6 +24,23 @@ class Bounds(NamedTuple):
     fewest: int
     most: int  # of the result
     most_tried: int  # on the way there
+
+    def first_k(self, n_rows: int) -> int:
+        """Well above the K to be found, where the rows allow it."""
+        spare = max(min(self.fewest // 4 + 2, n_rows - self.fewest), 0)
+        usual = min(FIRST_K, n_rows // 4, 2 * self.most + 2)
+        return min(max(usual, self.fewest + spare), self.most_tried)
+
+
+class Effort(NamedTuple):
+    """How long an attempt runs."""
+
+    steps: int
+    tol: float
+    tol_per_row: float
+
+
+_GLANCE, _ROUGH, _CAREFUL = Effort(2, 0.5, 1e-3), Effort(12, 0.5, 1e-3), Effort(150, 0.02, 1e-6)
 
 
 class Trial(NamedTuple):
@@ -70,32 +87,28 @@ class Search:
 
     def explore(self, starts: Starts) -> None:
         """Search from nothing."""
-        fewest, most, most_tried = self.bounds
-        n_rows = len(starts.sample)
-        k = min(
-            max(
-                min(FIRST_K, n_rows // 4, 2 * most + 2),
-                fewest + min(fewest // 4 + 2, n_rows - fewest),
-            ),
-            most_tried,
-        )
-        self._descend(self._widened(self.attempt(starts.partition(max(k, fewest)))))
-        above = self.trials[
-            min((k for k in self.trials if k > self.best.k + 1), default=max(self.trials))
-        ]
-        for form in range(1, len(self.loops)):
-            self._descend(self.attempt(above.stats.at, form=form), short=True)
+        n_rows, d = len(starts.sample), starts.sample.n_columns
+        k = self.bounds.first_k(n_rows)
+        self._descend(self._widened(self.attempt(starts.partition(k))))
+        higher = (trial for k, trial in sorted(self.trials.items()) if k > self.best.k + 1)
+        above, form = next(higher, self.trials[max(self.trials)]), 0
+        for other in range(1, len(self.loops)):
+            trial = self.attempt(above.stats.at, form=other)
+            if trial.score > above.score - _CLEAR_LOSS:
+                self._descend(trial, short=True)
+                form = other
         # Whitened rows show the gap between long parallel clusters.
-        if starts.sample.n_columns > 1 and n_rows > 4 * starts.sample.n_columns:
-            start = starts.partition(min(self.best.k + 3, max(k, fewest)), whiten=True)
-            self._descend(self.attempt(start, form=len(self.loops) - 1), short=True)
-        if fewest == most or starts.n_classes:
-            self.attempt(starts.partition(fewest), self.best.guide, self.best.form, careful=True)
+        if 1 < d < n_rows / 4:
+            start = starts.partition(min(self.best.k + 3, k), whiten=True)
+            self._descend(self.attempt(start, form=form), short=True)
+        if self.bounds.fewest == self.bounds.most or starts.n_classes:
+            start = starts.partition(self.bounds.fewest)
+            self.attempt(start, self.best.guide, self.best.form, _CAREFUL)
         self.improve(thorough=True)
 
     def resume(self, start: Components | Statistics, like: Guide | None, form: int) -> None:
         """Search from a user's start, or (with `like`) from the best fit to a smaller sample."""
-        trial = self.attempt(start, like, form, careful=True)
+        trial = self.attempt(start, like, form, _CAREFUL)
         if trial.k > self.bounds.most:
             self._descend(trial, short=True)
         self.improve(thorough=like is None)
@@ -105,9 +118,9 @@ class Search:
         start: Components | Statistics,
         like: Guide | None = None,
         form: int = 0,
-        careful: bool = False,
+        effort: Effort = _ROUGH,
     ) -> Trial:
-        return self._continue(self.loops[form].enter(start, like), form, careful)
+        return self._continue(self.loops[form].enter(start, like), form, effort)
 
     def improve(self, thorough: bool = False) -> None:
         """Take moves from the best trial for as long as one gains."""
@@ -119,7 +132,7 @@ class Search:
             best = self._settle(self.best)
             for start, form in self._proposals(best, thorough):
                 like = best.guide if form == best.form else None
-                trial = self.attempt(start, like, form, careful=True)
+                trial = self.attempt(start, like, form, _CAREFUL)
                 if trial.k > self.bounds.most:
                     self._descend(trial, short=True)
                     self._settle(self.best)
@@ -160,30 +173,32 @@ class Search:
         while trial.k > self.bounds.fewest:
             peak = max(peak, trial, key=lambda t: (t.k <= self.bounds.most, t.score))
             turned = peak.k <= self.bounds.most and peak.k - trial.k >= (1 if short else 3)
-            if turned and trial.score < peak.score - 10 and (short or trial.k > 10):
+            if turned and trial.score < peak.score - _CLEAR_LOSS and (short or trial.k > 10):
                 return
             each = trial.guide.n_parameters(2) - trial.guide.n_parameters(1)
-            at_once = max(min(trial.k // 6, trial.k - self.bounds.fewest), 1)
-            trial = self.attempt(self._moves(trial).shrink(at_once, each), trial.guide, trial.form)
+            at_once = max(min(trial.k // 4, trial.k - self.bounds.fewest), 1)
+            start = self._moves(trial).shrink(at_once, each)
+            lower = self.attempt(start, trial.guide, trial.form, _GLANCE)
+            # While the score rises, the next level does the converging.
+            if lower.score < trial.score and lower.score > peak.score - 5 * _CLEAR_LOSS:
+                lower = self._continue(lower.ascent, lower.form, _ROUGH)
+            trial = lower
 
     def _settle(self, trial: Trial) -> Trial:
         if trial.careful:
             return trial
         # Its score may fall as its objective rises, and the settled one is what counts.
         del self.trials[trial.k]
-        settled = self._continue(trial.ascent, trial.form, careful=True)
+        settled = self._continue(trial.ascent, trial.form, _CAREFUL)
         self.trials.setdefault(trial.k, trial._replace(careful=True))
         return settled
 
-    def _continue(self, ascent: Ascent, form: int, careful: bool) -> Trial:
+    def _continue(self, ascent: Ascent, form: int, effort: Effort) -> Trial:
         loop, total = self.loops[form], ascent.state.stats.total
         rival = self.best.score if self.path else -np.inf
-        if careful:
-            tol, steps = 0.02 + 1e-6 * total, _CAREFUL_STEPS
-        else:
-            tol, steps = 0.5 + 1e-3 * total, _ROUGH_STEPS
-        ascent = loop.run(ascent, tol, len(ascent.history) + steps, rival)
-        trial = Trial(ascent, loop.score(ascent.state), form, careful)
+        tol = effort.tol + effort.tol_per_row * total
+        ascent = loop.run(ascent, tol, len(ascent.history) + effort.steps, rival)
+        trial = Trial(ascent, loop.score(ascent.state), form, effort is _CAREFUL)
         if trial.k not in self.trials or trial.score > self.trials[trial.k].score:
             self.trials[trial.k] = trial
         return trial

@@ -1,6 +1,7 @@
 """The conjugate factor for means and precisions, under every covariance structure."""
 
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -15,6 +16,11 @@ from ppmix.guides.statistics import Statistics
 from ppmix.guides.trace import Trace
 
 _LOG_2PI = float(np.log(2 * np.pi))
+
+
+@cache
+def _rounding_guard(size: int) -> np.ndarray:
+    return 1 + 1e-14 * np.eye(size)
 
 
 class Belief(NamedTuple):
@@ -96,7 +102,8 @@ class NormalWishart(Factor):
             second = second + blocks.outer(prior_pull, offset, self.size)
         strength = np.maximum(strength, 1e-100)
         shift = first / strength[:, None]
-        second = second - blocks.outer(first, shift, self.size)
+        # Raising the diagonal by its own rounding error keeps the difference positive definite.
+        second = second * _rounding_guard(self.size) - blocks.outer(first, shift, self.size)
         if self.pooled:
             second = second.sum(self.pooled, keepdims=True)
         return stats.at.mean + shift, strength, self.scatter + second
@@ -136,16 +143,17 @@ class NormalWishart(Factor):
         log_prior /= 2
         if self.normalised:
             normaliser = wishart.log_normaliser(self.dof, blocks.log_det(self.scatter), size)
-            log_prior -= normaliser.mean() * q.log_det.size
-        log_det = q.log_det.mean() * k * d / size
+            log_prior -= normaliser.sum() * (q.log_det.size / normaliser.size)
+        log_det = q.log_det.sum() * (k * d / size / q.log_det.size)
         if self.mean_precision is not None:
             log_prior += log_det / 2
-            if self.mean_precision.all():
-                log_prior += k * d / 2 * (np.log(self.mean_precision).mean() - _LOG_2PI)
+            if self.mean_precision[0]:
+                log_mean_precision = np.log(self.mean_precision).sum() / len(self.mean_precision)
+                log_prior += k * d / 2 * (log_mean_precision - _LOG_2PI)
                 log_prior -= (self.mean_precision * self.distance_from_prior()).sum() / 2
         if q.dof is None:
             return float(-log_prior - self.log_jacobian())
-        entropy = wishart.entropy(q.dof, q.log_det, size).sum()
+        entropy = wishart.entropy(q.dof, q.log_det, size)
         if q.mean_precision is not None:
             entropy += (d * (k * (1 + _LOG_2PI) - np.log(q.mean_precision).sum()) - log_det) / 2
         return float(-log_prior - entropy)
@@ -181,8 +189,8 @@ class NormalWishart(Factor):
                 self.dof,
                 self.scatter,
                 self.learned,
-                q.precision.mean(0, keepdims=True),
-                q.log_det.mean(),
+                q.precision.sum(0, keepdims=True) / len(q.precision),
+                q.log_det.sum() / q.log_det.size,
             )
         return replace(new, **changes)
 

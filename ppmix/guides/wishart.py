@@ -4,6 +4,8 @@ A block of size 1 is Gamma(dof / 2, scatter / 2), so this serves every covarianc
 """
 
 from collections.abc import Callable
+from functools import cache
+from math import log, pi
 from typing import Any
 
 import numpy as np
@@ -13,23 +15,31 @@ from scipy.special import digamma, gammaln
 from ppmix import blocks
 from ppmix.guides.factor import Learned
 
-LOG_2 = float(np.log(2))
+LOG_2, _LOG_PI = log(2), log(pi)
+
+
+@cache
+def _halves(size: int) -> np.ndarray:
+    return np.arange(size) / 2
 
 
 def multi_digamma(dof: Any, size: int) -> Any:
-    return digamma(np.subtract.outer(dof, np.arange(size)) / 2).sum(-1)
+    return np.add.reduce(digamma(np.subtract.outer(dof / 2, _halves(size))), -1)
 
 
 def log_normaliser(dof: Any, log_det_scatter: Any, size: int) -> Any:
-    multi_gamma = gammaln(np.subtract.outer(dof, np.arange(size)) / 2).sum(-1)
-    constant = size * (size - 1) / 4 * np.log(np.pi)
-    return dof / 2 * (size * LOG_2 - log_det_scatter) + multi_gamma + constant
+    multi_gamma = np.add.reduce(gammaln(np.subtract.outer(dof / 2, _halves(size))), -1)
+    return (
+        dof / 2 * (size * LOG_2 - log_det_scatter) + multi_gamma + size * (size - 1) / 4 * _LOG_PI
+    )
 
 
-def entropy(dof: np.ndarray, expected_log_det: np.ndarray, size: int) -> np.ndarray:
-    log_det_scatter = multi_digamma(dof, size) + size * LOG_2 - expected_log_det
-    exponent = (dof - size - 1) * expected_log_det - dof * size
-    return log_normaliser(dof, log_det_scatter, size) - exponent / 2
+def entropy(dof: np.ndarray, expected_log_det: np.ndarray, size: int) -> float:
+    """Summed over the blocks."""
+    halves = np.subtract.outer(dof / 2, _halves(size))
+    shapes = gammaln(halves) - (dof / 2)[..., None] * (digamma(halves) - 1)
+    constant = dof.size * size * (size - 1) / 4 * _LOG_PI
+    return shapes.sum() + (size + 1) / 2 * expected_log_det.sum() + constant
 
 
 def learn(
@@ -45,15 +55,16 @@ def learn(
         is_full = len(learned["scatter"].shape) == 2
         floor = learned["scatter"].intercept
         if is_full:
-            covariance = blocks.inverse(precision)
+            covariance, log_det_covariance = blocks.inverse(precision), -blocks.log_det(precision)
         else:
-            covariance = blocks.from_diagonal(1 / blocks.diagonal(precision), size)
+            variance = 1 / blocks.diagonal(precision)
+            covariance, log_det_covariance = blocks.from_diagonal(variance, size), np.log(variance)
         joint = dof
         if "dof" in learned:
             # With the scatter at its optimum for each dof, the two move together.
-            gap = log_det + blocks.log_det(covariance).mean()
+            gap = float(log_det + log_det_covariance.sum() / precision.shape[1])
             joint = _solve(
-                lambda g: multi_digamma(g, size) - size * np.log(g / 2) - gap, learned, size
+                lambda g: multi_digamma(g, size) - size * log(g / 2) - gap, learned, size
             )
         if _raised(joint * covariance, floor, is_full) is None:
             return joint, joint * covariance
@@ -69,7 +80,13 @@ def _solve(increasing: Callable[[float], float], learned: dict[str, Learned], si
     low, high = max(learned["dof"].low, size - 1 + 1e-6), min(learned["dof"].high, 1e8)
     if increasing(high) <= 0:
         return high
-    return low if increasing(low) >= 0 else brentq(increasing, low, high, xtol=1e-10, rtol=1e-10)
+    if increasing(low) >= 0:
+        return low
+    # The equation is nearly linear in this reciprocal.
+    ends = (1 / (high - size + 1), 1 / (low - size + 1))
+    return (
+        size - 1 + 1 / brentq(lambda t: increasing(size - 1 + 1 / t), *ends, xtol=1e-16, rtol=1e-8)
+    )
 
 
 def _raised(scatter: np.ndarray, floor: np.ndarray, is_full: bool) -> np.ndarray | None:
