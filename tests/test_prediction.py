@@ -32,11 +32,12 @@ def test_the_density_has_mass_one_and_samples_follow_it(model, objective):
 def test_marginals_conditionals_and_imputation_agree_with_integration(model):
     x = blobs(60, [[0, 0], [5, 5]])[0] @ np.array([[1, 0.6], [0, 1]])
     fit = ppmix.fit(x, model, n_components=2)
-    joint = np.exp(fit.score_samples(np.column_stack([np.full(len(GRID), 2.5), GRID])))
+    log_joint = fit.score_samples(np.column_stack([np.full(len(GRID), 2.5), GRID]))
+    joint = np.exp(log_joint)
     marginal = np.trapezoid(joint, GRID)
     assert np.exp(fit.score_samples([[2.5, np.nan]])) == pytest.approx(marginal, rel=2e-4)
-    given = np.exp(fit.condition({0: 2.5}).score_samples(GRID))
-    np.testing.assert_allclose(given, joint / marginal, rtol=2e-4)
+    given = fit.condition({0: 2.5}).score_samples(GRID)
+    np.testing.assert_allclose(given, log_joint - np.log(marginal), atol=2e-4)
     mean = np.trapezoid(GRID * joint, GRID) / marginal
     np.testing.assert_allclose(fit.impute([[2.5, np.nan]]), [[2.5, mean]], rtol=1e-3)
 

@@ -120,7 +120,10 @@ class DNW(Model):
         """The value that the user gave, or else one from the data, learned if asked."""
         if (given := getattr(self, name)) is not None:
             return given
-        return numpyro.param(name, start, constraint=constraint) if self.learn else start
+        return numpyro.param(name, start, constraint=constraint) if self._learns(name) else start
+
+    def _learns(self, name: str) -> bool:
+        return bool(self.learn)
 
     @property
     def _has_matrices(self) -> bool:
@@ -134,7 +137,8 @@ class DNW(Model):
     def candidates(self, summary: Summary) -> tuple[Self, ...]:
         d = len(summary.centre)
         # A full scatter shares the clusters' shape; a diagonal one has fewer entries to pay for.
-        undecided = self.learn is True and self.scatter is None and self.covariance == "full"
+        undecided = self.learn is True and self._learns("scatter") and self.scatter is None
+        undecided = undecided and self.covariance == "full"
         forms = (
             (True, "full")
             if undecided and d > 1 and summary.total > d * max(d + 1, 12) / 2
@@ -177,6 +181,12 @@ class StudentT(DNW):
             return {"df": df}
         rate = numpyro.sample("rate", dist.Exponential(_TAIL_RATE).expand((k,)).to_event(1))
         return {"df": df, "rate": rate}
+
+    def _learns(self, name: str) -> bool:
+        # A free rate already sets each component's size, which a learned Wishart would contest.
+        return super()._learns(name) and (
+            name == "mean_precision" or not is_option(self.df, "free")
+        )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -247,7 +257,8 @@ def student_t(df: Any = None, **options: Any) -> StudentT:
 
     Args:
         df: None learns one for each component, under df / 2 ~ Exponential(0.03). A number fixes
-            it. "free" also learns the Gamma's rate, as Mohammad-Djafari's model does.
+            it. "free" also learns the Gamma's rate, as Mohammad-Djafari's model does, and
+            holds `dof` and `scatter`.
         **options: those of `dnw`.
     """
     return StudentT(df=df, **options)
