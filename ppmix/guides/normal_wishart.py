@@ -76,7 +76,9 @@ class NormalWishart(Factor):
 
     def mode(self, stats: Statistics, tilt: Tilt | None = None) -> Self:
         mean, _, scatter = self._combine(stats)
-        rows = np.maximum(self.dof + self._rows_at_mode(stats.mass, tilt), 0.25)
+        # Too few rows leave no mode, so they are made up, whatever an objective adds to their mass.
+        lacking = np.maximum(0.25 - self.dof - self._rows_at_mode(stats.count, tilt), 0)
+        rows = np.maximum(self.dof + self._rows_at_mode(stats.mass, tilt) + lacking, 0.25)
         log_det = self.size * np.log(rows) - blocks.log_det(scatter)
         precision = rows[..., None, None] * blocks.inverse(scatter)
         return replace(self, q=Belief(mean, None, precision, log_det, None))

@@ -56,7 +56,8 @@ class PredictiveBYY(BYY):
             weights, gradient = state.memo
             weights = weights.stepped(stats.count, gradient.log_yang, size, self.learn)
             mean = stats.at.mean + size * _mean_direction(gradient, stats)
-            prior = _stepped_prior(prior, gradient, stats.count, size)
+            if prior.has_joint_mode(stats):
+                prior = _stepped_prior(prior, gradient, stats.count, size)
         guide = replace(state.guide, factors=(state.guide.factor("weights"), prior))
         trial = _evaluate(guide, weights, mean, sweep)
         if trial.value < state.value:
