@@ -158,6 +158,8 @@ class DNW(Model):
                     raise ValueError(f"{name} must be one number, not {value!r}.")
         if isinstance(self.mean, str):
             check_choice("mean", self.mean, ("shared", "free"))
+            if self.mean == "free" and self.mean_precision is not None:
+                raise ValueError("mean='free' puts no prior on the means: drop mean_precision.")
         elif self.mean is not None:
             check_numbers("mean", self.mean)
         if self.scatter is not None:

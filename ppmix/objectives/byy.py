@@ -71,9 +71,6 @@ def optimism(guide: Guide, count: np.ndarray) -> float:
 
 def advanced(guide: Guide, stats: Statistics, size: float | None) -> Guide:
     """The guide a step up the harmony; with no size, the mode of plain statistics."""
-    # The search may start another form of the model from signed statistics, which have no mode.
-    if size is None and not np.array_equal(stats.mass, stats.count):
-        size = 1.0
     target = stats if size is None else damped(stats, size)
     guide = guide.mode(target)
     return guide.leap(target) or guide
