@@ -27,16 +27,17 @@ from tqdm import tqdm
 import ppmix
 from ppmix.image import probabilistic_rand_index, window_features
 from ppmix.models import dnw, jeffreys
-from ppmix.objectives import LaplaceVB
+from ppmix.objectives import LaplaceVB, PredictiveBYY
 
 # Model, objective and the paper's score. Its VB and MML share one prior mean, and its BYY does not.
 TABLE_8 = {
     "VB-Jef": (jeffreys(), LaplaceVB(), 0.772),
     "MML-Jef": (jeffreys(), "mml", 0.752),
     "BYY-Jef": (jeffreys(), "byy", 0.816),
-    "VB-DNW": (dnw(mean="shared", learn="full"), "vb", 0.803),
-    "MML-DNW": (dnw(mean="shared", learn="full"), "mml", 0.788),
-    "BYY-DNW": (dnw(mean="free", learn="full"), "byy", 0.851),
+    "VB-DNW": (dnw(mean="shared"), "vb", 0.803),
+    "MML-DNW": (dnw(mean="shared"), "mml", 0.788),
+    "BYY-DNW": (dnw(mean="free"), "byy", 0.851),
+    "BYY-DNW-Eq37": (dnw(mean="free"), PredictiveBYY(), 0.851),  # slow, so only run by name
 }
 METHODS = [*TABLE_8, "scikit-learn", "default"]
 
@@ -121,7 +122,8 @@ def main():
     scores.add_argument("--runs", type=int, default=1, help="the paper has 5")
     scores.add_argument("--pixels", type=int, default=4000, help="the paper fits all 154401")
     scores.add_argument("--images", type=int, help="only the first so many")
-    scores.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    quick = [name for name in METHODS if name != "BYY-DNW-Eq37"]
+    scores.add_argument("--methods", nargs="+", choices=METHODS, default=quick)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", ConvergenceWarning)
     arguments.run(arguments)
