@@ -72,7 +72,11 @@ def test_a_saved_form_reads_like_the_clean_file(read, form):
     np.testing.assert_array_equal(chosen.x, FAITHFUL)
 
 
-@pytest.mark.parametrize("text", [BODY, german(BODY), "\ufeff" + BODY], ids=range(3))
+@pytest.mark.parametrize(
+    "text",
+    [BODY, german(BODY), "\ufeff" + BODY, "Geyser\n" + BODY, german(BODY.replace("\n", ".0\n"))],
+    ids=range(5),
+)
 def test_without_a_header_the_first_row_is_kept(read, text):
     np.testing.assert_array_equal(read(text).named, FAITHFUL)
 
@@ -82,6 +86,12 @@ def test_missing_cells(read, spelling):
     expected = FAITHFUL.copy()
     expected[0, 0] = np.nan
     np.testing.assert_array_equal(read(with_line(0, f"{spelling},79")).x, expected)
+
+
+@pytest.mark.parametrize("top", ["a, in cm;b, in kg;name\n", ""])
+def test_decimal_commas_are_not_taken_for_separators(read, top):
+    assert read(top + "1,5;2,5;x\n1,1;2,7;y\n").x.tolist() == [[1.5, 2.5], [1.1, 2.7]]
+    assert read("a,b\n1,5\n2,25\n").x.tolist() == [[1, 5], [2, 25]]
 
 
 def test_a_missing_cell_does_not_make_a_header_of_the_first_row(read):
@@ -100,6 +110,9 @@ REFUSED = {
     "short line": (with_line(2, "1"), "Line 4.*1 cell,"),
     "word in a first row": ("oops,79\n" + BODY, "--header or --no-header"),
     "numbered columns": ("0,1\n" + BODY, "--header or --no-header"),
+    "years": ("country,2019,2021\nA,1.5,2.5\nB,1.1,2.7\n", "--header or --no-header"),
+    "one column with commas": ("v\n1,5\n2,5\n", "--separator"),
+    "open quote": ('a,b\n1.5,x\n2.5,"y\n3.5,z\n', "quote"),
     "title with a comma": ("Old Faithful, 1990\n\n" + CLEAN, "--skip 2"),
     "units": (f"{HEADER}\nmin,min\n{BODY}", "line 2.*'min'"),
     "total": (CLEAN + "948.677,19284\n", "Row 273 .*total"),

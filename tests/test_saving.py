@@ -109,7 +109,7 @@ def test_a_factor_that_is_not_registered_cannot_draw(path):
         ("own-conjugate", {"model": partial(conjugate, concentration=1.01)}, "differs in the site"),
         ("own-conjugate", {"model": general}, "has the site 'a'"),
         ("own-conjugate", {"model": conjugate, "x": X + 0.1}, "x is not what was fitted"),
-        ("own-conjugate", {"model": ppmix.models.dnw()}, "not the conjugate"),
+        ("own-conjugate", {"model": ppmix.models.dnw()}, "not the model that was"),
         ("own-general", {"model": partial(general, rate=1.1)}, "differs in the site 'a'"),
         ("default", {"model": ppmix.models.student_t()}, "holds its own model"),
         ("default", {"labels": Z}, "labels are not"),

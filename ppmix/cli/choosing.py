@@ -39,7 +39,8 @@ class Choice:
         return self.x
 
     def __str__(self) -> str:
-        lines = [*self.notes, f"Columns used: {', '.join(c.name for c in self.used)}"]
+        names = (c.name if c.name.isprintable() else repr(c.name) for c in self.used)
+        lines = [*self.notes, f"Columns used: {', '.join(names)}"]
         lines += [f"Left out {column.name!r}: {why}" for column, why in self.left_out.items()]
         if missing := np.isnan(self.x).sum():
             lines.append(f"Missing cells: {missing:,}; their rows are kept")

@@ -1,7 +1,7 @@
 """The options that subcommands share, and the files that they write."""
 
 import os
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -29,7 +29,13 @@ def add_model_arguments(parser: ArgumentParser, objective: str | None = "vb") ->
         "--covariance", choices=("full", "diag", "spherical", "tied"), help="the default is full"
     )
     group.add_argument("--noise", action="store_true", help="add a uniform background component")
-    group.add_argument("--seed", type=int, default=0, help="of the starts; the default is 0")
+    group.add_argument("--seed", type=seed, default=0, help="of the starts; the default is 0")
+
+
+def seed(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"must be a whole number, 0 or more, not {text!r}")
+    return int(text)
 
 
 def chosen_model(arguments: Namespace) -> Any:

@@ -7,8 +7,8 @@ import re
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import islice
+from contextlib import contextmanager, suppress
+from itertools import islice, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -113,6 +113,18 @@ def _row_of_words(sheet: Sheet) -> int | None:
     return None
 
 
+def _may_be_numbered_names(cells: list[str], below: list[list[str]]) -> bool:
+    """Whether a line has rising whole numbers, such as years, above columns of fractions."""
+    places = [j for j, cell in enumerate(cells) if _NUMBER.fullmatch(cell)]
+    if len(places) < 2 or not all(cells[j].strip().isdecimal() for j in places):
+        return False
+    steps = np.diff([float(cells[j]) for j in places])
+    fractions = [
+        any(re.search(r"[.,]\d", "".join(row[j : j + 1])) for row in below) for j in places
+    ]
+    return bool((steps > 0).all()) and (any if (steps == 1).all() else all)(fractions)
+
+
 class _TextFile:
     """A private copy in UTF-8 with plain line ends, so a pipe or any encoding can be read twice."""
 
@@ -125,19 +137,33 @@ class _TextFile:
         given = arguments.separator and arguments.separator.replace(r"\t", "\t")
         if given and len(given) != 1:
             raise ValueError(f"--separator must be one character, not {given!r}.")
-        self.separator = given or self._sniff(null_padding=True, skip=arguments.skip)[0]
+        self.separator, self.decimal = (given, ".") if given else self._marks()
+
+    def _marks(self) -> tuple[str, str]:
+        """The separator and decimal mark under which DuckDB finds the most columns of fractions.
+
+        It has to be told to try a decimal comma, or it may cut each number in two.
+        """
+        known = {"null_padding": True, "skip": self.arguments.skip}
+        separator, _, _, columns = self._sniff(**known)
+        tried = {(separator, "."): columns}
+        for other in ";\t":
+            with suppress(duckdb.InvalidInputException):
+                if len(columns := self._sniff(**known, delim=other, decimal_separator=",")[3]) > 1:
+                    tried[other, ","] = columns
+        return max(tried, key=lambda marks: sum(c["type"] == "DOUBLE" for c in tried[marks]))
 
     def read(self, skip: int | None) -> Sheet:
         form = {"delim": self.separator, "quote": '"', "escape": '"', "comment": ""}
+        form["decimal_separator"] = self.decimal
         try:
-            _, above, has_header = self._sniff(skip=skip, nullstr=["", *MISSING], **form)
+            _, above, has_header, _ = self._sniff(skip=skip, nullstr=["", *MISSING], **form)
             first_line, first = next(self._records(above), (0, []))
             if not first:
                 raise ValueError(f"{self.arguments.file} has no rows.")
             has_header = self._checked_header(has_header, first_line, first)
-            # DuckDB takes all lines above a longer one for a title, even lines of data.
-            if skip is None and not has_header and next(self._records(0))[0] < first_line:
-                raise ValueError(self._uneven(0) or "Pass --skip with the lines above the table.")
+            if skip is None and not has_header:
+                self._check_title(first_line, first)
             self.database.read_csv(
                 glob.escape(str(self.path)),
                 auto_detect=False,
@@ -157,9 +183,8 @@ class _TextFile:
             sheet = Sheet(self.database, self.scratch, columns, line_of)
             sheet.read_numbers(self.arguments.decimal)
         except duckdb.InvalidInputException:
-            if problem := self._uneven(skip or 0):
-                raise ValueError(problem) from None
-            raise
+            problem = f"{self.arguments.file} cannot be cut into cells. Is a quote left open?"
+            raise ValueError(self._uneven(skip or 0) or problem) from None
         if next(self._records(0))[0] < first_line:
             sheet.notes.append(f"Skipped what is above line {first_line}.")
         return sheet
@@ -170,21 +195,25 @@ class _TextFile:
         numbers = [cell.strip() for cell in cells if _NUMBER.fullmatch(cell)]
         if len(numbers) == len(cells) and all("," in cell or "." in cell for cell in numbers):
             return False  # with decimal commas all cells are text to DuckDB, the first line too
-        counting = len(numbers) > 1 and all(cell.isdecimal() for cell in numbers)
-        counting = counting and (np.diff(list(map(float, numbers))) == 1).all()
-        below = [cell for _, row in islice(self._records(line), _TOP_ROWS) for cell in row]
-        fractions = any(_NUMBER.fullmatch(cell) and not cell.strip().isdecimal() for cell in below)
-        if (detected and numbers and not self._is_title(line)) or (counting and fractions):
+        below = [row for _, row in islice(self._records(line), _TOP_ROWS)]
+        is_title = bool(below) and not any(map(_NUMBER.fullmatch, below[0]))
+        if (detected and numbers and not is_title) or _may_be_numbered_names(cells, below):
             raise ValueError(
                 f"Line {line}, {self.separator.join(cells)!r:.60}, could be column names or "
                 "row 1 of the data. Pass --header or --no-header."
             )
         return detected
 
-    def _is_title(self, line: int) -> bool:
-        """Whether a line of words follows, which `_row_of_words` will report."""
-        _, cells = next(self._records(line), (0, ["0"]))
-        return not any(map(_NUMBER.fullmatch, cells))
+    def _check_title(self, first_line: int, first: list[str]) -> None:
+        """DuckDB takes all lines above a longer one for a title, even lines of data."""
+        above = [cells for _, cells in takewhile(lambda r: r[0] < first_line, self._records(0))]
+        may_be_one_column = len(first) == 2 and not any(
+            "." in cell or "," in cell for cell in first
+        )
+        if any(
+            may_be_one_column or len(cells) > 1 or _NUMBER.fullmatch(cells[0]) for cells in above
+        ):
+            raise ValueError(self._uneven(0) or "Pass --skip with the lines above the table.")
 
     def _copy(self, source: Path, encoding: str) -> None:
         opener: Any = gzip.open if source.suffix.lower() == ".gz" else open
@@ -206,10 +235,10 @@ class _TextFile:
         except (LookupError, EOFError) as error:
             raise ValueError(f"Cannot read {source}: {error}.") from None
 
-    def _sniff(self, **known: Any) -> tuple[str, int, bool]:
+    def _sniff(self, **known: Any) -> tuple[str, int, bool, list[Any]]:
         known = {name: value for name, value in known.items() if value is not None}
         options = "".join(f", {name} = ${name}" for name in known)
-        query = f"SELECT Delimiter, SkipRows, HasHeader FROM sniff_csv($path{options})"
+        query = f"SELECT Delimiter, SkipRows, HasHeader, Columns FROM sniff_csv($path{options})"
         known["path"] = glob.escape(str(self.path))
         return self.database.execute(query, known).fetchall()[0]
 

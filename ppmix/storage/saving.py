@@ -168,7 +168,7 @@ def _own_model(fit: Fit, saved: SavedModel, model: ModelFn, x: Any) -> dict[str,
             return {"function": form, "x": rows}
     advice = "If its prior is computed from the rows, pass them too: x=..."
     raise ValueError(
-        f"model is not the {saved.name} that was fitted: {difference}. "
+        f"This is not the model that was fitted, {saved.name!r}: {difference}. "
         + (advice if x is None else "Or x is not what was fitted.")
     )
 
