@@ -3,7 +3,6 @@
 import warnings
 from functools import partial
 
-import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import BayesianGaussianMixture, GaussianMixture
 
@@ -33,7 +32,7 @@ OBJECTIVES = {
     ("BYY", "DNW free means"): PredictiveBYY(),
     ("VB, conjugate", "Jeffreys"): "vb",
     ("BYY, point weights", "DNW free means"): "byy",
-    ("BYY, minibatches", "DNW shared mean"): MinibatchBYY(),
+    **{("BYY, minibatches", p): MinibatchBYY() for p in ("none", "Jeffreys", "DNW shared mean")},
 }
 
 # Cells that are another one, at least in the limit.
@@ -47,6 +46,7 @@ SAME = {
 }
 _GRID = [(method, prior) for prior in PRIORS for method in METHODS]
 CELLS = [cell for cell in dict.fromkeys([*_GRID, *OBJECTIVES]) if cell not in SAME]
+PEERS = {"prune": ("scikit-learn VB", "its own"), "moves": ("scikit-learn BIC", "none")}
 
 
 def by_ppmix(cell, search, x, first_k, seed):
@@ -71,17 +71,20 @@ def by_sklearn_vb(x, first_k, seed):
     return int((mixture.predict_proba(x).sum(0) >= 2).sum())
 
 
-def by_sklearn_bic(covariance, x, first_k, seed):
-    def bic(k):
-        return GaussianMixture(k, covariance_type=covariance, random_state=seed).fit(x).bic(x)
-
+def by_sklearn_bic(x, first_k, seed):
+    """With full covariances, and K raised until four in a row are no better."""
+    scores = {}
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return int(np.argmin([bic(k) for k in range(1, first_k + 1)])) + 1
+        for k in range(1, first_k + 1):
+            scores[k] = GaussianMixture(k, random_state=seed).fit(x).bic(x)
+            if k - min(scores, key=scores.get) == 4:
+                break
+    return min(scores, key=scores.get)
 
 
-#: (method, prior, search) -> find(x, first_k, seed)
-FINDERS = {
-    **{(*cell, s): partial(by_ppmix, cell, s) for cell in CELLS for s in ("prune", "moves")},
-    ("scikit-learn", "VB", "prune"): by_sklearn_vb,
-    ("scikit-learn", "BIC", "moves"): partial(by_sklearn_bic, "full"),
-}
+def finders(search):
+    """(method, prior) -> find(x, first_k, seed), with the peer that searches in the same way."""
+    # Minibatches are here for the pruning that their noise does.
+    cells = [cell for cell in CELLS if search == "prune" or cell[0] != "BYY, minibatches"]
+    ours = {cell: partial(by_ppmix, cell, search) for cell in cells}
+    return ours | {PEERS[search]: by_sklearn_vb if search == "prune" else by_sklearn_bic}

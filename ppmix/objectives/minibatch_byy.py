@@ -19,7 +19,8 @@ class _Walk(NamedTuple):
 
     guide: Guide
     rng: np.random.Generator
-    idle: int  # epochs since the best harmony
+    record: float = -np.inf  # their best harmony, which noise may keep below that of the start
+    idle: int = 0  # epochs since
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,8 @@ class MinibatchBYY(BYY):
     def step(self, state: State, sweep: Sweep) -> State:
         if state.memo is None:
             state = self.attempt(state, None, sweep)
-            return state._replace(memo=_Walk(state.guide, np.random.default_rng(self.seed), 0))
-        guide, rng, idle = state.memo
+            return state._replace(memo=_Walk(state.guide, np.random.default_rng(self.seed)))
+        guide, rng, record, idle = state.memo
         size = self.step_size or min(2 * self.batch_size / state.stats.total, 0.5)
         for batch in sweep.minibatches(self.batch_size, rng):
             stats = batch(guide.components(), harmony_assign)
@@ -52,9 +53,11 @@ class MinibatchBYY(BYY):
         stats = sweep(guide.components(), harmony_assign)
         value = stats.value - guide.penalty()
         least = self.min_count(guide, state.n_components)
+        walk = _Walk(guide, rng, max(value, record), 0 if value > record else idle + 1)
         if value > state.value or stats.count.min() <= least < state.stats.count.min():
-            return State(guide, stats, value, _Walk(guide, rng, 0))
-        return state._replace(memo=_Walk(guide, rng, idle + 1), pending=idle + 2 < _PATIENCE)
+            return State(guide, stats, value, walk)
+        # The loop stops on the second repeat of a value.
+        return state._replace(memo=walk, pending=walk.idle + 1 < _PATIENCE)
 
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size)
