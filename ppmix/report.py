@@ -1,6 +1,6 @@
 """A fit in words: notes on what the user should know, and the summary."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from ppmix.objectives.base import State
 
 if TYPE_CHECKING:
     from ppmix.result import Fit
+
+_MOST_FOR_INTERVALS = 5000  # parameters
 
 
 class Text(str):
@@ -68,32 +70,48 @@ def headline(fit: "Fit") -> str:
     )
 
 
-def summary(fit: "Fit") -> Text:
+def summary(fit: "Fit", level: float) -> Text:
     columns = fit.density.columns
-    names = [f"x{n}" if columns.names is None else str(n) for n in columns.labels()]
-    spread = "sd" if fit.df is None else "scale"
-    table = [["component", "weight", "rows", *["df"] * (fit.df is not None), *names]]
-    for j in range(fit.n_components):
-        cells = zip(fit.means[j], np.sqrt(fit.covariances[j].diagonal()))
-        table.append(
-            [
-                str(j if fit.classes is None else fit.classes[j]),
-                f"{fit.weights[j]:.3f}",
-                f"{fit.counts[j]:.1f}",
-                *([] if fit.df is None else [f"{fit.df[j]:.3g}"]),
-                *(f"{_to_scale(mean, sd)} ({sd:.3g})" for mean, sd in cells),
-            ]
-        )
-    if fit.density.noise:
-        table.append(
-            ["noise", f"{fit.noise_weight:.3f}", f"{fit.data.total - fit.counts.sum():.1f}"]
-        )
+    names = [f"x{n}" if columns.names is None else printable(n) for n in columns.labels()]
     lines = [headline(fit), f"model: {fit.model_name}", f"{fit.stop_reason} ({fit.n_iter} sweeps)"]
     if fit.resolution is not None:
         steps = (f"{name} to {step:.3g}" for name, step in zip(names, fit.resolution) if step)
         lines.append(f"rounded: {', '.join(steps)}")
-    lines += ["", f"mean ({spread}) of each column", *aligned(table)]
-    return Text("\n".join([*lines, *[""] * bool(fit.notes), *(f"Note: {n}" for n in fit.notes)]))
+    notes, ends = list(fit.notes), None
+    if fit.declaration.guide.n_parameters(fit.n_components) > _MOST_FOR_INTERVALS:
+        notes.append("With so many parameters intervals take a while; call fit.intervals().")
+    else:
+        ends = fit.intervals(level)
+    spread = "sd" if fit.df is None else "scale"
+    interval = f"{100 * level:g}% interval"
+    table = [["component", "rows", "", "estimate", *[interval] * (ends is not None)]]
+    for j in range(fit.n_components):
+        sds = np.sqrt(fit.covariances[j].diagonal())
+        cells = [("weight", fit.weights[j], ends and ends.weights[j])]
+        if fit.df is not None:
+            cells.append(("df", fit.df[j], None if not ends or ends.df is None else ends.df[j]))
+        for i, name in enumerate(names):
+            cells.append((f"mean {name}", fit.means[j, i], ends and ends.means[j, i]))
+        for i, name in enumerate(names):
+            cells.append((f"{spread} {name}", sds[i], ends and ends.sds[j, i]))
+        name = printable(j if fit.classes is None else fit.classes[j])
+        table += _block(name, fit.counts[j], cells)
+    if fit.density.noise:
+        cells = [("weight", fit.noise_weight, ends and ends.noise_weight)]
+        table += _block("noise", max(fit.data.total - fit.counts.sum(), 0), cells)
+    lines += ["", *aligned(table, left=3), *[""] * bool(notes)]
+    return Text("\n".join([*lines, *(f"Note: {note}" for note in notes)]))
+
+
+def _block(name: str, count: float, cells: list[Any]) -> list[list[str]]:
+    """A component's rows of the summary, from the (parameter, estimate, ends or None) of each."""
+    rows = []
+    for parameter, estimate, ends in cells:
+        width = 0.0 if ends is None else ends[1] - ends[0]
+        interval = [" to ".join(_to_scale(end, width) for end in ends)] if width else []
+        rows.append(["", "", parameter, _to_scale(estimate, width), *interval])
+    rows[0][:2] = name, f"{count:.1f}"
+    return rows
 
 
 def printable(name: object) -> str:
@@ -109,8 +127,9 @@ def aligned(table: list[list[str]], left: int = 0) -> list[str]:
 
 
 def _to_scale(value: float, scale: float) -> str:
-    """A value with enough digits to show a hundredth of its scale."""
-    digits = (
-        3 + np.floor(np.log10(abs(value))) - np.floor(np.log10(scale)) if value and scale else 6
-    )
-    return f"{value:.{int(np.clip(digits, 3, 15))}g}"
+    """A value with enough digits to show a tenth of its scale; with six if it has none."""
+    if not (value and 0 < scale < np.inf and np.isfinite(value)):
+        return f"{value:.6g}"
+    digits = int(np.clip(2 + np.floor(np.log10(abs(value))) - np.floor(np.log10(scale)), 2, 15))
+    digits = max(digits, len(f"{abs(value):.0f}")) if abs(value) < 1e6 else digits
+    return f"{value:#.{digits}g}".rstrip(".")

@@ -15,6 +15,9 @@ from ppmix.data.summary import Summary
 from ppmix.declaration import Declaration
 from ppmix.density import Density
 from ppmix.engine import kernel
+from ppmix.posterior import export
+from ppmix.posterior.diagnosis import Diagnosis, diagnose
+from ppmix.posterior.intervals import Intervals, intervals
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -212,9 +215,45 @@ class Fit:
             chances = softmax(np.log(weight) + list(self.path.values()))
         return dict(zip(self.path, chances.tolist()))
 
-    def summary(self) -> str:
-        """The fit as a table, with its notes."""
-        return report.summary(self)
+    def summary(self, level: float = 0.9) -> str:
+        """The fit as a table, with `intervals(level)` and its notes."""
+        return report.summary(self, level)
+
+    def intervals(self, level: float = 0.9) -> Intervals:
+        """Central intervals, corrected for overlap, missing cells and a learned scatter."""
+        return intervals(self, level)
+
+    def to_arviz(
+        self,
+        x: Any,
+        draws: int = 1000,
+        posterior: str = "corrected",
+        *,
+        chains: int = 4,
+        log_likelihood: bool | None = None,
+        prior: bool = False,
+        prior_predictive: bool = False,
+        posterior_predictive: bool = False,
+        seed: Any = 0,
+    ) -> Any:
+        """Posterior draws, in the form that the installed ArviZ takes.
+
+        Args:
+            x: the fitted rows.
+            draws: for each chain. Only NUTS has several `chains`.
+            posterior: "corrected" is "linear_response" for a conjugate prior and "laplace" for
+                any other. "mean_field" is the raw guide, and "nuts" runs NumPyro's NUTS.
+            log_likelihood: whether to add it for each row. None does, up to 160 MB.
+            prior, prior_predictive, posterior_predictive: whether to add these groups.
+        """
+        groups = (log_likelihood, prior, prior_predictive, posterior_predictive)
+        return export.to_arviz(self, x, draws, posterior, chains, *groups, seed)
+
+    def diagnose(
+        self, x: Any, draws: int | None = None, posterior: str = "corrected", *, seed: Any = 0
+    ) -> Diagnosis:
+        """Check the draws of `to_arviz` against the model, on the fitted rows x."""
+        return diagnose(self, x, posterior, draws, seed)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one file for `ppmix.load`. It holds no code and none of the rows."""

@@ -9,35 +9,47 @@ from scipy.special import softmax
 from ppmix.arguments import check_choice
 from ppmix.comparison.table import Comparison, Entry
 from ppmix.data.census import difference
+from ppmix.posterior import importance
+from ppmix.posterior.sampling import fitted_rows
 from ppmix.report import family, structure
 from ppmix.result import Fit
 
 Fits = dict[Hashable, Fit]
 
+_REMEDY = "Compare the held-out density instead: ppmix.compare(fits, held_out=new_rows)."
+
 
 def compare(
     fits: Mapping[Any, Fit] | Sequence[Fit],
+    x: Any = None,
     *,
     held_out: Any = None,
     by: str | None = None,
+    draws: int | None = None,
+    seed: Any = 0,
 ) -> Comparison:
     """Rank fits of the same rows by their `log_evidence`.
 
     Args:
         fits: `{name: fit}`, or a list of fits.
+        x: the fitted rows. Adds importance-sampled evidence and PSIS-LOO, each with its k-hat.
         held_out: rows that no fit has seen. Adds their mean log density, which every fit has.
         by: "log_evidence", "sampled_evidence", "loo" or "held_out". The default is
             "log_evidence", or "held_out" where the evidences cannot be compared.
+        draws: for importance sampling; 4,000 unless the rows are very many.
     """
     named = _checked(fits)
     check_choice("by", by, (None, "log_evidence", "sampled_evidence", "loo", "held_out"))
-    obstacle = _different_data(named) or _without_evidence(named)
+    unlike = _different_data(named)
+    obstacle = unlike or _without_evidence(named)
     by = by or ("held_out" if obstacle and held_out is not None else "log_evidence")
+    if unlike and x is not None:
+        raise ValueError(f"No one x holds the rows of every fit: {unlike}. {_REMEDY}")
     if obstacle and by.endswith("evidence"):
-        raise ValueError(
-            f"The evidences cannot be compared: {obstacle}. Compare the held-out density instead: "
-            "ppmix.compare(fits, held_out=new_rows)."
-        )
+        by_loo = "" if unlike else " On the fitted rows, use ppmix.compare(fits, x, by='loo')."
+        raise ValueError(f"The evidences cannot be compared: {obstacle}. {_REMEDY}{by_loo}")
+    if by in ("sampled_evidence", "loo") and x is None:
+        raise ValueError(f"by={by!r} needs the fitted rows: ppmix.compare(fits, x, by={by!r}).")
     if by == "held_out" and held_out is None:
         raise ValueError("by='held_out' needs rows that no fit has seen: pass held_out=new_rows.")
 
@@ -45,6 +57,8 @@ def compare(
     parts = [] if obstacle else [_evidence(named)]
     if held_out is not None:
         parts.append(_held_out(named, held_out))
+    if x is not None:
+        parts.append([_sampled(fit, x, not obstacle, draws, seed) for fit in named.values()])
     for part in parts:
         figures = [old | new for old, new in zip(figures, part)]
     entries = [_entry(name, fit, more) for (name, fit), more in zip(named.items(), figures)]
@@ -109,6 +123,17 @@ def _held_out(fits: Fits, rows: Any) -> list[dict[str, float]]:
     return [{"held_out": m, "held_out_se": e} for m, e in zip(means.tolist(), errors.tolist())]
 
 
+def _sampled(fit: Fit, x: Any, evidence: bool, draws: int | None, seed: Any) -> dict[str, float]:
+    rows, rng = fitted_rows(fit, x), np.random.default_rng(seed)
+    figures = dict(
+        zip(("loo", "loo_se", "loo_khat"), importance.leave_one_out(fit, rows, draws, rng))
+    )
+    if evidence:
+        sampled, khat = importance.evidence(fit, rows, draws, rng)
+        figures |= {"sampled_evidence": sampled, "evidence_khat": khat}
+    return figures
+
+
 def _entry(name: Hashable, fit: Fit, figures: dict[str, float]) -> Entry:
     return Entry(
         name,
@@ -127,6 +152,10 @@ def _cautions(fits: Fits, entries: list[Entry]) -> list[str]:
     notes = []
     if stopped := [name for name, fit in fits.items() if not fit.converged]:
         notes.append(f"{stopped} did not converge, and may rank too low.")
+    for what, field in (("The sampled evidence", "evidence_khat"), ("LOO", "loo_khat")):
+        limit = importance.KHAT_LIMIT
+        if rough := [e.name for e in entries if (getattr(e, field) or 0) > limit]:
+            notes.append(f"{what} is unreliable for {rough}: k-hat is above {limit}.")
     if len({entry.n_rounded for entry in entries}) > 1:
         notes.append(
             "The fits treat different columns as rounded, which costs a fit some evidence. "

@@ -199,12 +199,13 @@ class StickBreaking(Factor):
                 )
         return None
 
-    def _prior(self, n_sticks: int) -> np.ndarray:
+    def prior(self, n_sticks: int) -> np.ndarray:
+        """(n_sticks, 2) concentrations."""
         return np.stack([np.broadcast_to(p, n_sticks) for p in (self.taken, self.left)], axis=1)
 
     def _with_rows(self, share: np.ndarray) -> np.ndarray:
         later = np.cumsum(share[::-1])[::-1][1:]
-        return self._prior(len(later)) + np.stack([share[:-1], later], axis=1)
+        return self.prior(len(later)) + np.stack([share[:-1], later], axis=1)
 
     def posterior(self, stats: Statistics) -> Self:
         return replace(self, q=Simplex.dirichlet(self._with_rows(stats.share)))
@@ -225,7 +226,7 @@ class StickBreaking(Factor):
         return expected_weights(mean, log, self.noise)
 
     def penalty(self) -> float:
-        return self.q.penalty(self._prior(len(self.q.mean)))
+        return self.q.penalty(self.prior(len(self.q.mean)))
 
     def values(self) -> dict[str, np.ndarray]:
         return {self.sites[0].name: self.q.mean[:, 0]}

@@ -1,0 +1,1 @@
+"""Uncertainty: draws from a fit's posterior, intervals, diagnostics and the export to ArviZ."""

@@ -1,0 +1,215 @@
+"""The information that a mean-field guide counts but the rows do not hold.
+
+The guide is as sure as if each row's assignment, latent scale and missing cells had been seen,
+and a learned scatter had been given. The excess is the covariance of the complete-data score over
+those unknowns (Louis 1982). In the coordinates of `Conjugate` it is a sum of outer products.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import digamma, zeta
+
+from ppmix import blocks
+from ppmix.data.rows import Rows
+from ppmix.engine import kernel
+from ppmix.engine.data_pass import DataPass
+from ppmix.guides import Components
+from ppmix.posterior.conjugate import Conjugate, Parts
+from ppmix.posterior.scatter import FreeScatter
+
+_NEGLIGIBLE = 1e-6  # as a responsibility
+_CHUNK_CELLS = 2**20
+# Missing cells are drawn, as often as makes about this many rows in all.
+_IMPUTED_ROWS = 20_000
+
+
+class Term(NamedTuple):
+    """Adds sign * vectors' vectors to the missing information, at the coordinates `index`."""
+
+    index: np.ndarray  # (p,) without repeats
+    vectors: np.ndarray  # (n, p)
+    sign: int = 1
+
+
+class _Seen(NamedTuple):
+    """Rows as one component sees them, whitened by its L."""
+
+    offset: np.ndarray  # (n, B, b), expected where cells are missing
+    incomplete: np.ndarray  # (m,) the rows that have missing cells
+    unknown: np.ndarray  # (m, B, b, b) a root of the covariance that those leave
+    power: Any  # (n,) the shape and the rate of the latent scale's Gamma; None for Gaussians
+    rate: Any
+
+
+@dataclass(frozen=True, eq=False)
+class MissingInformation:
+    """Of some rows, whose responsibilities are taken `at` these components."""
+
+    q: Conjugate
+    at: Components
+    rows: Rows
+    free: FreeScatter | None
+
+    def terms(self) -> Iterator[Term]:
+        rng = np.random.default_rng(0)
+        size, (k, d) = len(self.q.scale), self.q.mean.shape
+        n_incomplete = int(np.isnan(self.rows.x).any(1).sum())
+        repeats = int(np.clip(min(_IMPUTED_ROWS, 2**22 * k // size) // max(n_incomplete, 1), 1, 64))
+        step = int(np.clip(_CHUNK_CELLS // max(size, d * self.q.root.shape[-1]), 8, 8192))
+        for start in range(0, len(self.rows), step):
+            yield from self._of_rows(self.rows.take(slice(start, start + step)), repeats, rng)
+        if self.free is not None:
+            yield from self._of_scatter(self.free)
+
+    def _of_rows(self, rows: Rows, repeats: int, rng: np.random.Generator) -> Iterator[Term]:
+        q, weight = self.q, rows.weights
+        chances = DataPass(rows, q.guide.observation).each_row(self.at, kernel.probabilities)
+        torn = chances.max(1) < 1 - _NEGLIGIBLE
+        place = np.cumsum(torn) - 1
+        average = np.zeros((torn.sum(), len(q.scale)))
+        wanted = torn | np.isnan(rows.x).any(1) | (q.df is not None)
+        for k, chance in enumerate(chances.T):
+            chosen = np.flatnonzero(wanted & (chance > _NEGLIGIBLE))
+            if not chosen.size:
+                continue
+            index, mass = self._index.weights.ravel(), weight[chosen] * chance[chosen]
+            score = np.tile(q.weight_scores[k], (len(chosen), 1))
+            if k < len(q.mean):
+                seen = self._seen(k, rows.x[chosen])
+                yield from self._of_scales(k, seen, mass)
+                yield from self._of_cells(k, seen, mass, repeats, rng)
+                index = np.r_[index, self._own(k)]
+                score = np.hstack([score, self._expected_score(k, seen)])
+            score, mass, chosen = (part[torn[chosen]] for part in (score, mass, chosen))
+            yield Term(index, score * np.sqrt(mass)[:, None])
+            average[np.ix_(place[chosen], index)] += score * chance[chosen, None]
+        yield Term(np.arange(len(q.scale)), average * np.sqrt(weight[torn])[:, None], -1)
+
+    def _seen(self, k: int, x: np.ndarray) -> _Seen:
+        q, root = self.q, self._roots[k]
+        offset = (x - q.mean[k]).reshape(len(x), *root.shape[:-1])
+        holes = np.isnan(offset)
+        offset[holes] = 0
+        offset = _times(root.mT, offset)
+        incomplete = np.flatnonzero(holes.any((1, 2)))
+        # Whitened, the missing cells span these directions, and the rest is what was observed.
+        spanned = root.mT * holes[incomplete][..., None, :]
+        if root.shape[-1] == 1:
+            unknown = np.sign(spanned)
+        else:
+            gram = spanned.mT @ spanned + np.eye(root.shape[-1]) * ~holes[incomplete][..., None]
+            unknown = np.linalg.solve(np.linalg.cholesky(gram), spanned.mT).mT
+        offset[incomplete] -= _times(unknown, _times(unknown.mT, offset[incomplete]))
+        if q.df is None:
+            return _Seen(offset, incomplete, unknown, None, None)
+        distance = (offset**2).sum((1, 2)) + q.guide.observation.excess(self.at)[k]
+        power = (q.df[k] + (~holes).sum((1, 2))) / 2
+        return _Seen(offset, incomplete, unknown, power, (q.df[k] + distance) / 2)
+
+    def _expected_score(self, k: int, seen: _Seen) -> np.ndarray:
+        scale = np.ones(len(seen.offset)) if seen.power is None else seen.power / seen.rate
+        squares = self._squares(k, seen.offset) * scale[:, None, None]
+        squares -= self._lower(np.eye(seen.offset.shape[-1]))
+        squares[seen.incomplete] += self._lower(seen.unknown @ seen.unknown.mT)
+        tail = 0.0
+        if self.q.df is not None:
+            a = self.q.df[k] / 2
+            tail = a * (np.log(a / seen.rate) + 1 - digamma(a) + digamma(seen.power) - scale)
+        return self._score(k, seen.offset * scale[:, None, None], squares, tail)
+
+    def _of_scales(self, k: int, seen: _Seen, mass: np.ndarray) -> Iterator[Term]:
+        """The score is linear in the latent scale u and in ln u."""
+        if self.q.df is None:
+            return
+        a, index = self.q.df[k] / 2, self._own(k)
+        tail = a * (seen.rate / seen.power - 1)
+        along_u = self._score(k, seen.offset, self._squares(k, seen.offset), tail)
+        yield Term(index, along_u * (np.sqrt(mass * seen.power) / seen.rate)[:, None])
+        if self.q.df_evidence.size:
+            rest = a * a * mass @ (zeta(2, seen.power) - 1 / seen.power)
+            # The guide gives each row a curvature of 1 in ln df, where a known u gives this much.
+            overcount = mass.sum() * (1 - a * (a * zeta(2, a) - 1))
+            yield Term(index[-1:], np.sqrt([[rest + overcount]]) * self.q.scale[index[-1]])
+
+    def _of_cells(
+        self, k: int, seen: _Seen, mass: np.ndarray, repeats: int, rng: np.random.Generator
+    ) -> Iterator[Term]:
+        rows, unknown = seen.incomplete, seen.unknown
+        if not rows.size:
+            return
+        row, column = self.q.triangle
+        scale = 1 if seen.power is None else np.sqrt(seen.power / seen.rate)[rows, None, None]
+        offset, expected = seen.offset[rows] * scale, self._lower(unknown @ unknown.mT)
+        known = offset[..., row] * offset[..., column] + expected
+        for _ in range(repeats):
+            drawn = _times(unknown, rng.standard_normal(offset.shape))
+            whole = offset + drawn
+            score = self._score(k, drawn * scale, whole[..., row] * whole[..., column] - known, 0.0)
+            yield Term(self._own(k), score * np.sqrt(mass[rows] / repeats)[:, None])
+
+    def _of_scatter(self, free: FreeScatter) -> Iterator[Term]:
+        """The score of each precision is linear in the scatter, whose entries are Wishart."""
+        (row, column), index = self.q.triangle, self._index.precisions
+        if free.is_full:
+            mixed, (left, right) = np.linalg.cholesky(free.scatter).mT @ self.q.root, (row, column)
+        else:
+            mixed = np.sqrt(free.scatter) @ self.q.root
+            left = right = np.arange(mixed.shape[-1])
+        scale = self.q.scale[index] / (1 + (row == column)) / np.sqrt(free.count)
+        step = max(_CHUNK_CELLS // index.size, 1)
+        for block in range(index.shape[1]):
+            for start in range(0, len(left), step):
+                i, j = left[start : start + step], right[start : start + step]
+                one, other = mixed[:, block, i], mixed[:, block, j]
+                products = one[..., row] * other[..., column] + one[..., column] * other[..., row]
+                vectors = products * scale[:, block, None] / np.sqrt(1 + (i == j))[:, None]
+                yield Term(index[:, block].ravel(), vectors.swapaxes(0, 1).reshape(len(i), -1))
+
+    def _score(self, k: int, linear: np.ndarray, squares: np.ndarray, tail: Any) -> np.ndarray:
+        """(n, p) scores from their parts in u e, in the lower triangle of u e e', and in ln df."""
+        (row, column), n = self.q.triangle, len(linear)
+        squares = squares / -(1.0 + (row == column))
+        if self.q.root.shape[1] < squares.shape[1]:
+            squares = squares.sum(1)
+        tails = [np.broadcast_to(tail, n)[:, None]] * bool(self.q.df_evidence.size)
+        score = np.hstack([linear.reshape(n, -1), squares.reshape(n, -1), *tails])
+        return score * self.q.scale[self._own(k)]
+
+    def _squares(self, k: int, offset: np.ndarray) -> np.ndarray:
+        (row, column), steps = self.q.triangle, self.q.guide.observation.resolution
+        squares = offset[..., row] * offset[..., column]
+        if steps is None:
+            return squares
+        root = self._roots[k]
+        rounding = blocks.from_diagonal(steps**2 / 12, root.shape[-1])
+        return squares + self._lower(root.mT @ rounding @ root)
+
+    def _lower(self, matrices: np.ndarray) -> np.ndarray:
+        return matrices[..., self.q.triangle[0], self.q.triangle[1]]
+
+    def _own(self, k: int) -> np.ndarray:
+        """The coordinates of a component's mean, precision and df."""
+        index = self._index
+        precision = index.precisions[k % len(index.precisions)]
+        return np.concatenate([index.means[k], precision.ravel(), index.df[k : k + 1]])
+
+    @cached_property
+    def _index(self) -> Parts:
+        return self.q.cut(np.arange(len(self.q.scale)))
+
+    @cached_property
+    def _roots(self) -> np.ndarray:
+        return np.broadcast_to(self.q.root, self.at.precision.shape)
+
+
+def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """Blocks, one set for all rows or one for each, times (n, B, b) vectors."""
+    if vectors.shape[-1] == 1:
+        return matrices[..., 0] * vectors
+    if matrices.ndim == 3:
+        return (vectors[:, 0] @ matrices[0].T)[:, None]
+    return (matrices @ vectors[..., None])[..., 0]

@@ -1,0 +1,118 @@
+"""The choice of posterior, and the check that rows are the fitted ones."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+import jax
+import numpy as np
+import numpyro
+
+from ppmix.arguments import check_choice, check_count
+from ppmix.data.census import difference, fingerprint
+from ppmix.data.rows import Rows
+from ppmix.posterior.alignment import aligned
+from ppmix.posterior.conjugate import Conjugate, is_conjugate
+from ppmix.posterior.draws import Draws
+from ppmix.posterior.joint import Joint
+from ppmix.posterior.response import corrected_draws
+from ppmix.posterior.scatter import free_scatter
+
+if TYPE_CHECKING:
+    from ppmix.result import Fit
+
+POSTERIORS = ("corrected", "linear_response", "laplace", "mean_field", "nuts")
+#: The most entries in the drawn covariances. Several copies are held: about 4 GB.
+MOST_DRAWN = 10**8
+
+_joints: "WeakKeyDictionary[Fit, dict[bool, Joint]]" = WeakKeyDictionary()
+
+
+def fitted_rows(fit: "Fit", x: Any) -> Rows:
+    """x with the fitted weights and labels, if it holds the fitted rows."""
+    declaration, rows = fit.declaration, fit.density.rows(x)
+    weight, label = declaration.weight, declaration.label
+    if len(rows) == fit.n_rows:
+        # Rows with no value were given no weight, and are found again in any order.
+        for given in (weight, None):
+            found = replace(rows, weight=given, label=label)
+            found = found.without_empty() if declaration.missing else found
+            if not difference(fit.census.fingerprint, fingerprint(found)):
+                return found
+        problem = "the values differ"
+    else:
+        problem = f"x has {len(rows):,} rows, not {fit.n_rows:,}"
+    order = "" if weight is None and label is None else ", in the order of their weights or labels"
+    raise ValueError(
+        f"These are not the fitted rows: {problem}. Pass the x that was given to fit{order}. "
+        "To judge new rows, use fit.score_samples(x) or ppmix.compare(fits, held_out=x)."
+    )
+
+
+def method(fit: "Fit", posterior: str) -> str:
+    """The method that a `posterior` argument stands for."""
+    check_choice("posterior", posterior, POSTERIORS)
+    guide = fit.declaration.guide
+    if posterior == "corrected":
+        return "linear_response" if is_conjugate(guide) else "laplace"
+    if posterior == "linear_response" and not is_conjugate(guide):
+        raise ValueError("Linear response needs a conjugate prior; use posterior='laplace'.")
+    if posterior == "mean_field" and guide.is_point:
+        raise ValueError(
+            "This fit holds parameters as points, so its guide has no spread to draw from. "
+            "Leave posterior= at its default, or fit with objective='vb' and a proper prior."
+        )
+    return posterior
+
+
+def independent_draws(
+    fit: "Fit", rows: Rows, how: str, n: int, rng: np.random.Generator, hold_scatter: bool = False
+) -> Draws:
+    """Draws by any method but NUTS. `hold_scatter` aims them at `fit.model` as it stands."""
+    check_draws(fit, n)
+    guide = fit.declaration.guide
+    if how == "linear_response":
+        free = None if hold_scatter else free_scatter(guide)
+        return corrected_draws(Conjugate.of(fit), rows, free, n, rng)
+    if how == "mean_field" and is_conjugate(guide):
+        q, free = Conjugate.of(fit), free_scatter(guide)
+        draws = q.draws(q.sample(n, rng))
+        freed = 0 if free is None or hold_scatter else free.log_factor(np, draws.precisions)
+        return draws._replace(log_ratio=draws.log_ratio + freed)
+    with _joint(fit, hold_scatter) as joint:
+        return joint.laplace(rows, n, rng) if how == "laplace" else joint.from_guide(n, rng)
+
+
+def nuts_draws(
+    fit: "Fit", rows: Rows, n: int, chains: int, rng: np.random.Generator
+) -> tuple[Draws, dict[str, np.ndarray]]:
+    check_count("chains", chains)
+    check_draws(fit, n, chains)
+    with _joint(fit) as joint:
+        draws, stats = joint.nuts(rows, n, chains, rng)
+    return aligned(draws, fit), stats
+
+
+def prior_draws(fit: "Fit", n: int, rng: np.random.Generator) -> Draws:
+    with _joint(fit, hold_scatter=True) as joint:
+        return joint.from_prior(n, rng)
+
+
+def check_draws(fit: "Fit", n: int, chains: int = 1) -> None:
+    check_count("draws", n)
+    if n * chains * fit.covariances.size > MOST_DRAWN:
+        raise ValueError(
+            f"{n * chains:,} draws of {fit.covariances.shape} covariances would not fit in memory. "
+            f"Use draws={MOST_DRAWN // (chains * fit.covariances.size)} or fewer."
+        )
+
+
+@contextmanager
+def _joint(fit: "Fit", hold_scatter: bool = False) -> Iterator[Joint]:
+    free = None if hold_scatter else free_scatter(fit.declaration.guide)
+    known = _joints.setdefault(fit, {})
+    # Validation evaluates constants eagerly, and each such step compiles.
+    with jax.enable_x64(True), numpyro.validation_enabled(False):
+        yield known.setdefault(free is None, Joint(fit.declaration, free))
