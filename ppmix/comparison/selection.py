@@ -56,7 +56,8 @@ def select(
         for noisy in noises:
             for name in families:
                 model = _FAMILIES[name](covariance=structure, noise=noisy)
-                found = fit(x, model, **options | ({"init": leader} if leader else {}))
+                given: dict[str, Any] = options | ({"init": leader} if leader else {})
+                found = fit(x, model, **given)
                 fits[f"{name} {structure}{' noise' * noisy}"] = found
                 leader = max(leader or found, found, key=_evidence)
                 if held_out is not None and len(fits) == 1:

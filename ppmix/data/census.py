@@ -34,6 +34,10 @@ def take_census(rows: Rows, sample: Rows) -> Census:
 
 def fingerprint(rows: Rows) -> np.ndarray:
     """The total weight, then weighted sums of a hash of each row: without and with its label."""
+    return np.sum(rows.everywhere(lambda: _hash_sums(rows)), axis=0)
+
+
+def _hash_sums(rows: Rows) -> np.ndarray:
     d, sums = rows.n_columns, np.zeros(3)
     keys = _stirred(_stirred(np.arange(1, d + 1, dtype=np.uint64))) | np.uint64(1)
     step = max(2**15 // d, 1)  # keeps the temporaries in cache

@@ -39,11 +39,9 @@ def aligned(draws: Draws, fit: "Fit") -> Draws:
         return np.concatenate([values[np.arange(n)[:, None], orders], values[:, k:]], axis=1)
 
     own = _per_component(draws.sites, fit)
-    return Draws(
-        *map(moved, draws[:3]),  # type: ignore[call-arg]
-        df=None if draws.df is None else moved(draws.df),
-        sites={name: moved(v) if name in own else v for name, v in draws.sites.items()},
-    )
+    sites = {name: moved(v) if name in own else v for name, v in draws.sites.items()}
+    df = None if draws.df is None else moved(draws.df)
+    return Draws(moved(draws.weights), moved(draws.means), moved(draws.precisions), df, sites)
 
 
 def _per_component(sites: dict[str, np.ndarray], fit: "Fit") -> set[str]:

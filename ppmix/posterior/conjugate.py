@@ -8,7 +8,7 @@ its mode and scaled so that the guide's curvature is 1.
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import gammaln, log_softmax
@@ -25,9 +25,6 @@ from ppmix.guides import (
     wishart,
 )
 from ppmix.posterior.draws import Draws
-
-if TYPE_CHECKING:
-    from ppmix.result import Fit
 
 
 def is_conjugate(guide: Guide) -> bool:
@@ -58,37 +55,37 @@ class Conjugate:
     dof: np.ndarray  # (K', B')
     df: np.ndarray | None  # (K,)
     df_evidence: np.ndarray  # (K,) or (0,): the shape of each df's Gamma
+    df_prior: tuple[float, float]  # a Gamma's shape and rate
 
     @classmethod
-    def of(cls, fit: "Fit") -> "Conjugate":
-        guide, counts = fit.declaration.guide, fit.counts
-        at, seen, prior = guide.components(), guide.observation, guide.factor("components")
+    def of(cls, guide: Guide, counts: np.ndarray, total: float) -> "Conjugate":
+        """`counts` are the rows in each component, and `total` includes the noise's."""
+        at, seen = guide.components(), guide.observation
+        prior: Any = guide.factor("components")
+        known = isinstance(prior, NormalWishart)
         ratio = np.ones(len(counts)) if at.shape is None else at.shape / at.rate
         precision = at.precision * ratio[:, None, None, None]
         rows = np.broadcast_to(counts[:, None], precision.shape[:2]).sum(seen.pooled, keepdims=True)
         free = tuple(slice(n) for n in rows.shape)
-        known = isinstance(prior, NormalWishart)
         if at.dof is None:
-            dof = np.maximum(rows + (prior.dof if known else 0), seen.block_size + 1)  # type: ignore[attr-defined]
+            dof = np.maximum(rows + (prior.dof if known else 0), seen.block_size + 1)
         else:
             dof = at.dof[free[0], None] + seen.block_size - 1 + np.zeros(rows.shape)
         if at.excess.all():
             strength = seen.n_columns / at.excess / ratio
         else:
-            given = prior.mean_precision if known else None  # type: ignore[attr-defined]
+            given = prior.mean_precision if known else None
             strength = np.maximum(counts + (0 if given is None else given), 1e-3)
-        tails = [f for f in guide.factors if "tails" in f.roles and f.sites]
-        df_prior = tails[0].shape_prior[0] if tails and isinstance(tails[0], GammaTails) else 1
-        return cls(
-            guide,
-            *_weights(fit),
-            at.mean,
-            strength,
-            np.linalg.cholesky(precision[free]),
-            dof,
-            fit.df,
-            counts + df_prior if tails else np.zeros(0),
-        )
+        df, df_evidence, df_prior = None, np.zeros(0), (1.0, 0.01)
+        if at.shape is not None:
+            df, tails = 2 * at.shape, guide.factor("tails")
+            if isinstance(tails, GammaTails):
+                df_prior = (tails.shape_prior[0], tails.shape_prior[1] / 2)
+            if not isinstance(tails, FixedTails):
+                df_evidence = counts + df_prior[0]
+        root = np.linalg.cholesky(precision[free])
+        weights = _weights(guide, counts, total)
+        return cls(guide, *weights, at.mean, strength, root, dof, df, df_evidence, df_prior)
 
     @cached_property
     def triangle(self) -> tuple[np.ndarray, ...]:
@@ -210,8 +207,7 @@ class Conjugate:
         def log_gamma(shape: Any, rate: Any) -> np.ndarray:
             return (shape * np.log(rate * df) - rate * df - gammaln(shape)).sum(1)
 
-        shape, rate = self.guide.factor("tails").shape_prior  # type: ignore[attr-defined]
-        return log_gamma(shape, rate / 2) - log_gamma(self.df_evidence, self.df_evidence / self.df)
+        return log_gamma(*self.df_prior) - log_gamma(self.df_evidence, self.df_evidence / self.df)
 
 
 def _joined(*parts: np.ndarray) -> np.ndarray:
@@ -227,13 +223,12 @@ def _weights_prior(guide: Guide, size: int) -> np.ndarray:
     return factor.prior(size)[None] if isinstance(factor, Dirichlet) else np.ones((1, size))
 
 
-def _weights(fit: "Fit") -> tuple[np.ndarray, np.ndarray]:
+def _weights(guide: Guide, share: np.ndarray, total: float) -> tuple[np.ndarray, np.ndarray]:
     """The concentration and the paths."""
-    guide, share = fit.declaration.guide, fit.counts
-    factor, weights = guide.factor("weights"), fit.weights
+    factor, weights = guide.factor("weights"), guide.components().weight
     if guide.observation.noise is not None:
-        share = np.append(share, max(fit.data.total - share.sum(), 0))
-        weights = np.append(weights, fit.noise_weight)
+        share = np.append(share, max(total - share.sum(), 0))
+        weights = np.append(weights, 1 - weights.sum())
     size, prior = len(share), _weights_prior(guide, len(share))
     if isinstance(factor, StickBreaking):
         paths = np.stack([np.eye(size, size - 1), np.tri(size, size - 1, -1)], axis=-1)
@@ -246,5 +241,5 @@ def _weights(fit: "Fit") -> tuple[np.ndarray, np.ndarray]:
         weights = factor.q.mean
     if not prior.size:
         return prior, paths
-    total = (prior + (share @ paths).reshape(prior.shape)).sum(-1, keepdims=True)
-    return np.maximum(total * weights.reshape(prior.shape), prior.min() / 2), paths
+    sums = (prior + (share @ paths).reshape(prior.shape)).sum(-1, keepdims=True)
+    return np.maximum(sums * weights.reshape(prior.shape), prior.min() / 2), paths

@@ -152,6 +152,4 @@ def _advice(fit: "Fit", how: str, passed: bool, overlap: np.ndarray) -> list[str
         )
     if starved := np.flatnonzero(fit.counts < 0.5).tolist():
         steps.append(f"Components {starved} hold no rows, so their draws are the prior's. Lower K.")
-    if not passed and how != "nuts" and fit.declaration.guide.is_point:
-        steps.append("The draws surround a point estimate; objective='vb' centres them better.")
     return steps

@@ -63,6 +63,15 @@ def log_likelihood(draws: Draws, rows: Rows, observation: Observation) -> np.nda
     return total
 
 
+def tiles_of(rows: Rows, size: int) -> Iterator[tuple[slice, Rows]]:
+    """The rows in memory, at most `size` at a time, with their positions."""
+    for x, weight, label, first in rows.batches():
+        for start in range(0, len(x), size):
+            part = slice(start, min(start + size, len(x)))
+            tile = Rows(x[part], weight[part], None if label is None else label[part])
+            yield slice(first + start, first + part.stop), tile
+
+
 def _tiles(
     draws: Draws, rows: Rows, observation: Observation
 ) -> Iterator[tuple[tuple[slice, slice], np.ndarray]]:
@@ -71,9 +80,7 @@ def _tiles(
     step = max(_TILE_COMPONENTS // k, 1)
     groups = [slice(start, start + step) for start in range(0, n_draws, step)]
     mixtures = [draws.components(group) for group in groups]
-    for start in range(0, len(rows), _TILE_ROWS):
-        where = slice(start, start + _TILE_ROWS)
-        part = rows.take(where)
+    for where, part in tiles_of(rows, _TILE_ROWS):
         data = DataPass(replace(part, label=None), observation)
         for group, mixture in zip(groups, mixtures):
             joint = data.each_row(mixture, kernel.log_joint).T.copy().reshape(-1, k, len(part))

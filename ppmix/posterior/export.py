@@ -129,16 +129,16 @@ def _assembled(
     k, one_column = fit.n_components, rows.n_columns == 1
     columns = _coordinate(fit.density.columns.labels())
     components = _coordinate(range(k) if fit.classes is None else fit.classes[:k])
-    coords = {"component": components, "column": columns, "column_bis": columns, "row": index}
+    coords: Any = {"component": components, "column": columns, "column_bis": columns, "row": index}
     groups["observed_data"] = {"x": rows.x[:, 0] if one_column else rows.x}
     given = {"sample_weight": rows.weight, "label": rows.label}
     if constants := {name: values for name, values in given.items() if values is not None}:
         groups["constant_data"] = constants
     attrs = {"inference_library": "ppmix", "inference_library_version": __version__, "method": how}
-    datasets = {}
+    datasets: Any = {}
     for group, values in groups.items():
         per_row = ["row"] if one_column or group == "log_likelihood" else ["row", "column"]
-        dims = _DIMS | ({"x": per_row} if "x" in values else {})
+        dims: Any = _DIMS | ({"x": per_row} if "x" in values else {})
         datasets[group] = dict_to_dataset(
             values,
             attrs=attrs,

@@ -19,6 +19,7 @@ from ppmix.engine import kernel
 from ppmix.engine.data_pass import DataPass
 from ppmix.guides import Components
 from ppmix.posterior.conjugate import Conjugate, Parts
+from ppmix.posterior.draws import tiles_of
 from ppmix.posterior.scatter import FreeScatter
 
 _NEGLIGIBLE = 1e-6  # as a responsibility
@@ -28,9 +29,9 @@ _IMPUTED_ROWS = 20_000
 
 
 class Term(NamedTuple):
-    """Adds sign * vectors' vectors to the missing information, at the coordinates `index`."""
+    """Adds sign * vectors' vectors to the missing information, at the coordinates `where`."""
 
-    index: np.ndarray  # (p,) without repeats
+    where: np.ndarray  # (p,) without repeats
     vectors: np.ndarray  # (n, p)
     sign: int = 1
 
@@ -60,8 +61,8 @@ class MissingInformation:
         n_incomplete = int(np.isnan(self.rows.x).any(1).sum())
         repeats = int(np.clip(min(_IMPUTED_ROWS, 2**22 * k // size) // max(n_incomplete, 1), 1, 64))
         step = int(np.clip(_CHUNK_CELLS // max(size, d * self.q.root.shape[-1]), 8, 8192))
-        for start in range(0, len(self.rows), step):
-            yield from self._of_rows(self.rows.take(slice(start, start + step)), repeats, rng)
+        for _, rows in tiles_of(self.rows, step):
+            yield from self._of_rows(rows, repeats, rng)
         if self.free is not None:
             yield from self._of_scatter(self.free)
 
@@ -159,7 +160,7 @@ class MissingInformation:
         else:
             mixed = np.sqrt(free.scatter) @ self.q.root
             left = right = np.arange(mixed.shape[-1])
-        scale = self.q.scale[index] / (1 + (row == column)) / np.sqrt(free.count)
+        scale = self.q.scale[index] / (1 + (row == column)) / np.sqrt(free.dof)
         step = max(_CHUNK_CELLS // index.size, 1)
         for block in range(index.shape[1]):
             for start in range(0, len(left), step):

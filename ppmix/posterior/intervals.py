@@ -16,8 +16,9 @@ from ppmix.data.rows import Rows
 from ppmix.guides import Components
 from ppmix.posterior.conjugate import Conjugate
 from ppmix.posterior.information import MissingInformation
-from ppmix.posterior.response import Stretch, stretch
 from ppmix.posterior.scatter import free_scatter
+from ppmix.posterior.skew import marginals
+from ppmix.posterior.stretch import Stretch, stretch
 
 if TYPE_CHECKING:
     from ppmix.result import Fit
@@ -49,17 +50,14 @@ def intervals(fit: "Fit", level: float) -> Intervals:
             f"The fit has {size:,} parameters, and intervals are limited to {MOST_PARAMETERS:,}. "
             "Use fewer columns, or covariance='diag'."
         )
-    q, ends = Conjugate.of(fit), np.array([1 - level, 1 + level]) / 2
+    q, ends = Conjugate.of(guide, fit.counts, fit.data.total), np.array([1 - level, 1 + level]) / 2
     at = _centre(fit, q)
     information = MissingInformation(q, at, _typical_rows(fit, q, at), free_scatter(guide))
     widen = stretch(information, _MOST_COUPLED)
     weights = _weights(q, widen, ends)
     means, sds = np.stack([_component(fit, q, widen, j, ends) for j in range(k)], axis=1)
-    df = None
-    if q.df is not None and q.df_evidence.size:
-        index, evidence = q.cut(np.arange(len(q.scale))).df, q.df_evidence[:, None]
-        log = np.log(gammaincinv(evidence, ends) / evidence)
-        df = q.df[:, None] * np.exp(log * _widening(widen, index, np.eye(k)))
+    logs = [np.interp(ndtri(ends), *marginal) for marginal in marginals(q, widen)]
+    df = q.df[:, None] * np.exp(logs) if q.df is not None and logs else None
     return Intervals(weights[:k], means, sds, df, weights[k] if len(weights) > k else None)
 
 

@@ -6,72 +6,60 @@ their skew, and leaves an exact guide exact.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ppmix.data.rows import Rows
+from ppmix.engine.data_pass import DataPass
+from ppmix.guides import Guide
+from ppmix.objectives import VB
+from ppmix.objectives.base import State
 from ppmix.posterior.conjugate import Conjugate
 from ppmix.posterior.draws import Draws
 from ppmix.posterior.information import MissingInformation
-from ppmix.posterior.scatter import FreeScatter
+from ppmix.posterior.scatter import free_scatter
+from ppmix.posterior.skew import skewed
+from ppmix.posterior.stretch import stretch
 
-#: The most coordinates that are corrected jointly. Any others are corrected one by one.
-MOST_COUPLED = 1500
+if TYPE_CHECKING:
+    from ppmix.result import Fit
+
+_MOST_COUPLED = 1500
+_MOST_SWEEPS = 100
 _MOST_ROWS, _FEWEST_ROWS, _MOST_CELLS = 200_000, 2000, 10**8
 
 
-class Stretch(NamedTuple):
-    """A symmetric matrix that is diagonal outside the `coupled` coordinates."""
-
-    diagonal: np.ndarray  # (P,), 1 at the coupled ones
-    coupled: np.ndarray  # (c,)
-    matrix: np.ndarray  # (c, c)
-    log_det: float
-
-    def __call__(self, coordinates: np.ndarray) -> np.ndarray:
-        stretched = coordinates * self.diagonal
-        stretched[:, self.coupled] = coordinates[:, self.coupled] @ self.matrix
-        return stretched
-
-
-def stretch(information: MissingInformation, most_coupled: int = MOST_COUPLED) -> Stretch:
-    size = len(information.q.scale)
-    own, coupled = np.zeros(size), np.arange(size)
-    if size > most_coupled:
-        for term in information.terms():
-            own[term.index] += term.sign * np.einsum("np,np->p", term.vectors, term.vectors)
-        coupled = np.sort(np.argsort(-own)[: min(most_coupled, np.count_nonzero(own > 1e-4))])
-        own[coupled] = 0
-    place = np.full(size, -1)
-    place[coupled] = np.arange(len(coupled))
-    curvature = np.eye(len(coupled))
-    for index, vectors, sign in information.terms():
-        inside = place[index] >= 0
-        at, vectors = place[index[inside]], vectors if inside.all() else vectors[:, inside]
-        curvature[np.ix_(at, at)] -= sign * (vectors.T @ vectors)
-
-    # Along a ridge, or beside a mode, no direction is left with less than one row's curvature.
-    one_row = np.minimum(information.q.scale**2, 1)
-    values, vectors = np.linalg.eigh(curvature)
-    along = np.maximum(np.abs(values), one_row[coupled] @ vectors**2) ** -0.5
-    diagonal = np.maximum(np.abs(1 - own), one_row) ** -0.5
-    log_det = np.log(along).sum() + np.log(diagonal).sum()
-    return Stretch(diagonal, coupled, vectors * along @ vectors.T, float(log_det))
-
-
 def corrected_draws(
-    q: Conjugate, rows: Rows, free: FreeScatter | None, n: int, rng: np.random.Generator
+    fit: "Fit", rows: Rows, hold_scatter: bool, n: int, rng: np.random.Generator
 ) -> Draws:
-    size = int(np.clip(_MOST_CELLS // len(q.scale), _FEWEST_ROWS, _MOST_ROWS))
-    widen = stretch(MissingInformation(q, q.guide.components(), standing_for(rows, size), free))
+    guide, counts = fit.declaration.guide, fit.counts
+    if guide.is_point:
+        guide, counts = _nearest_mode(guide, rows)
+    q, free = (
+        Conjugate.of(guide, counts, fit.data.total),
+        None if hold_scatter else free_scatter(guide),
+    )
+    sample = standing_for(rows, int(np.clip(_MOST_CELLS // len(q.scale), _FEWEST_ROWS, _MOST_ROWS)))
+    widen = stretch(MissingInformation(q, guide.components(), sample, free), _MOST_COUPLED)
     plain = q.sample(n, rng)
-    wide = widen(plain)
+    wide, log_jacobian = skewed(q, widen, widen(plain))
     draws = q.draws(wide)
-    change = q.log_density(wide) - q.log_density(plain) + widen.log_det
+    change = q.log_density(wide) - q.log_density(plain) + widen.log_det + log_jacobian
     if free is not None:
         change += free.log_factor(np, draws.precisions)
     return draws._replace(log_ratio=draws.log_ratio + change)
+
+
+def _nearest_mode(guide: Guide, rows: Rows) -> tuple[Guide, np.ndarray]:
+    """The posterior is the model's, and need not be centred on another objective's estimate."""
+    sweep = DataPass(rows, guide.observation)
+    state = State(guide, sweep(guide.components()))
+    for _ in range(_MOST_SWEEPS):
+        before, state = state.value, VB().step(state, sweep)
+        if state.value - before < 1e-3:
+            break
+    return state.guide, state.stats.count
 
 
 def standing_for(rows: Rows, size: int) -> Rows:

@@ -74,10 +74,9 @@ def independent_draws(
     check_draws(fit, n)
     guide = fit.declaration.guide
     if how == "linear_response":
-        free = None if hold_scatter else free_scatter(guide)
-        return corrected_draws(Conjugate.of(fit), rows, free, n, rng)
+        return corrected_draws(fit, rows, hold_scatter, n, rng)
     if how == "mean_field" and is_conjugate(guide):
-        q, free = Conjugate.of(fit), free_scatter(guide)
+        q, free = Conjugate.of(guide, fit.counts, fit.data.total), free_scatter(guide)
         draws = q.draws(q.sample(n, rng))
         freed = 0 if free is None or hold_scatter else free.log_factor(np, draws.precisions)
         return draws._replace(log_ratio=draws.log_ratio + freed)

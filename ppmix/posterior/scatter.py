@@ -1,6 +1,6 @@
 """Integrate over a learned scatter, which would otherwise count the rows twice.
 
-Under Jeffreys' prior, the scatter given the precisions T_k is Wishart(count, sum T_k), or a
+Under Jeffreys' prior, the scatter given the precisions T_k is Wishart(dof, sum T_k), or a
 product of Gammas if it is diagonal. The H-step's value is the mean of that distribution.
 """
 
@@ -16,7 +16,7 @@ class FreeScatter(NamedTuple):
     """The learned part of the Wishart's scatter. What rests on its floor is held, and is 0 here."""
 
     scatter: np.ndarray  # (B', b, b)
-    count: float  # the prior's dof, times the number of precisions that share it
+    dof: float  # the prior's dof, times the number of precisions that share it
     is_full: bool
     pooled: tuple[int, ...]
 
@@ -29,7 +29,7 @@ class FreeScatter(NamedTuple):
         else:
             is_free = self.scatter.diagonal(axis1=-2, axis2=-1) > 0
             log_det = (xp.log(xp.diagonal(total, axis1=-2, axis2=-1)) * is_free).sum((-2, -1))
-        return ((self.scatter * total).sum((-3, -2, -1)) - self.count * log_det) / 2
+        return ((self.scatter * total).sum((-3, -2, -1)) - self.dof * log_det) / 2
 
 
 def free_scatter(guide: Guide) -> FreeScatter | None:
@@ -45,5 +45,5 @@ def free_scatter(guide: Guide) -> FreeScatter | None:
         is_free = scatter > floor
     if not np.any(is_free):
         return None
-    count = float(factor.dof) * len(factor.q.precision)
-    return FreeScatter((scatter * is_free)[0], count, is_full, factor.pooled)
+    dof = float(factor.dof) * len(factor.q.precision)
+    return FreeScatter((scatter * is_free)[0], dof, is_full, factor.pooled)
