@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax.scipy.linalg import cho_solve, solve_triangular
+from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln, logsumexp
 from numpyro.distributions import constraints
 
@@ -147,6 +147,14 @@ def _log_det(tril: Any) -> Any:
     return 2 * jnp.log(jnp.diagonal(tril, axis1=-2, axis2=-1)).sum(-1)
 
 
+def _inverse_tril(xp: Any, tril: Any) -> Any:
+    identity = np.broadcast_to(np.eye(tril.shape[-1], dtype=tril.dtype), tril.shape)
+    if xp is jnp:
+        return solve_triangular(tril, identity, lower=True)
+    # The transpose needs no pivots, so the columns' units cost no digits.
+    return np.linalg.solve(tril.mT, identity).mT
+
+
 def unwrap(distribution: dist.Distribution) -> dist.Distribution:
     """The distribution inside what plates, `expand` and `to_event` wrap around it."""
     while type(distribution) in (dist.ExpandedDistribution, dist.Independent):
@@ -165,18 +173,21 @@ def as_mixture(distribution: dist.Distribution) -> Mixture | None:
         return None
     k, d = mixture.mixture_size, (mixture.event_shape or (1,))[0]
     component: Any = unwrap(mixture.component_distribution)
+    # Outside a trace, each JAX operation would be compiled for each K.
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(component))
+    xp: Any = jnp if is_traced else np
 
     def per_cell(parameter: Any) -> Any:
-        return jnp.broadcast_to(parameter, (k, *mixture.event_shape)).reshape(k, d)
+        return xp.broadcast_to(parameter, (k, *mixture.event_shape)).reshape(k, d)
 
     kind, df = type(component), getattr(component, "df", None)
     if kind is dist.Normal or (kind is dist.StudentT and d == 1):
         precisions = per_cell(component.scale) ** -2.0
     elif kind in (dist.MultivariateNormal, dist.MultivariateStudentT):
-        tril = jnp.broadcast_to(component.scale_tril, (k, d, d))
-        precisions = cho_solve((tril, True), jnp.broadcast_to(jnp.eye(d), tril.shape))
+        root = _inverse_tril(xp, xp.asarray(component.scale_tril).reshape(-1, d, d))
+        precisions = xp.broadcast_to(root.mT @ root, (k, d, d))
     else:
         return None
     if df is not None:
-        df = jnp.broadcast_to(jnp.ravel(df), (k,))
+        df = xp.broadcast_to(xp.ravel(xp.asarray(df, float)), (k,))
     return Mixture(mixture.mixing_distribution.probs, per_cell(component.loc), precisions, df=df)

@@ -103,7 +103,7 @@ def run_model(
 
 def sites_of(model: ModelFn, x: np.ndarray, k: int, handler: Messenger) -> dict[str, Any]:
     """The sites of one run, with the values that a handler gives them."""
-    with numpyro.handlers.trace() as sites, handler, jax.ensure_compile_time_eval():
+    with numpyro.handlers.trace() as sites, handler:
         model(x, k)
     return sites
 

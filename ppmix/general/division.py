@@ -9,7 +9,7 @@ from ppmix.distributions import Wishart
 from ppmix.engine.tracing import ModelFn, Run
 from ppmix.general.factor import General
 from ppmix.general.program import Program
-from ppmix.general.sites import Dependencies, dependencies
+from ppmix.general.sites import Dependencies, dependencies, traceable
 from ppmix.guides import Factor
 from ppmix.guides.trace import Latent
 
@@ -18,7 +18,9 @@ _WISHARTS = (Wishart, dist.Wishart, dist.InverseWishart, dist.WishartCholesky)
 
 def with_general(recognised: list[Factor], model: ModelFn, x: np.ndarray, run: Run) -> list[Factor]:
     """The recognised factors that nothing else is tied to, and one `General` for the rest."""
-    made_from = dependencies(model, x, len(run.trace.means), run)
+    k = len(run.trace.means)
+    model = traceable(model, x, k, run)
+    made_from = dependencies(model, x, k, run)
     kept = [factor for factor in recognised if _stands_alone(factor, made_from)]
     names = {*run.values, *run.others} - {name for factor in kept for name in factor.names}
     roles = tuple(role for role in run.roles if not any(role in f.roles for f in kept))

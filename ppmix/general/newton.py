@@ -160,7 +160,7 @@ def _magnitude(values: np.ndarray) -> np.ndarray:
 @lru_cache(maxsize=4)
 def whitened_draws(k: int, b: int, s: int) -> np.ndarray:
     """Antithetic draws with exactly the identity as covariance, over the shared and any block."""
-    n, rng = max(32, (b + s) * 5 // 4), np.random.default_rng(0)
+    n, rng = max(64, (b + s) * 5 // 4), np.random.default_rng(0)
     shared = np.broadcast_to(rng.standard_normal((n, s)), (k, n, s))
     frames = np.linalg.qr(np.concatenate([shared, rng.standard_normal((k, n, b))], axis=2))[0]
     return _antithetic(frames, s)

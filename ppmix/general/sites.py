@@ -83,6 +83,28 @@ def mixture_of(sites: dict[str, Any]) -> Mixture:
     return mixture
 
 
+def traceable(model: ModelFn, x: np.ndarray, k: int, run: Run) -> ModelFn:
+    """The model, made to work out beforehand whatever it computes from the rows with JAX.
+
+    Left in the program, that would cost a pass over the rows at each evaluation.
+    """
+
+    def declare(values: dict[str, Any]) -> None:
+        sites_of(model, x, k, numpyro.handlers.substitute(data=values))
+
+    def with_constants_evaluated(x: Any, k: int) -> None:
+        with jax.ensure_compile_time_eval():
+            model(x, k)
+
+    try:
+        with scoped():
+            constants = jax.make_jaxpr(declare)(run.values).consts
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        return with_constants_evaluated  # as for float(jnp.std(x))
+    reads_rows = any(np.size(constant) >= len(x) // 2 for constant in constants)
+    return with_constants_evaluated if reads_rows else model
+
+
 class Dependencies(NamedTuple):
     """The latent and param sites that each density, and each role's parameters, are made from."""
 
