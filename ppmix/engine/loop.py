@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppmix import blocks
+from ppmix.engine.ordering import arranged
 from ppmix.engine.reading import Reading
 from ppmix.guides import Components, Guide, Statistics
 from ppmix.objectives.base import Objective, State, Sweep
@@ -45,9 +46,8 @@ class Loop:
         while (weakest := self._starved(stats, guide)) is not None:
             stats = self.sweep(stats.at.take(np.delete(np.arange(len(stats.count)), weakest)))
         guide = self.reading.guide(len(stats.count), like)
-        for factor in guide.factors if self.n_classes == 0 else ():
-            if (order := factor.arrange(stats)) is not None:
-                stats = stats.take(order)
+        if self.n_classes == 0:
+            stats = arranged(stats, guide, compare=not self.reading.one_fits_all)
         return Ascent(self._step(State(guide, stats)))
 
     def run(self, ascent: Ascent, tol: float, max_iter: int, rival: float = -np.inf) -> Ascent:

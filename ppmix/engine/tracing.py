@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from traceback import walk_tb
 from typing import Any, NamedTuple
 
 import jax
@@ -71,11 +72,7 @@ def run_model(
 ) -> Run:
     """Run the model without sampling. Each `probe` has its own values; `values` replace some."""
     with scoped():
-        try:
-            sites = sites_of(model, x, k, _Probe(probe, values or {}, np.asarray))
-        except AttributeError:
-            # NumPy values compile nothing, but lack `.at`.
-            sites = sites_of(model, x, k, _Probe(probe, values or {}, jax.numpy.asarray))
+        sites = _probed(model, x, k, probe, values or {})
         name, mixture = _likelihood(sites, x, k)
         samples = [
             site for site in sites.values() if site["type"] == "sample" and site["name"] != name
@@ -99,6 +96,25 @@ def run_model(
         if (held := getattr(trace, part)) is not None and np.isnan(held).any():
             raise ValueError(f"The {part} at site {name!r} are NaN at the start. Check the priors.")
     return Run(trace, _observation(trace, mixture), params, others, shapes, values, supports)
+
+
+def _probed(model: ModelFn, x: np.ndarray, k: int, probe: int, values: Any) -> dict[str, Any]:
+    try:
+        try:
+            return sites_of(model, x, k, _Probe(probe, values, np.asarray))
+        except AttributeError:
+            # NumPy values compile nothing, but lack `.at`.
+            return sites_of(model, x, k, _Probe(probe, values, jax.numpy.asarray))
+    except (AssertionError, IndexError, TypeError, ValueError) as error:
+        *_, (frame, _) = walk_tb(error.__traceback__)
+        is_ours = frame.f_globals.get("__name__", "").startswith("ppmix.")
+        if is_ours and isinstance(error, ValueError):
+            raise
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(
+            f"model(x, n_components) failed for x of shape {x.shape} and n_components={k}: "
+            f"{error}\nSize every prior by n_components, or pass fit the one n_components that "
+            f"the model is written for. {EXPECTED_FORM}"
+        ) from error
 
 
 def sites_of(model: ModelFn, x: np.ndarray, k: int, handler: Messenger) -> dict[str, Any]:
@@ -209,6 +225,12 @@ def _likelihood(sites: dict[str, Any], x: np.ndarray, k: int) -> tuple[str, Mixt
     if np.shape(mixture.weights) != (k + (mixture.noise is not None),):
         raise ValueError(
             f"Site {name!r} has {np.size(mixture.weights)} weights for {k} components."
+        )
+    weights = np.asarray(mixture.weights, dtype=float)
+    if abs(weights.sum() - 1) > 1e-5 or weights.min() < 0:
+        raise ValueError(
+            f"The weights at site {name!r} must be positive and sum to 1. Divide them by their "
+            "sum, or pass logits= to Categorical."
         )
     return name, mixture
 

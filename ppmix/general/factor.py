@@ -9,16 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from scipy.special import gammaln
+from scipy.special import zeta
 
-from ppmix import blocks
 from ppmix.general import newton, start
-from ppmix.general.joint import Joint
+from ppmix.general.joint import Joint, expected_from, predictive_dof
 from ppmix.general.message import Chart
 from ppmix.general.program import Evaluation, Features, Layout, Program
 from ppmix.general.sites import Placed
-from ppmix.guides import Factor, Statistics, Tilt, Trace, wishart
-from ppmix.guides.weights import expected_weights
+from ppmix.guides import Factor, Statistics, Tilt, Trace
 
 # Fresh pairs of draws are taken in rounds, until the ELBO's standard error is this small.
 _GOOD_ERROR, _ROUND, _MOST_ROUNDS = 0.02, 250, 8
@@ -35,6 +33,7 @@ class Approximation(NamedTuple):
     penalty: float
     error: float = 0.0
     log_jacobian: float = 0.0
+    previous: np.ndarray | None = None  # the centre before the last update
     order: np.ndarray | None = None  # in which the coordinates' components are reported
 
 
@@ -66,31 +65,23 @@ class General(Factor):
             centre, root, param_root = q.centre, q.root, q.param_root
         params, latents = centre[:n], centre[n:]
 
-        def at(params: np.ndarray, points: np.ndarray) -> Evaluation:
-            return joint(np.column_stack([np.tile(params, (len(points), 1)), points]))
-
         def of_latents(points: np.ndarray) -> Evaluation:
-            found = at(params, points)
+            found = joint(np.column_stack([np.tile(params, (len(points), 1)), points]))
             return found._replace(gradients=found.gradients[:, n:])
 
         def of_params(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            draws = latents + root.times(newton.whitened_draws(*root.cross.shape))
-            found = [at(point, draws if len(latents) else draws[:1]) for point in points]
+            found = [joint(_fixed_draws(np.append(point, latents), root)) for point in points]
             gradients = [one.gradients[:, :n].mean(0) for one in found]
             return np.array([one.values.mean() for one in found]), np.array(gradients)
 
         if n and (q is not None or not len(latents)):
             params, param_root, *_ = newton.mode(of_params, params, param_root)
         latents, root, _, found = newton.gaussian(of_latents, latents, root)
-        centre, features = np.append(params, latents), found.features
-        penalty = -_prior_terms(features, joint) - _entropy(root, len(latents))
-        values = program.site_values(program.features(centre))
-        expected = self._expected(features, stats)
-        return replace(self, q=Approximation(centre, root, param_root, expected, values, penalty))
+        return self._at(np.append(params, latents), root, param_root, found.features, stats)
 
     @np.errstate(all="ignore")
     def mode(self, stats: Statistics, tilt: Tilt | None = None) -> Self:
-        program, q, log_jacobian = self._program, self.q, 0.0
+        program, q = self._program, self.q
         joint = Joint(program, stats, tilt=tilt)
         if q is None or q.param_root is not None:
             first = self._start(joint, stats)
@@ -98,15 +89,59 @@ class General(Factor):
         else:
             centre, root = q.centre, q.root
         if tilt is None:
-            summit = newton.mode(joint, centre, root)
+            summit, log_jacobian = newton.mode(joint, centre, root), 0.0
         else:
             summit, log_jacobian = Chart.of(program).mode(joint, centre, root)
-        features = summit.found.features
-        expected, values = self._expected(features, stats), program.site_values(features)
-        q = Approximation(
-            summit.centre, summit.root, None, expected, values, -features.log_prior[0]
+        return self._at(
+            summit.centre, summit.root, None, summit.found.features, stats, log_jacobian
         )
-        return replace(self, q=q._replace(log_jacobian=log_jacobian))
+
+    @np.errstate(all="ignore")
+    def leap(self, stats: Statistics, factors: tuple[Factor, ...]) -> tuple[Factor, ...]:
+        """Lengthen the tails' last step by the share of their curvature that the scales hide."""
+        q, program = self.q, self._program
+        if "tails" not in self.roles or stats.log_scale is None or q.previous is None:
+            return factors
+        shape, reach = stats.at.shape, program.reaches_tails
+        complete = stats.mass * shape * (shape * zeta(2, shape) - 1) @ reach
+        observed = np.maximum(complete - stats.curvature @ reach, complete / 200)
+        step = (q.centre - q.previous) * ((complete + 1) / (observed + 1) - 1)
+        centre = q.centre + np.clip(step, -1, 1)
+        points = centre[None] if self.is_point else _fixed_draws(centre, q.root)
+        found = Joint(program, stats)(points)
+        if not (step.any() and np.isfinite(found.values).all()):
+            return factors
+        bolder = self._at(centre, q.root, q.param_root, found.features, stats, q.log_jacobian)
+        return tuple(bolder if factor is self else factor for factor in factors)
+
+    def _at(
+        self,
+        centre: np.ndarray,
+        root: newton.Arrow,
+        param_root: newton.Arrow | None,
+        mean: Features,
+        stats: Statistics,
+        log_jacobian: float = 0.0,
+    ) -> Self:
+        """With this guide, under which the features average `mean`."""
+        program, penalty, central = self._program, -mean.log_prior[0], mean
+        if param_root is not None:
+            entropy = root.log_det() + (program.size - program.n_params) / 2 * np.log(
+                2 * np.pi * np.e
+            )
+            penalty -= entropy + mean.log_jacobian[program.is_latent].sum()
+            central = program.features(centre)
+        q = Approximation(
+            centre,
+            root,
+            param_root,
+            expected=expected_from(mean, stats),
+            values=program.site_values(central),
+            penalty=penalty,
+            log_jacobian=log_jacobian,
+            previous=None if self.q is None else self.q.centre,
+        )
+        return replace(self, q=q)
 
     @property
     def _program(self) -> Program:
@@ -125,42 +160,19 @@ class General(Factor):
             raise ValueError(self._program.explain(found))
         return first
 
-    def _expected(self, mean: Features, stats: Statistics) -> dict[str, Any]:
-        """The `Components` that give each row its expected log density under these features."""
-        if not np.isfinite(np.concatenate([part.ravel() for part in mean[3:]])).all():
-            raise np.linalg.LinAlgError("the parameters are not finite")
-        found: dict[str, Any] = {}
-        if "weights" in self.roles:
-            noise = len(mean.weight) > len(stats.count)
-            found |= expected_weights(mean.weight, mean.log_weight, noise)
-        if "components" in self.roles:
-            precision = (mean.precision + mean.precision.mT) / 2
-            shift = blocks.apply(blocks.inverse(precision), mean.pulled)
-            found |= {
-                "mean": stats.at.mean + shift,
-                "precision": precision,
-                "log_det": mean.log_det,
-                "excess": np.maximum(mean.distance - np.vecdot(shift, mean.pulled), 0),
-            }
-        if "tails" in self.roles:
-            slack = mean.shape * np.log(mean.rate) - gammaln(mean.shape) - mean.log_norm
-            found |= {"shape": mean.shape, "rate": mean.rate, "slack": slack}
-        return found
-
     @np.errstate(all="ignore")
     def finished(self, stats: Statistics) -> Self:
         """Fixed draws flatter the guide that was fitted to them, so fresh ones score it."""
         q, program = self.q, self._program
         done = replace(self, program=None, layout=program.layout)
-        n, size = program.n_params, program.size - program.n_params
+        size = program.size - program.n_params
         if q.param_root is None or not size:
             return done
         joint, rng = Joint(program, stats, with_jacobian=True), np.random.default_rng(1)
 
         def scores(draws: np.ndarray) -> np.ndarray:
             """The log joint density less the guide's, up to a constant."""
-            points = q.centre + np.pad(q.root.times(draws), ((0, 0), (n, 0)))
-            return joint(points).values + (draws**2).sum(1) / 2
+            return joint(_drawn(q.centre, q.root, draws)).values + (draws**2).sum(1) / 2
 
         fresh = np.zeros(0)
         for _ in range(_MOST_ROUNDS):
@@ -174,7 +186,7 @@ class General(Factor):
                 "the ELBO is not finite. Put a hard limit into a site's support, not a factor."
             )
         flattery = scores(newton.whitened_draws(*q.root.cross.shape)).mean() - fresh.mean()
-        expected = q.expected | _predictive_dof(q.expected)
+        expected = q.expected | predictive_dof(q.expected)
         q = q._replace(penalty=q.penalty + flattery, error=float(error), expected=expected)
         return replace(done, q=q)
 
@@ -224,10 +236,10 @@ class General(Factor):
         """Values of the sites, and the log density that they add to that of standard normals."""
         if self.declared is None:
             raise ValueError("A support may depend on other sites, so draw through fit.guide.")
-        q, n, (slots, place, held, _) = self.q, self.n_learned, self._layout
+        q, n, (slots, place, held, *_) = self.q, self.n_learned, self._layout
         normal = dist.Normal(jnp.zeros(len(q.centre) - n), 1).to_event(1)
         draw: Any = numpyro.sample("_general", normal, infer={"is_auxiliary": True})
-        point = q.centre + jnp.pad(q.root.times(draw[None], jnp)[0], (n, 0))
+        point = _drawn(q.centre, q.root, draw[None], jnp)[0]
         placed = Placed(slots, point[place], held)
         with numpyro.handlers.block(), placed:
             self.declared()
@@ -236,7 +248,11 @@ class General(Factor):
 
     @np.errstate(all="ignore")
     def arrange(self, stats: Statistics) -> np.ndarray | None:
-        return None if self.is_exchangeable else start.best_order(self._program, stats)
+        return start.likely_order(self._program, stats)
+
+    @np.errstate(all="ignore")
+    def worth(self, stats: Statistics) -> float:
+        return start.climbed(self._program, stats).value
 
     def take(self, order: np.ndarray) -> Self:
         if self.q is None:
@@ -254,6 +270,10 @@ class General(Factor):
     @property
     def error(self) -> float:
         return self.q.error
+
+    @property
+    def n_tied(self) -> int:
+        return 0 if self.q is None else self._layout.n_tied
 
     @property
     def n_learned(self) -> int:
@@ -276,25 +296,10 @@ class General(Factor):
         return self.fewest_rows
 
 
-def _prior_terms(mean: Features, joint: Joint) -> float:
-    counted = joint.coefficients.log_jacobian > 0
-    return mean.log_prior[0] + mean.log_jacobian[counted].sum()
+def _fixed_draws(centre: np.ndarray, root: newton.Arrow) -> np.ndarray:
+    return _drawn(centre, root, newton.whitened_draws(*root.cross.shape))
 
 
-def _entropy(root: newton.Arrow, size: int) -> float:
-    return root.log_det() + size / 2 * (1 + np.log(2 * np.pi))
-
-
-def _predictive_dof(expected: dict[str, Any]) -> dict[str, Any]:
-    """That of the Wishart with the same gap between ln|E T| and E ln|T|, if T is uncertain."""
-    if "precision" not in expected:
-        return {}
-    _, n_blocks, size, _ = expected["precision"].shape
-    gap = (blocks.log_det(expected["precision"]).sum(1) - expected["log_det"]) / n_blocks
-    if not (gap > 1e-9).all():
-        return {}
-    spare = size * (size + 1) / (2 * gap)
-    for _ in range(20):
-        dof = spare + size - 1
-        spare = spare * np.sqrt((size * np.log(dof / 2) - wishart.multi_digamma(dof, size)) / gap)
-    return {"dof": spare}
+def _drawn(centre: Any, root: newton.Arrow, draws: Any, xp: Any = np) -> Any:
+    """Points whose params, which come first, stay at the centre."""
+    return centre + xp.pad(root.times(draws, xp), ((0, 0), (len(centre) - draws.shape[1], 0)))

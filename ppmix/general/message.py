@@ -24,9 +24,12 @@ class Chart:
             for axis in program.run.observation.pooled:
                 precisions = precisions.take([0], axis)
             precisions = precisions[(..., *np.tril_indices(precisions.shape[-1]))]
-        weights = where.weight[:-1]
+        # Constants drop out, if the Fisher information does not count them for each component.
+        weights, precisions = where.weight[:-1], precisions.ravel()
         weights = weights[program.jacobian(program.generic, weights).any(1)]
-        self.rows = np.concatenate([weights, where.offset.ravel(), precisions.ravel()])
+        if 0 in program.run.observation.pooled:
+            precisions = precisions[program.jacobian(program.generic, precisions).any(1)]
+        self.rows = np.concatenate([weights, where.offset.ravel(), precisions])
         if len(self.rows) > _MOST_PARAMETERS:
             raise ValueError(
                 f"MML under a prior that is not conjugate takes up to {_MOST_PARAMETERS:,} "
@@ -34,8 +37,7 @@ class Chart:
             )
         self.columns = self._columns()
         slot = program.each_coordinate(list(range(len(program.slots))))
-        is_latent = np.array([not slot.is_param for slot in program.slots], dtype=bool)
-        self.slots = np.isin(np.arange(len(program.slots)), slot[self.columns]) & is_latent
+        self.slots = np.isin(np.arange(len(program.slots)), slot[self.columns]) & program.is_latent
 
     @classmethod
     def of(cls, program: Program) -> "Chart":

@@ -94,7 +94,13 @@ class Summit(NamedTuple):
     found: Any  # the function's answer at the centre, or at the draws
 
 
-def mode(function: Function, centre: np.ndarray, root: Arrow, steps: int = _MOST_STEPS) -> Summit:
+def mode(
+    function: Function,
+    centre: np.ndarray,
+    root: Arrow,
+    steps: int = _MOST_STEPS,
+    least_gain: float = _WORTH_A_STEP**2,
+) -> Summit:
     """Climb to a maximum. `root` is a rough root of minus the inverse Hessian."""
     draws, found = _axes(*root.cross.shape), function(centre[None])
     for _ in range(steps if len(centre) and _is_finite(found) else 0):
@@ -113,7 +119,7 @@ def mode(function: Function, centre: np.ndarray, root: Arrow, steps: int = _MOST
         else:
             break
         centre, found = centre + size * step, trial
-        if gain < _WORTH_A_STEP**2:
+        if gain < least_gain:
             break
     return Summit(centre, root, found[0][0], found)
 

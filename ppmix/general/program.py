@@ -20,12 +20,13 @@ from numpyro.distributions import biject_to, constraints
 
 from ppmix.distributions import Mixture
 from ppmix.engine.tracing import ModelFn, Run, base_constraint, scoped, sites_of
-from ppmix.general.sites import Placed, Slot, log_densities, mixture_of, slots_for, split
+from ppmix.general.sites import Placed, Slot, log_densities, mixture_of, slots_for, split, typical
 
 #: The most entries in the Hessian's blocks. A step holds about ten copies: 1.6 GB.
 MOST_ENTRIES = 20_000_000
 # Up to this many coordinates, every pair may be correlated.
 _MOST_DENSE = 48
+_LINEAR = (constraints.real, constraints.positive_definite, constraints.lower_cholesky)
 
 
 class Features(NamedTuple):
@@ -45,6 +46,10 @@ class Features(NamedTuple):
     rate: Any
     log_norm: Any  # shape ln rate - ln Gamma(shape)
 
+    @property
+    def of_mixture(self) -> tuple[Any, ...]:
+        return self[3:]
+
 
 class Evaluation(NamedTuple):
     """At n points."""
@@ -61,6 +66,7 @@ class Layout(NamedTuple):
     place: np.ndarray  # of the slots' coordinates in a point
     held: dict[str, np.ndarray]  # any valid values of the sites that are fitted elsewhere
     is_exchangeable: bool
+    n_tied: int
 
 
 class Program:
@@ -80,6 +86,7 @@ class Program:
         self.model, self.x, self.run, self.names, self.roles = model, x, run, names, roles
         self.k, self.d = run.trace.means.shape
         self.slots = slots_for(names, model, x, self.k, run)
+        self.is_latent = np.array([not slot.is_param for slot in self.slots], dtype=bool)
         self.size = sum(prod(slot.free_shape) for slot in self.slots)
         self._check_size(self.size // self.k)
         self.no_origin = np.zeros((self.k, self.d))
@@ -196,18 +203,21 @@ class Program:
     def _lay_out(self) -> None:
         rng = np.random.default_rng(0)
         is_param = self.each_coordinate([slot.is_param for slot in self.slots]) > 0
-        start = self._first_params()
+        start = self._coordinates({name: p.value for name, p in self.run.params.items()})
         generic = start + rng.uniform(0.1, 0.6, self.size) * rng.choice([-1, 1], self.size)
-        flat, probe = self.zeros(self.k + 1)
-        for part in (probe.log_weight, probe.offset, probe.precision, probe.shape, probe.rate):
-            for j in range(min(part.shape[1], self.k)):
-                part[j, j] = rng.uniform(1, 2, part.shape[2:])
-        probe.offset[self.k] = rng.uniform(1, 2, probe.offset.shape[1:])
-        reached = self.gradients(generic, flat) != 0
+        by_weight, by_mean, by_precision, by_tails = (
+            self._reached(generic, rng, *names)
+            for names in (["log_weight"], ["offset"], ["precision"], ["shape", "rate"])
+        )
+        reached = by_weight | by_mean | by_precision | by_tails
+        is_own = (reached.sum(0) == 1) & ~is_param
+        start, width = self._start(start, reached.any(0))
         # Equal means could be a pole of a repulsive prior.
-        start = np.where(reached[-1] & ~is_param, generic / 10, start)
-        is_own = (reached[:-1].sum(0) == 1) & ~is_param
-        owned = [np.flatnonzero(row & is_own) for row in reached[:-1]]
+        start = np.where(by_mean.any(0) & is_own, generic / 10, start)
+        n_free = self.k * self.d + self.run.observation.n_precision_parameters(self.k)
+        n_moving = int(((by_mean | by_precision).any(0) & ~is_param).sum())
+        n_tied = max(n_free - n_moving, 0) * ("components" in self.roles)
+        owned = [np.flatnonzero(row & is_own) for row in reached]
         self.n_params = int(is_param.sum())
         self.n_own = min(map(len, owned)) * (self.size > _MOST_DENSE)
         own = np.concatenate([columns[: self.n_own] for columns in owned])
@@ -216,22 +226,46 @@ class Program:
         self.index = np.concatenate([np.flatnonzero(is_param), shared, own])
         self._place = np.argsort(self.index)
         self.start, self.generic, self.is_own = (v[self.index] for v in (start, generic, is_own))
+        self.width, self.is_hyper = width[self.index], ~reached.any(0)[self.index]
+        self.reaches_tails = (by_tails & ~by_mean.any(0) & ~by_precision.any(0))[:, self.index]
         is_exchangeable = all(
             self._is_symmetric(order)
             for order in (np.roll(np.arange(self.k), 1), np.r_[1, 0, 2 : self.k])
             if self.k > 1
         )
         held = {name: value for name, value in self.run.values.items() if name not in self.names}
-        self.layout = Layout(self.slots, self._place, held, is_exchangeable)
+        self.layout = Layout(self.slots, self._place, held, is_exchangeable, n_tied)
 
-    def _first_params(self) -> np.ndarray:
+    def _reached(self, point: np.ndarray, rng: np.random.Generator, *names: str) -> np.ndarray:
+        """(K, P): the coordinates that move these features of each component."""
+        flat, probe = self.zeros(self.k)
+        for part in (getattr(probe, name) for name in names):
+            for j in range(min(part.shape[1], self.k)):
+                part[j, j] = rng.uniform(1, 2, part.shape[2:])
+        return np.abs(self.gradients(point, flat)) > 0
+
+    def _start(self, params: np.ndarray, is_reached: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """With what the clusters do not settle where its prior puts it; and a width for that."""
+        pieces = split(is_reached, (slot.free_shape for slot in self.slots))
+        supports = (base_constraint(self.run.supports[slot.site.name]) for slot in self.slots)
+        bases = {slot.site.name: base for slot, base in zip(self.slots, supports)}
+        names = {
+            slot.site.name
+            for slot, reached in zip(self.slots, pieces)
+            if not (slot.is_param or (slot.axes and reached.any()))
+            and bases[slot.site.name] in (constraints.positive, *_LINEAR)
+        }
+        found = typical(names, self.model, self.x, self.k, self.run)
+        start = params + self._coordinates({name: centre for name, (centre, _) in found.items()})
+        widths = [found[n][1] if n in found and bases[n] is constraints.real else 0 for n in bases]
+        width = self.each_coordinate(widths) + self.has_units * abs(params) / 10
+        return start, np.where(width > 0, width / 3, 0.3)
+
+    def _coordinates(self, values: dict[str, np.ndarray]) -> np.ndarray:
+        """The point where these sites have these values, and zero elsewhere."""
+        names = (slot.site.name for slot in self.slots)
         return self.each_coordinate(
-            [
-                self._unconstrained(slot.site.name, self.run.params[slot.site.name].value)
-                if slot.is_param
-                else 0.0
-                for slot in self.slots
-            ]
+            [self._unconstrained(name, values[name]) if name in values else 0.0 for name in names]
         )
 
     def _unconstrained(self, name: str, value: np.ndarray) -> np.ndarray:
@@ -254,7 +288,9 @@ class Program:
         ]
         after = self.features(self.each_coordinate(moved))
         pairs = [(before.log_prior, after.log_prior)] + [
-            (old[order], new[: self.k]) for old, new in zip(before[3:], after[3:]) if len(old)
+            (old[order], new[: self.k])
+            for old, new in zip(before.of_mixture, after.of_mixture)
+            if len(old)
         ]
         return all(
             np.allclose(old, new, rtol=0, atol=1e-10 * np.nan_to_num(np.abs(old), posinf=0).max())
@@ -264,9 +300,8 @@ class Program:
     @property
     def has_units(self) -> np.ndarray:
         """Which coordinates may be on the data's scale, as a logarithm or a logit is not."""
-        linear = (constraints.real, constraints.positive_definite, constraints.lower_cholesky)
         supports = (base_constraint(self.run.supports[slot.site.name]) for slot in self.slots)
-        return self.each_coordinate([support in linear for support in supports]) > 0
+        return self.each_coordinate([support in _LINEAR for support in supports]) > 0
 
     def _check_size(self, own: int, shared: int = 0) -> None:
         if self.k * own * (own + shared) + shared**2 > MOST_ENTRIES:

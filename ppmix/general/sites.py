@@ -1,6 +1,7 @@
 """A model's sites under a JAX trace: their coordinates, their densities and their parents."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,8 +13,16 @@ from numpyro.distributions import biject_to
 from numpyro.ops.provenance import eval_provenance
 from numpyro.primitives import Messenger
 
-from ppmix.distributions import Mixture, as_mixture
-from ppmix.engine.tracing import ModelFn, Run, is_likelihood, scoped, sites_of, support_of
+from ppmix.distributions import Mixture, as_mixture, unwrap
+from ppmix.engine.tracing import (
+    ModelFn,
+    Run,
+    base_constraint,
+    is_likelihood,
+    scoped,
+    sites_of,
+    support_of,
+)
 from ppmix.guides import Site
 
 
@@ -127,6 +136,41 @@ def dependencies(model: ModelFn, x: np.ndarray, k: int, run: Run) -> Dependencie
 
     with scoped():
         return Dependencies(*eval_provenance(outputs, **run.values))
+
+
+def typical(
+    names: set[str], model: ModelFn, x: np.ndarray, k: int, run: Run
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """A central value and a width for each of these latents, by its prior, parents first."""
+    found = {}
+
+    def value(msg: Any) -> Any:
+        name = msg["name"]
+        if name not in names or msg["type"] != "sample":
+            return jax.device_put(run.values[name]) if name in run.values else None
+        prior, shape = unwrap(msg["fn"]), run.sites[name].shape
+        # Not every prior has moments.
+        centre = _first_finite(prior, "mean", "loc", "scale", "rate")
+        if centre is None or not np.all(base_constraint(prior.support)(centre)):
+            return jax.device_put(run.values[name])
+        variance = _first_finite(prior, "variance")
+        width = _first_finite(prior, "scale") if variance is None else np.sqrt(variance)
+        centre = np.broadcast_to(centre, shape)
+        found[name] = centre, np.broadcast_to(1.0 if width is None else width, shape)
+        return jax.device_put(centre)
+
+    with scoped():
+        if names:
+            sites_of(model, x, k, numpyro.handlers.substitute(substitute_fn=value))
+    return found
+
+
+def _first_finite(prior: Any, *attributes: str) -> np.ndarray | None:
+    for attribute in attributes:
+        with suppress(AttributeError, NotImplementedError):
+            if np.isfinite(values := np.asarray(getattr(prior, attribute), dtype=float)).all():
+                return values
+    return None
 
 
 def slots_for(names: set[str], model: ModelFn, x: np.ndarray, k: int, run: Run) -> tuple[Slot, ...]:

@@ -1,6 +1,5 @@
 """From the statistics of some clusters to coordinates of a model that describe them."""
 
-from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +12,6 @@ from ppmix.general.program import Features, Program
 from ppmix.guides import Statistics
 
 _N_PROBES = 16
-# Up to this K, an order is improved by trying every exchange of two clusters.
-_MOST_EXCHANGED = 5
 
 
 class Start(NamedTuple):
@@ -36,7 +33,29 @@ def matched(program: Program, stats: Statistics) -> Start:
     centre = program.start
     if "components" in program.roles:
         centre = _gauss_newton(program, stats.at.mean + shift, variance)
-    return Start(centre, _scale(program, centre, rows, variance))
+    start = Start(centre, _scale(program, centre, rows, variance))
+    return _with_hyper_parameters(program, stats, start)
+
+
+def _with_hyper_parameters(program: Program, stats: Statistics, start: Start) -> Start:
+    """Moved until they allow the clusters, which a joint step might give up instead."""
+    joint, free, centre = Joint(program, stats, with_jacobian=True), program.is_hyper, start.centre
+    if not free.any():
+        return start
+
+    def function(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        full = np.tile(centre, (len(points), 1))
+        full[:, free] = points
+        values, gradients, _ = joint(full)
+        return values, gradients[:, free]
+
+    root = newton.Arrow.diagonal(start.scale[free])
+    # Small gains would lead on to where a scale is zero.
+    summit = newton.mode(function, centre[free], root, least_gain=program.k + 1)
+    centre, scale = centre.copy(), start.scale.copy()
+    centre[free], spread = summit.centre, summit.root.spread()
+    scale[free] = np.where(program.has_units[free], spread, np.minimum(spread, 0.5))
+    return Start(centre, scale)
 
 
 def _gauss_newton(program: Program, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
@@ -58,9 +77,7 @@ def _gauss_newton(program: Program, mean: np.ndarray, variance: np.ndarray) -> n
         if not (np.isfinite(jacobian).all() and np.isfinite(residuals).all()):
             break
         length = np.linalg.norm(jacobian, axis=0)
-        free = (
-            length > 1e-9 * (length > 0) * np.minimum(length.max(initial=0), 1) * ~program.has_units
-        )
+        free = length > np.where(program.has_units, 0, 1e-9)
         # What the components share moves only as far as their own coordinates cannot.
         unit = np.where(program.is_own, 1, 1e-3)[free] / length[free]
         step = np.zeros(program.size)
@@ -93,35 +110,18 @@ def _scale(
         probe.shape[:] = root / program.features(point).shape
     flat *= np.random.default_rng(0).choice([-1, 1], flat.shape)
     information = np.nan_to_num((program.gradients(point, flat) ** 2).mean(0))
-    scale = np.where(information > 0, information, 10) ** -0.5
+    scale = np.where(information > 0, information**-0.5, program.width)
     return np.where(program.has_units, scale, np.minimum(scale, 0.5))
 
 
-def best_order(program: Program, stats: Statistics) -> np.ndarray:
-    """Which cluster each component should take, under a prior that tells components apart."""
-    k, tried = program.k, {}
-
-    def score(order: tuple[int, ...]) -> float:
-        if order not in tried:
-            value = _climbed(program, stats.take(np.array(order))).value
-            tried[order] = value if np.isfinite(value) else -np.inf
-        return tried[order]
-
-    guesses = [np.arange(k), np.argsort(-stats.count), np.argsort(stats.at.mean[:, 0])]
-    cost = _cost(_climbed(program, _pooled(stats)).found.features, stats)
-    if np.isfinite(cost).all():
-        guesses.append(linear_sum_assignment(cost)[1])
-    best = max((tuple(guess.tolist()) for guess in guesses), key=score)
-    while k <= _MOST_EXCHANGED:
-        swaps = ({i: j, j: i} for i, j in combinations(range(k), 2))
-        rival = max((tuple(swap.get(j, j) for j in best) for swap in swaps), key=score)
-        if not score(rival) > score(best) + 0.05:
-            break
-        best = rival
-    return np.array(best)
+def likely_order(program: Program, stats: Statistics) -> np.ndarray | None:
+    """Each cluster at the component where the prior expects one like it."""
+    cost = _cost(climbed(program, _pooled(stats)).found.features, stats)
+    return linear_sum_assignment(cost)[1] if np.isfinite(cost).all() else None
 
 
-def _climbed(program: Program, stats: Statistics) -> newton.Summit:
+def climbed(program: Program, stats: Statistics) -> newton.Summit:
+    """A rough mode of the coordinates."""
     start = matched(program, stats)
     joint = Joint(program, stats, with_jacobian=True)
     return newton.mode(joint, start.centre, start.root(program), steps=8)

@@ -102,6 +102,11 @@ class Factor(ABC):
         return 0.0
 
     @property
+    def n_tied(self) -> int:
+        """How many entries of the means and precisions the model fixes or ties to others."""
+        return 0
+
+    @property
     def names(self) -> set[str]:
         """The latent and param sites that this factor accounts for."""
         return {site.name for site in self.sites} | {how.site for how in self.learned.values()}
@@ -149,6 +154,18 @@ class Factor(ABC):
     def arrange(self, stats: Statistics) -> np.ndarray | None:
         """The order of the clusters that suits a prior that is not exchangeable."""
         return None
+
+    def worth(self, stats: Statistics) -> float:
+        """This factor's part of the bound after an update, by which orders are compared."""
+        fitted = self.posterior(stats)
+        at = stats.at._replace(**fitted.expected())
+        value = -fitted.penalty()
+        if "weights" in self.roles:
+            value += stats.share[: len(at.mean)] @ at.log_weight
+        if "components" in self.roles:
+            spread = (at.precision * stats.about(at).second).sum() + stats.pull @ at.excess
+            value += (stats.mass @ at.log_det - spread) / 2
+        return float(value)
 
     def take(self, order: np.ndarray) -> Self:
         """With the components of an exchangeable factor in another order."""

@@ -87,7 +87,8 @@ class Guide:
     def n_parameters(self, k: int) -> int:
         """The number of free parameters in k components, their weights aside."""
         tails = any("tails" in factor.roles and factor.sites for factor in self.factors)
-        return k * (self.observation.n_columns + tails) + self.observation.n_precision_parameters(k)
+        free = k * (self.observation.n_columns + tails) + self.observation.n_precision_parameters(k)
+        return free - sum(factor.n_tied for factor in self.factors)
 
     @property
     def n_learned(self) -> int:
