@@ -69,6 +69,7 @@ def standard(at, given, x):
     blur = given["q_means"] * d / certainty
 
     squares = distances(x, at["means"], precisions) + blur
+    squares += precisions.trace(axis1=1, axis2=2) * given["resolution"] ** 2 / 12
     if "log_df" in at:
         df = jnp.exp(at["log_df"])
         logits = gammaln((df + d) / 2) - gammaln(df / 2) - d / 2 * jnp.log(df * np.pi)
@@ -102,7 +103,9 @@ def standard(at, given, x):
     of_components += (b * (b + 1) / 2 * block_rows - (b + 1) * free_log_dets).sum()
     of_weights = k * np.log(n) - log_weights.sum()
     fisher = given["coded_weights"] * of_weights + given["coded_components"] * of_components
-    return value - fisher / 2
+    # A prior on sticks, as a density of the weights.
+    left = 1 - jnp.cumsum(jnp.exp(log_weights[: k - 2]))
+    return value - fisher / 2 - given["sticks"] * given["coded_weights"] * jnp.log(left).sum()
 
 
 def eq23(at, given, x):

@@ -41,6 +41,8 @@ VARIANTS = {
     "fixed df": (student_t(df=4), HEAVY),
     "diag with learned df": (student_t(covariance="diag"), HEAVY),
     "tied with fixed df": (student_t(df=4, covariance="tied"), HEAVY),
+    "sticks": (dnw(1.0, weights="stick_breaking"), X),
+    "rounded": (dnw(resolution=1.0), X.round()),
     "noise": (dnw(noise=True), NOISY),
     "jeffreys with noise": (jeffreys(noise=True), NOISY),
 }
@@ -58,13 +60,16 @@ def declared(model, objective, fit, x):
     full_jeffreys = name == "jeffreys" and not model.weights_only
     normal_means = name == "dnw" and not (isinstance(model.mean, str) and model.mean == "free")
     guide, vb, mml = fit.declaration.guide, objective == "vb", objective == "mml"
+    sticks = getattr(model, "weights", None) == "stick_breaking"
     coupled = full_jeffreys and not mml
     own = {"flat": 1, "jeffreys": (1 + coupled * (D + D * (D + 1) / 2)) / 2}.get(name)
     own = own or model.concentration or guide.factor("weights").concentration.item()
     tails = guide.factor("tails") if fit.df is not None else None
     return {
         "concentration": np.r_[[own] * K, [0.5 if name == "jeffreys" else own] * noise],
-        "proper_weights": name in ("dirichlet", "dnw"),
+        "proper_weights": name in ("dirichlet", "dnw") and not sticks,
+        "sticks": sticks,
+        "resolution": 0 if model.resolution == "auto" else model.resolution,
         "proper_precisions": name == "dnw",
         "proper_means": normal_means,
         "means_follow_precisions": normal_means or full_jeffreys,
@@ -83,9 +88,11 @@ def declared(model, objective, fit, x):
 def fitted_point(fit):
     """The arguments of `standard`. Those that a cell lacks get a value that it ignores."""
     guide = fit.declaration.guide
-    weights, prior = guide.factor("weights").q, guide.factor("components")
+    prior = guide.factor("components")
     q = prior.q
-    counts = weights.mean if weights.concentration is None else weights.concentration
+    counts = guide.factor("weights").q.concentration
+    if counts is None:
+        counts = np.r_[fit.weights, [fit.noise_weight] * bool(fit.noise_weight)]
     at = {
         "log_counts": np.log(counts),
         "means": fit.means,
