@@ -8,7 +8,7 @@ from support import with_holes
 
 from ppmix import blocks
 from ppmix.data.rows import Rows
-from ppmix.engine import geometry, kernel, slabs
+from ppmix.engine import geometry, kernel, programs, slabs
 from ppmix.engine.data_pass import DataPass
 from ppmix.guides import Components, Observation
 
@@ -40,7 +40,9 @@ def by_hand(x, weight, at):
     return logits, sums
 
 
-@pytest.mark.parametrize("layout", [slabs.EAGER, slabs.COMPILED], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    "layout", [slabs.EAGER, programs.compiled_layout()], ids=["eager", "compiled"]
+)
 @pytest.mark.parametrize("size", [D, 1], ids=["full", "diagonal"])
 @pytest.mark.parametrize(
     ("route", "student"),
@@ -58,8 +60,9 @@ def test_statistics(layout, size, route, student, rng, monkeypatch):
     at = Components.gaussian(np.array([0.2, 0.3, 0.5]), 50 + rng.standard_normal((K, D)), precision)
     if student:
         at = at._replace(shape=np.array([1.5, 3, 20]), rate=np.array([1.5, 3, 20]))
-    data = DataPass(Rows(x, weight), Observation(D, size, (), None, None))
-    data.layout = layout
+    data = DataPass(
+        Rows(x, weight), Observation(D, size, (), None, None), layout._replace(common_rows=32)
+    )
 
     logits, (count, pull, first, second, log_scale) = by_hand(x, weight, at)
     stats = data(at)

@@ -3,17 +3,18 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, reduce
+from operator import call
 from typing import Any
 
-import jax
 import numpy as np
 
 from ppmix import blocks
 from ppmix.data.rows import Rows
 from ppmix.data.sources import PIECE_CELLS, Spread
-from ppmix.engine import geometry, kernel, programs, slabs
-from ppmix.engine.kernel import Plan, Sums, Terms
-from ppmix.engine.slabs import Slab
+from ppmix.engine import kernel, programs, slabs
+from ppmix.engine.job import Job
+from ppmix.engine.kernel import Sums
+from ppmix.engine.slabs import Kind, Layout, Maker, Slab
 from ppmix.guides import Components, Observation, Statistics
 from ppmix.objectives.base import Assign, soft_assign
 
@@ -24,20 +25,34 @@ _MOST_KEPT_CELLS = 2**23
 
 
 class DataPass:
-    """Maps components to statistics, or to an output for each row."""
+    """Maps components to statistics, or to an output for each row.
 
-    def __init__(self, rows: Rows, observation: Observation) -> None:
+    Args:
+        layout: by default, NumPy for few rows and JAX's devices for many.
+        one_k: whether K will stay as it is, so that a program can be compiled for that K alone.
+    """
+
+    def __init__(
+        self,
+        rows: Rows,
+        observation: Observation,
+        layout: Layout | None = None,
+        one_k: bool = False,
+    ) -> None:
         few = len(rows) <= MOST_EAGER_ROWS
         self.rows = rows.take(np.arange(len(rows))) if few and rows.streamed else rows
-        self.observation = observation
-        self.layout = slabs.EAGER if few else slabs.COMPILED
+        self.observation, self.one_k = observation, one_k
+        self.layout = layout or (slabs.EAGER if few else programs.compiled_layout())
+        self._origin: np.ndarray | None = None
 
     def __call__(
         self, components: Components, assign: Assign = soft_assign, parameter: Any = None
     ) -> Statistics:
         """One sweep."""
         parts = self.rows.everywhere(lambda: self._own_statistics(components, assign, parameter))
-        stats = reduce(_added, [part for own in parts for part in own])._replace(at=components)
+        stats = reduce(_added, [part for own in parts for part in own])
+        if stats.at is not components:
+            stats = stats._replace(at=components)
         if (steps := self.observation.resolution) is None:
             return stats
         rounding = blocks.from_diagonal(steps**2 / 12, self.observation.block_size)
@@ -45,50 +60,57 @@ class DataPass:
 
     def _own_statistics(self, at: Components, assign: Assign, parameter: Any) -> list[Statistics]:
         """Those of this process's complete rows, and of its others."""
-        job = _Job(self, at, kernel.statistics, assign, parameter)
-        sums: dict[bool, Sums] = {}
-        for slab, part in job.run(self._kept or self._cut(), summed=True):
-            kind = slab.chunks.holes is not None
-            sums[kind] = jax.tree.map(np.add, sums[kind], part) if kind in sums else part
+        job = self._job(at, kernel.statistics, assign, parameter)
+        sums: dict[Kind, Sums] = {}
+        for kind, part in job.run(
+            self._sources(), lambda slab, part: (slab.kind, part), summed=True
+        ):
+            sums[kind] = _sum(sums[kind], part) if kind in sums else part
         return [job.statistics(kind, part) for kind, part in sums.items()]
 
     def each_row(
         self, components: Components, body: Callable[..., Any], independent_tails: bool = False
     ) -> np.ndarray:
         """A kernel body's output for every row of this process, in order."""
-        job = _Job(self, components, body, independent_tails=independent_tails)
-        result = None
-        for slab, part in job.run(vars(self).get("_kept") or self._cut(), summed=False):
+        job = self._job(components, body, independent_tails=independent_tails)
+        own = self.rows.x if isinstance(self.rows.x, Spread) else None
+        first, n = (0, len(self.rows)) if own is None else (own.first, len(own.own))
+        result: dict[None, np.ndarray] = {}
+
+        def store(slab: Slab, part: np.ndarray) -> None:
             if body in (kernel.log_joint, kernel.probabilities):
                 part = job.unpadded(part.T).T
-            if result is None:
-                result = np.empty((len(self.rows), *part.shape[1:]), part.dtype)
-            if isinstance(slab.index, slice):
-                result[slab.index] = part[: slab.index.stop - slab.index.start]
+            # The first thread to finish sets it.
+            out = result.setdefault(None, np.empty((n, *part.shape[1:]), part.dtype))
+            if isinstance(index := slab.index, slice):
+                out[index.start - first : index.stop - first] = part[: index.stop - index.start]
             else:
-                result[slab.index[slab.index >= 0]] = part[np.flatnonzero(slab.index >= 0)]
-        assert result is not None
-        return np.minimum(result, len(components.mean)) if body is kernel.most_probable else result
+                out[index[index >= 0] - first] = part[np.flatnonzero(index >= 0)]
+
+        list(job.run(self._sources(once=True), store, summed=False))
+        out = result[None]
+        return np.minimum(out, job.k, out=out) if body is kernel.most_probable else out
 
     def least_likely(self, components: Components, n: int) -> tuple[np.ndarray, ...]:
         """The n unlabelled rows of lowest density, worst first: cells, weights and -ln density."""
         return _worst(self.rows.everywhere(lambda: self._own_least_likely(components, n)), n)
 
     def _own_least_likely(self, components: Components, n: int) -> tuple[np.ndarray, ...]:
-        job = _Job(self, components, kernel.log_density)
-        found: tuple[np.ndarray, ...] = (np.empty((0, self.rows.n_columns)), *np.empty((2, 0)))
-        for slab, density in job.run(self._kept or self._cut(), summed=False):
-            x, weight, label, _ = jax.tree.map(np.asarray, slab.chunks)
-            used = slab.n_chunks * weight.shape[1]
-            eligible = weight.ravel()[:used] > 0
+        def candidates(slab: Slab, density: np.ndarray) -> tuple[np.ndarray, ...]:
+            used = slab.n_chunks * slab.chunks.weight.shape[-1]
+            weight, label = np.ravel(np.asarray(slab.chunks.weight)), slab.chunks.label
+            eligible = weight[:used] > 0
             if label is not None:
-                eligible &= label.ravel()[:used] < 0
+                eligible &= np.asarray(label).ravel()[:used] < 0
             rows = np.flatnonzero(eligible)
             if len(rows) > n:
                 rows = rows[np.argpartition(density[rows], n)[:n]]
-            here = x.reshape(-1, x.shape[-1])[rows], weight.ravel()[rows], -density[rows]
-            found = _worst([found, here], n)
-        return found
+            x = np.asarray(slab.chunks.x).reshape(len(weight), -1)
+            return x[rows], weight[rows], -density[rows]
+
+        job = self._job(components, kernel.log_density)
+        found = job.run(self._sources(), candidates, summed=False)
+        return reduce(lambda one, other: _worst([one, other], n), found)
 
     def minibatches(self, size: int, rng: np.random.Generator) -> Iterator["DataPass"]:
         """An epoch of passes over `size` rows drawn by weight. Each stands for all the rows."""
@@ -109,18 +131,41 @@ class DataPass:
         batches = self.rows.batches()
         return any(self.rows.everywhere(lambda: any(np.isnan(b.x.min()) for b in batches)))
 
-    def _cut(self) -> Iterator[Slab]:
+    def _job(self, components: Components, *how: Any, **options: Any) -> Job:
+        job = Job(
+            self.observation, self.layout, self.one_k, self._origin, components, *how, **options
+        )
+        self._origin = job.origin
+        return job
+
+    def _sources(self, once: bool = False) -> Iterable[Slab | Maker]:
+        """Every slab, placed, or what makes it. Rows that are read `once` are not kept."""
+        if once and self.layout.compiled and "_kept" not in vars(self):
+            # An output for each row can be far wider than the row, so these slabs are smaller.
+            return self._cut(self.layout._replace(slab_cells=self.layout.slab_cells // 4))
+        if once and len(self.rows) > MOST_EAGER_ROWS:
+            return vars(self).get("_kept") or self._cut(self.layout)
+        return self._kept or self._cut(self.layout)
+
+    def _cut(self, layout: Layout) -> Iterator[Maker]:
         for batch in self.rows.batches():
-            yield from slabs.cut(batch, self.layout, self.observation.block_size)
+            for make in slabs.cut(batch, layout, self.observation.block_size):
+                yield lambda make=make: programs.place(make(), layout)  # type: ignore[misc]
 
     @cached_property
     def _kept(self) -> list[Slab] | None:
-        if not self.layout.compiled:
-            return list(self._cut())
         held = self.rows.x.own if isinstance(self.rows.x, Spread) else self.rows.x
         if Rows(held).streamed and len(held) * held.shape[1] > _MOST_KEPT_CELLS:
             return None
-        return [programs.place(slab) for slab in self._cut()]
+        return list(programs.map_on(self.layout, call, self._cut(self.layout)))
+
+
+def _sum(one: Any, other: Any) -> Any:
+    """Of two trees of tuples. It is `jax.tree.map`, less the cost that small fits would feel."""
+    if not isinstance(one, tuple):
+        return None if one is None else one + other
+    sums = map(_sum, one, other)
+    return one._make(sums) if isinstance(one, Sums) else tuple(sums)
 
 
 def _added(one: Statistics, other: Statistics) -> Statistics:
@@ -129,97 +174,10 @@ def _added(one: Statistics, other: Statistics) -> Statistics:
             "The processes have reached different components. Each must call fit with the same "
             "arguments, on the same kind of machine and the same versions of the libraries."
         )
-    return Statistics(one.at, *jax.tree.map(np.add, one[1:], other[1:]))
+    return Statistics(one.at, *_sum(one[1:], other[1:]))
 
 
 def _worst(found: list[tuple[np.ndarray, ...]], n: int) -> tuple[np.ndarray, ...]:
     x, weight, misfit = map(np.concatenate, zip(*found))
     worst = np.argsort(-misfit, kind="stable")[:n]
     return x[worst], weight[worst], misfit[worst]
-
-
-class _Job:
-    """One set of components on its way through the pass."""
-
-    def __init__(
-        self,
-        data: DataPass,
-        components: Components,
-        body: Callable[..., Any],
-        assign: Assign = soft_assign,
-        parameter: Any = None,
-        independent_tails: bool = False,
-    ) -> None:
-        self.components, self.observation = components, data.observation
-        self.compiled = data.layout.compiled
-        self.body, self.assign, self.parameter = body, assign, parameter
-        self.independent_tails = independent_tails
-        self.k = len(components.mean)
-        self.n_slots = _n_slots(self.k) if self.compiled else self.k
-        self.origin = components.weight @ components.mean / components.weight.sum()
-        self.mean = components.mean - self.origin
-        self.prepared: dict[bool, tuple[Plan, Terms]] = {}
-
-    def run(self, source: Iterable[Slab], *, summed: bool) -> Iterator[tuple[Slab, Any]]:
-        def work(task: tuple[Plan, Terms, Slab]) -> tuple[Slab, Any]:
-            return task[2], programs.run(*task, compiled=self.compiled, summed=summed)
-
-        tasks = ((*self._prepare(slab.chunks.holes is not None), slab) for slab in source)
-        return programs.in_parallel(work, tasks) if self.compiled else map(work, tasks)
-
-    def _prepare(self, incomplete: bool) -> tuple[Plan, Terms]:
-        if incomplete in self.prepared:
-            return self.prepared[incomplete]
-        at, seen, d = self.components, self.observation, self.mean.shape[1]
-        form = geometry.choose(self.mean, at.precision, incomplete)
-        if self.independent_tails and not incomplete:
-            form = geometry.Centred(1)
-        cells = np.arange(d + 1) if incomplete else np.array([d])
-        arrays = form.prepare(self.mean, at.precision)
-        family = kernel.family(at, seen.excess(at), cells, self.independent_tails)
-        parameter = self.parameter
-        if self.n_slots > self.k:
-            # Spare slots copy the last component, and can take no row.
-            slot = np.minimum(np.arange(self.n_slots), self.k - 1)
-            arrays, family = jax.tree.map(lambda values: values[slot], (arrays, family))
-            family.constant[self.k :] = kernel.IMPOSSIBLE
-            if np.ndim(parameter):
-                parameter = np.concatenate([parameter[slot], parameter[self.k :]])
-        noise = None if at.log_noise is None else seen.noise
-        self.prepared[incomplete] = (
-            Plan(self.body, form, self.assign, self.independent_tails),
-            Terms(arrays, family, self.origin, noise, at.log_noise, parameter),
-        )
-        return self.prepared[incomplete]
-
-    def unpadded(self, values: Any) -> Any:
-        """An array over the slots and the noise, without the spare slots."""
-        if values is None or self.n_slots == self.k:
-            return values
-        if len(values) == self.n_slots:
-            return values[: self.k]
-        return np.concatenate([values[: self.k], values[self.n_slots :]])
-
-    def statistics(self, incomplete: bool, sums: Sums) -> Statistics:
-        pull, first, second = self.prepared[incomplete][0].geometry.collect(sums.moments, self.mean)
-        share = pull if sums.share is None else self.unpadded(sums.share)
-        count = share if sums.count is None else sums.count
-        return Statistics(
-            at=self.components,
-            count=count[: self.k],
-            share=share,
-            mass=share[: self.k],
-            pull=pull,
-            first=first,
-            second=second,
-            value=float(sums.value),
-            total=float(sums.total),
-            log_scale=self.unpadded(sums.log_scale),
-            curvature=self.unpadded(sums.curvature),
-        )
-
-
-def _n_slots(k: int) -> int:
-    """K rounded up to one of a few sizes, so that programs are reused as K changes."""
-    step = 4 if k <= 24 else 8 if k <= 64 else 16
-    return -(-k // step) * step

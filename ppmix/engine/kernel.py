@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import betaln, digamma, gammaln, zeta
 
 from ppmix.distributions import NoiseBox
-from ppmix.engine.geometry import Geometry, Measured
+from ppmix.engine.geometry import Cells, Centred, Geometry, Measured
 from ppmix.guides import Components
 from ppmix.objectives.base import Assign, soft_assign
 
@@ -21,7 +21,8 @@ class Chunk(NamedTuple):
     x: Any  # (rows, d)
     weight: Any  # (rows,)
     label: Any  # (rows,) or None
-    holes: Any  # see `geometry.Incomplete`; None for complete rows
+    holes: Any  # see `ppmix.engine.incomplete`; None where the form needs none
+    memo: Any = None  # where an eager pass keeps its `Cells`
 
 
 class Plan(NamedTuple):
@@ -103,15 +104,22 @@ def _lookup(table: Any, measured: Measured) -> Any:
     return table if measured.seen is None else table[:, measured.seen]
 
 
+def _cells(xp: Any, terms: Terms, chunk: Chunk) -> Cells:
+    memo = {} if chunk.memo is None else chunk.memo
+    if memo.get("origin") is not terms.origin:
+        memo.update(origin=terms.origin, cells=Cells(xp, (chunk.x - terms.origin).T, chunk.holes))
+    return memo["cells"]
+
+
 def _score(xp: Any, plan: Plan, terms: Terms, chunk: Chunk) -> _Scored:
     """ln p(row, component), up to what the guide leaves uncertain."""
     density = terms.family
-    measured = plan.geometry.measure(xp, terms.geometry, (chunk.x - terms.origin).T, chunk.holes)
+    measured = plan.geometry.measure(xp, terms.geometry, _cells(xp, terms, chunk))
     constant = _lookup(density.constant, measured)
     if measured.seen is not None:
         constant = constant + measured.log_volume
     if density.shape is None:
-        scored = _Scored((constant - density.excess / 2) - measured.distance / 2, measured)
+        scored = _Scored((constant - density.excess / 2) - measured.distance * 0.5, measured)
     elif plan.independent_tails:
         stretch = 1 + measured.basis**2 * terms.geometry[1] / (2 * density.rate[:, None])
         scored = _Scored(constant - (density.shape + 0.5) * xp.log(stretch).sum(1), measured)
@@ -176,11 +184,13 @@ def most_probable(xp: Any, plan: Plan, terms: Terms, chunk: Chunk) -> Any:
 
 def completed(xp: Any, plan: Plan, terms: Terms, chunk: Chunk) -> Any:
     """The rows with their expected values in the missing cells."""
-    if chunk.holes is None:
-        return chunk.x
     scored = _score(xp, plan, terms, chunk)
+    if scored.measured.seen is None:
+        return chunk.x
+    assert isinstance(plan.geometry, Centred)
+    offsets = plan.geometry.offsets(scored.measured, _cells(xp, terms, chunk))
     responsibility = soft_assign(xp, scored.logits)[0]
-    guesses = scored.measured.basis + terms.geometry[0] + terms.origin[:, None]
+    guesses = offsets + terms.geometry[0] + terms.origin[:, None]
     guess = (responsibility[: len(guesses), None] * guesses).sum(0).T
     if terms.noise is not None:
         guess = guess + responsibility[-1][:, None] * (terms.noise.low + terms.noise.high) / 2

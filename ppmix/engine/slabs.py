@@ -1,12 +1,14 @@
 """Cut rows into slabs: stacks of chunks whose shape does not depend on N."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from enum import Enum
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppmix.data.rows import Batch
+from ppmix.data.rows import Batch, is_ordinary
 from ppmix.engine.kernel import Chunk
 
 N_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -16,14 +18,29 @@ class Layout(NamedTuple):
     """How rows are cut for one back end."""
 
     chunk_rows: int
-    group_rows: int  # rows that share the work for one pattern of missing cells
-    compiled: bool
+    common_rows: int  # a pattern of missing cells with this many rows gets chunks of its own
+    slab_cells: int = 0
+    scratch_cells: int = 0  # a program splits a chunk whose largest array would be larger
+    devices: tuple[Any, ...] = ()  # none for NumPy
+
+    @property
+    def compiled(self) -> bool:
+        return bool(self.devices)
 
 
-# A compiled chunk keeps its features in cache. An eager one is large, to spread NumPy's overhead.
-COMPILED = Layout(chunk_rows=256, group_rows=64, compiled=True)
-EAGER = Layout(chunk_rows=1024, group_rows=8, compiled=False)
-_SLAB_CELLS = 2**18
+# An eager chunk is large, to spread NumPy's overhead. A CPU's keeps its features in cache. An
+# accelerator's fills it with one kernel launch, within 256 MB for each array.
+EAGER = Layout(chunk_rows=1024, common_rows=128)
+CPU = Layout(chunk_rows=256, common_rows=32, slab_cells=2**19, scratch_cells=40_000)
+ACCELERATOR = Layout(chunk_rows=2**15, common_rows=2**12, slab_cells=2**22, scratch_cells=2**25)
+
+
+class Kind(Enum):
+    """Which cells the rows of a chunk lack."""
+
+    COMPLETE = "none"
+    ONE_PATTERN = "the same in every row"
+    MANY_PATTERNS = "each row's own"
 
 
 class Slab(NamedTuple):
@@ -32,95 +49,122 @@ class Slab(NamedTuple):
     chunks: Chunk
     n_chunks: int
     index: Any  # the number of the row in each position, -1 for padding; or a slice
+    kind: Kind
 
 
-def cut(batch: Batch, layout: Layout, block_size: int) -> Iterator[Slab]:
+#: Copies the rows into a slab. The thread that will use the slab calls it.
+Maker = Callable[[], Slab]
+
+
+def cut(batch: Batch, layout: Layout, block_size: int) -> Iterator[Maker]:
     """The slabs of one batch. Complete rows are kept apart from the others, on the fast path."""
-    if not np.isnan(batch.x.min()):
-        yield from _stack(batch, None, None, layout.chunk_rows, layout)
+    if is_ordinary(batch.x):
+        yield from _stack(batch, layout, Kind.COMPLETE, range(len(batch.x)))
         return
     missing = np.isnan(batch.x)
-    n_missing = missing.sum(1)
-    yield from _stack(batch, np.flatnonzero(n_missing == 0), None, layout.chunk_rows, layout)
+    n_missing, d = np.count_nonzero(missing, axis=1), batch.x.shape[1]
+    yield from _stack(batch, layout, Kind.COMPLETE, np.flatnonzero(n_missing == 0))
     rows = np.flatnonzero(n_missing)
-    if block_size == 1:
-        yield from _stack(
-            batch, rows, np.zeros((len(rows), 1), np.int32), layout.chunk_rows, layout
-        )
+    if block_size == 1 or not rows.size:
+        yield from _stack(batch, layout, Kind.MANY_PATTERNS, rows)
         return
-    d = batch.x.shape[1]
-    for groups in _group(missing, rows, layout.group_rows):
-        counts = n_missing[groups[:, 0]]
-        widths = np.minimum(2 ** np.ceil(np.log2(np.maximum(counts, 2))).astype(int), d)
-        for width in np.unique(widths):
-            chosen = groups[widths == width]
-            holes = np.sort(np.where(missing[chosen[:, 0]], np.arange(d), d), axis=1)[:, :width]
-            # Bounds the (K, width, width, groups) arrays of a chunk.
-            per_chunk = int(np.clip(2**14 // width**2, 1, layout.chunk_rows // groups.shape[1]))
-            yield from _stack(batch, chosen.ravel(), holes, per_chunk * groups.shape[1], layout)
+    common, rows = _by_pattern(missing, rows, layout)
+    if layout.compiled:
+        yield from _stack(batch, layout, Kind.ONE_PATTERN, common.ravel(), d)
+    else:
+        for chunk in common:
+            yield from _stack(batch, layout, Kind.ONE_PATTERN, chunk[chunk >= 0], d)
+    rows = rows[np.argsort(n_missing[rows], kind="stable")]
+    counts = n_missing[rows]
+    # The work for a row grows as the cube of its width, but each width is one more program.
+    widths = np.minimum(2 ** np.ceil(np.log2(np.maximum(counts, 4))).astype(int), d)
+    for width in np.unique(widths):
+        chosen = rows[widths == width]
+        yield from _stack(batch, layout, Kind.MANY_PATTERNS, chosen, int(width))
 
 
-def _group(missing: np.ndarray, rows: np.ndarray, size: int) -> list[np.ndarray]:
-    """(groups, size) row numbers for common patterns, padded with -1; (rows, 1) for the rest."""
-    packed = np.packbits(missing[rows], axis=1)
+def _by_pattern(missing: np.ndarray, rows: np.ndarray, layout: Layout) -> tuple[np.ndarray, ...]:
+    """(chunks, rows) row numbers for the common patterns, padded with -1; and the other rows."""
+    size, packed = layout.chunk_rows, np.packbits(missing[rows], axis=1)
     order = np.lexsort(packed.T)
     rows, packed = rows[order], packed[order]
     is_first = np.r_[True, (packed[1:] != packed[:-1]).any(1)]
     pattern = np.cumsum(is_first) - 1
     counts = np.bincount(pattern)
     rank = np.arange(len(rows)) - np.flatnonzero(is_first)[pattern]
-    n_groups = (counts + size * 2 // 3) // size
-    grouped = rank < (n_groups * size)[pattern]
-    groups = np.full(n_groups.sum() * size, -1)
-    groups[((np.cumsum(n_groups) - n_groups) * size)[pattern[grouped]] + rank[grouped]] = rows[
-        grouped
-    ]
-    return [groups.reshape(-1, size), rows[~grouped, None]]
+    n_chunks = np.where(counts >= layout.common_rows, -(-counts // size), 0)
+    common = n_chunks[pattern] > 0
+    chunks = np.full(n_chunks.sum() * size, -1)
+    chunks[((np.cumsum(n_chunks) - n_chunks) * size)[pattern[common]] + rank[common]] = rows[common]
+    return chunks.reshape(-1, size), rows[~common]
 
 
 def _stack(
-    batch: Batch, rows: np.ndarray | None, holes: np.ndarray | None, chunk_rows: int, layout: Layout
-) -> Iterator[Slab]:
-    """Slabs of the given rows (None: all), with one row of `holes` for each group of them."""
-    n, d = len(batch.x) if rows is None else len(rows), batch.x.shape[1]
-    if n == 0:
+    batch: Batch, layout: Layout, kind: Kind, rows: np.ndarray | range, width: int = 0
+) -> Iterator[Maker]:
+    """Slabs of the given rows, which lack at most `width` cells each."""
+    if not len(rows):
         return
-    group = 1 if holes is None else n // len(holes)
-    capacity = int(np.clip(_SLAB_CELLS // (d * chunk_rows), 4, 256)) if layout.compiled else 1
-    n_chunks = -(-n // chunk_rows)
-    n_slabs = -(-n_chunks // (capacity * N_CORES)) * N_CORES
-    step = -(-n_chunks // n_slabs) * chunk_rows
-    for start in range(0, n, step):
-        stop = min(start + step, n)
-        part = slice(start, stop) if rows is None else rows[start:stop]
-        length = chunk_rows if layout.compiled else stop - start
-        weight = batch.weight[part] if isinstance(part, slice) else batch.weight[part] * (part >= 0)
-        if not isinstance(part, slice):
-            index = np.where(part < 0, -1, part + batch.start)
-            # Padding repeats the first row of its group, so that it lacks the same cells.
-            part = np.where(part < 0, part[::group].repeat(group), part)
-        else:
-            index = slice(batch.start + start, batch.start + stop)  # type: ignore[assignment]
-        x = batch.x[part]
-        chunks = Chunk(
-            _padded(x, capacity, length, np.nan_to_num(x[0]))
-            if layout.compiled
-            else np.asfortranarray(x)[None],
-            _padded(weight, capacity, length, 0),
-            None if batch.label is None else _padded(batch.label[part], capacity, length, -1),
-            None
-            if holes is None
-            else _padded(holes[start // group : stop // group], capacity, length // group, d).mT,
+    length, d, capacity = layout.chunk_rows, batch.x.shape[1], 1
+    if layout.compiled:
+        while length > 256 and length * d * len(layout.devices) > layout.slab_cells:
+            length //= 2
+        per_device = layout.slab_cells // ((d + 2) * length * len(layout.devices))
+        capacity = max(per_device, 1) * len(layout.devices)
+    elif kind is Kind.MANY_PATTERNS:
+        length = int(np.clip(2**14 // (width**2 + 1), 8, length))
+    n_chunks = -(-len(rows) // length)
+    step = capacity
+    if len(layout.devices) == 1 and layout.devices[0].platform == "cpu":
+        # Starting a slab holds the GIL, so few rows are not worth every core.
+        work = n_chunks * (1 + (d * d + width**3) / 50)
+        n_threads = int(np.clip(np.sqrt(work / 8), 1, N_CORES))
+        step = -(-n_chunks // (-(-n_chunks // (capacity * n_threads)) * n_threads))
+    for start in range(0, len(rows), step * length):
+        part = rows[start : start + step * length]
+        shape = (capacity, length) if layout.compiled else None
+        yield partial(_slab, batch, kind, part, width, shape)
+
+
+def _slab(
+    batch: Batch, kind: Kind, rows: np.ndarray | range, width: int, shape: tuple[int, int] | None
+) -> Slab:
+    """`shape` is a compiled slab's number of chunks and their length."""
+    part: Any = rows
+    if isinstance(rows, range):
+        part = slice(rows.start, rows.stop)
+        index: Any = slice(batch.start + rows.start, batch.start + rows.stop)
+        weight = batch.weight[part]
+    else:
+        index = np.where(rows < 0, -1, rows + batch.start)
+        weight = np.where(rows < 0, 0, batch.weight[rows])
+        # Padding repeats the last row before it, so that it lacks the same cells.
+        part = rows[np.maximum.accumulate(np.where(rows < 0, 0, np.arange(len(rows))))]
+    x, label = batch.x[part], None if batch.label is None else batch.label[part]
+    d, length = x.shape[1], len(x) if shape is None else shape[1]
+    holes = None
+    if width:
+        missing = np.isnan(x[::length] if kind is Kind.ONE_PATTERN else x)
+        holes = np.sort(np.where(missing, np.arange(d, dtype=np.int32), d), axis=1)[:, :width]
+    if shape is None:
+        if kind is Kind.MANY_PATTERNS and holes is not None:
+            holes = holes[None, :, : (holes < d).any(0).sum()]
+        label = None if label is None else label[None]
+        return Slab(
+            Chunk(np.asfortranarray(x)[None], weight.copy()[None], label, holes), 1, index, kind
         )
-        yield Slab(chunks, -(-(stop - start) // length), index)
+    if holes is not None:
+        holes = _padded(holes, shape[:1] if kind is Kind.ONE_PATTERN else shape, d)
+    label = None if label is None else _padded(label, shape, -1)
+    chunks = Chunk(_padded(x, shape, np.nan_to_num(x[0])), _padded(weight, shape, 0), label, holes)
+    return Slab(chunks, -(-len(x) // length), index, kind)
 
 
-def _padded(values: np.ndarray, n_chunks: int, length: int, fill: Any) -> np.ndarray:
-    """(n_chunks, length, ...), on a 64-byte boundary so that JAX need not copy it."""
-    shape = (n_chunks * length, *values.shape[1:])
-    raw = np.empty(int(np.prod(shape)) * values.itemsize + 64, np.uint8)
+def _padded(values: np.ndarray, shape: tuple[int, ...], fill: Any) -> np.ndarray:
+    """With `shape` for its first axis, on a 64-byte boundary so that JAX need not copy it."""
+    raw = np.empty(int(np.prod(shape)) * values[:1].nbytes + 64, np.uint8)
     skip = -raw.ctypes.data % 64
-    padded = raw[skip : skip + len(raw) - 64].view(values.dtype).reshape(shape)
+    padded = raw[skip : skip + len(raw) - 64].view(values.dtype).reshape(-1, *values.shape[1:])
     padded[: len(values)] = values
-    padded[len(values) : len(values) + -len(values) % length] = fill
-    return padded.reshape(n_chunks, length, *values.shape[1:])
+    padded[len(values) : len(values) + -len(values) % shape[-1]] = fill
+    return padded.reshape(*shape, *values.shape[1:])
