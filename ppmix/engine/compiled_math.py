@@ -21,7 +21,7 @@ def log(x: Any) -> Any:
     exponent = as_bits_of((bits >> 52) | _TWO_TO_52, jnp.float64) - (2.0**52 + 1023)
     m = as_bits_of((bits & (2**52 - 1)) + _ROOT_HALF, jnp.float64)
     s = (m - 1) / (m + 1)
-    series = 2 / 19  # ln m = 2 artanh s
+    series: Any = 2 / 19  # ln m = 2 artanh s
     for power in range(17, 0, -2):
         series = series * (s * s) + 2 / power
     special = jnp.where(x == 0, -np.inf, jnp.where(x > 0, x, np.nan))

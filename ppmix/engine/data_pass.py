@@ -165,7 +165,7 @@ def _sum(one: Any, other: Any) -> Any:
     if not isinstance(one, tuple):
         return None if one is None else one + other
     sums = map(_sum, one, other)
-    return one._make(sums) if isinstance(one, Sums) else tuple(sums)
+    return Sums(*sums) if isinstance(one, Sums) else tuple(sums)
 
 
 def _added(one: Statistics, other: Statistics) -> Statistics:

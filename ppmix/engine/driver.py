@@ -124,7 +124,8 @@ class Driver:
 
     def _search(self, readings: list[Reading], rows: Rows) -> Search:
         observation = readings[0].any_guide.observation
-        data = sample = DataPass(rows, observation)
+        one_k = not self.moves and self.bounds.fewest == self.bounds.most
+        data = sample = DataPass(rows, observation, one_k=one_k)
         if self.moves and len(rows) > MOST_EAGER_ROWS:
             sample = DataPass(rows.sample(SAMPLE_SIZE * 3 // 2, self.rng), observation)
         loops = [

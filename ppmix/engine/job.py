@@ -83,7 +83,7 @@ class Job:
             # Spare slots copy the last component, and can take no row.
             slot = np.minimum(np.arange(self.n_slots), self.k - 1)
             mean, precision = mean[slot], precision[slot]
-            family = family._make(None if table is None else table[slot] for table in family)
+            family = kernel.Family(*(None if table is None else table[slot] for table in family))
             family.constant[self.k :] = kernel.IMPOSSIBLE
             if np.ndim(parameter):
                 parameter = np.concatenate([parameter[slot], parameter[self.k :]])
