@@ -76,9 +76,11 @@ class Loop:
             accepted.append(state.value)
             if _settled(accepted, tol):
                 return Ascent(state, tuple(history), True)
-            if len(accepted) > _WINDOW and rival > -np.inf:
+            if len(accepted) > 2 and rival > -np.inf:
                 target = rival - self.score(state) + state.value if target is None else target
-                if target - state.value > _PATIENCE * abs(state.value - accepted[-1 - _WINDOW]):
+                recent = accepted[-1 - _WINDOW :]
+                patience = _PATIENCE if len(recent) > _WINDOW else 3 * _PATIENCE
+                if target - state.value > patience * abs(state.value - recent[0]):
                     break
         return Ascent(state, tuple(history), False)
 

@@ -14,7 +14,7 @@ from ppmix.engine.data_pass import DataPass
 from ppmix.guides import Components, Statistics
 
 # The best cut of a Gaussian explains 2 / pi of its variance, give or take this over sqrt(rows).
-_CUT_ERROR = 0.22
+_CUT_ERROR = 0.34
 _CLEAR_SPLIT = 3.0
 _MOST_MISFITS = 256
 
@@ -45,9 +45,11 @@ class Moves:
         self.responsibility = self.odds / self.odds.sum(0)
         self.covariance = blocks.inverse(self.at.precision)
 
-    def shrinks(self, how_many: int) -> list[Components]:
+    def shrinks(self, how_many: int, most_loss: float) -> list[Components]:
         """The merges and deletions that should lose the least likelihood, best first."""
-        return [self._apply([edit]) for edit in self._shrinks[:how_many]]
+        return [
+            self._apply([edit]) for edit in self._shrinks[:how_many] if -edit.merit <= most_loss
+        ]
 
     def shrink(self, most: int, harmless: float) -> Components:
         """The best one, together with up to `most` in all that each lose less than `harmless`."""
@@ -60,14 +62,16 @@ class Moves:
                 chosen.append(edit)
         return self._apply(chosen)
 
-    def splits(self, how_many: int) -> list[Components]:
-        """The components that look most like two, cut one at a time."""
-        return [self._apply([edit]) for edit in self._splits[:how_many]]
+    def splits(self, how_many: int, least_errors: float) -> list[Components]:
+        """The components that look most like two, by so many standard errors, each cut alone."""
+        return [
+            self._apply([edit]) for edit in self._splits[:how_many] if edit.merit > least_errors
+        ]
 
-    def clear_splits(self, most: int) -> Components | None:
+    def clear_splits(self, most: int) -> list[Components]:
         """Every component that is clearly two cut at once, if there are several."""
         clear = [edit for edit in self._splits[:most] if edit.merit > _CLEAR_SPLIT]
-        return self._apply(clear) if len(clear) > 1 else None
+        return [self._apply(clear)] if len(clear) > 1 else []
 
     def births(self, data: DataPass) -> list[Components]:
         """New components among the worst explained of all rows, where a rare cluster would be."""
@@ -85,18 +89,16 @@ class Moves:
         white = self._whitened(x - x[0], covariance[0])
         distance = cdist(white, white, "sqeuclidean")
         near = distance < 2 * x.shape[1] + 2
-        seeds = {int((near @ weight).argmax())}
-        if misfit[0] > np.median(misfit) + 20 + x.shape[1]:
-            seeds.add(0)
+        # What each row would gain from a typical component on each other row.
+        peak = -(x.shape[1] * np.log(2 * np.pi) + blocks.log_det(covariance).sum()) / 2
+        rows = near @ weight
+        own = (peak + np.log(rows / self.total))[:, None] - distance / 4
+        gain = (near * np.maximum(own + misfit, 0)) @ weight
+        price = x.shape[1] * np.log(self.total + 1) / 2
         edits = [
-            _Edit(
-                0,
-                (),
-                weight[rows].sum(keepdims=True),
-                np.average(x[rows], 0, weight[rows])[None],
-                covariance,
-            )
-            for rows in near[sorted(seeds)]
+            _Edit(0, (), rows[[seed]], np.average(x, 0, near[seed] * weight)[None], covariance)
+            for seed in dict.fromkeys([int(gain.argmax()), int(rows.argmax())])
+            if gain[seed] > price
         ]
         return [self._apply([edit]) for edit in edits]
 

@@ -1,6 +1,5 @@
 """The one search over K: start with too many, descend, then try moves around the best."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ FIRST_K = 25
 # A move must gain this many nats to count as another optimum.
 _REAL_GAIN = 0.05
 _CLEAR_LOSS = 10.0
+_LIKELY_SPLIT = 1.5
 
 
 class Bounds(NamedTuple):
@@ -128,40 +128,57 @@ class Search:
             for k in (self.best.k + step for step in (0, 1, -1, 2)):
                 if k in self.path:
                     self._settle(self.trials[k])
-        while True:
-            best = self._settle(self.best)
-            for start, form in self._proposals(best, thorough):
-                like = best.guide if form == best.form else None
-                trial = self.attempt(start, like, form, _CAREFUL)
+        kinds = ["births", "clear splits", "shrinks", "splits", "forms"]
+        record = -np.inf
+        while (best := self._settled_best()).score > record + _REAL_GAIN:
+            record, moves = best.score, self._moves(best)
+            proposals = (
+                (kind, *proposal)
+                for kind in kinds
+                for proposal in self._proposals(kind, best, moves, thorough)
+            )
+            for kind, start, form in proposals:
+                trial = self.attempt(
+                    start, best.guide if form == best.form else None, form, _CAREFUL
+                )
                 if trial.k > self.bounds.most:
                     self._descend(trial, short=True)
-                    self._settle(self.best)
-                if self.best.score > best.score + _REAL_GAIN:
+                if self._settled_best().score > record + _REAL_GAIN:
+                    # What has just worked is the most likely to work again.
+                    kinds = kinds[kinds.index(kind) :] + kinds[: kinds.index(kind)]
                     break
-            else:
-                return
 
-    def _proposals(self, best: Trial, thorough: bool) -> Iterator[tuple[Components, int]]:
-        moves, room = self._moves(best), self.bounds.most_tried - best.k
+    def _settled_best(self) -> Trial:
+        while not self.best.careful:
+            self._settle(self.best)
+        return self.best
+
+    def _proposals(
+        self, kind: str, best: Trial, moves: Moves, thorough: bool
+    ) -> list[tuple[Components, int]]:
+        """Starts, each with a form. Unless `thorough`, sweeps are dear and long shots are left out."""
+        fewest, most, most_tried = self.bounds
         starts: list[Components] = []
-        if room > 1 and best.k < self.bounds.most:
-            starts += filter(None, [moves.clear_splits(min(room, self.bounds.most - best.k))])
-        if best.k > self.bounds.fewest:
-            starts += moves.shrinks(2 if thorough else 1)
-        if room > 0:
-            starts += moves.splits(3 if thorough else 1)
-        yield from ((start, best.form) for start in starts)
-        if room > 0:
-            yield from ((start, best.form) for start in moves.births(self.data))
-        yield from ((best.stats.at, form) for form in range(len(self.loops)) if form != best.form)
+        if kind == "forms":
+            return [(best.stats.at, form) for form in range(len(self.loops)) if form != best.form]
+        if kind == "shrinks" and best.k > fewest:
+            affordable = 20 * _own_parameters(best.guide) * np.log(best.stats.total + 1)
+            starts = moves.shrinks(2, np.inf) if thorough else moves.shrinks(1, affordable)
+        elif kind == "clear splits":
+            starts = moves.clear_splits(most - best.k)
+        elif kind == "splits" and best.k < most_tried:
+            starts = moves.splits(3, -np.inf) if thorough else moves.splits(1, _LIKELY_SPLIT)
+        elif kind == "births" and best.k < most_tried:
+            starts = moves.births(self.data)
+        return [(start, best.form) for start in starts]
 
     def _widened(self, trial: Trial) -> Trial:
         """Add components while many of them clearly hold several clusters."""
         while trial.k < self.bounds.most:
-            start = self._moves(trial).clear_splits(self.bounds.most_tried - trial.k)
-            if start is None:
+            starts = self._moves(trial).clear_splits(self.bounds.most_tried - trial.k)
+            if not starts:
                 break
-            wider = self.attempt(start, trial.guide, trial.form)
+            wider = self.attempt(starts[0], trial.guide, trial.form)
             if wider.k <= trial.k or wider.score < trial.score:
                 break
             trial = wider
@@ -175,23 +192,20 @@ class Search:
             turned = peak.k <= self.bounds.most and peak.k - trial.k >= (1 if short else 3)
             if turned and trial.score < peak.score - _CLEAR_LOSS and (short or trial.k > 10):
                 return
-            each = trial.guide.n_parameters(2) - trial.guide.n_parameters(1)
             at_once = max(min(trial.k // 4, trial.k - self.bounds.fewest), 1)
-            start = self._moves(trial).shrink(at_once, each)
+            start = self._moves(trial).shrink(at_once, _own_parameters(trial.guide))
             lower = self.attempt(start, trial.guide, trial.form, _GLANCE)
             # While the score rises, the next level does the converging.
             if lower.score < trial.score and lower.score > peak.score - 5 * _CLEAR_LOSS:
                 lower = self._continue(lower.ascent, lower.form, _ROUGH)
             trial = lower
 
-    def _settle(self, trial: Trial) -> Trial:
-        if trial.careful:
-            return trial
-        # Its score may fall as its objective rises, and the settled one is what counts.
-        del self.trials[trial.k]
-        settled = self._continue(trial.ascent, trial.form, _CAREFUL)
-        self.trials.setdefault(trial.k, trial._replace(careful=True))
-        return settled
+    def _settle(self, trial: Trial) -> None:
+        if not trial.careful:
+            # Its score may fall as its objective rises, and the settled one is what counts.
+            del self.trials[trial.k]
+            self._continue(trial.ascent, trial.form, _CAREFUL)
+            self.trials.setdefault(trial.k, trial._replace(careful=True))
 
     def _continue(self, ascent: Ascent, form: int, effort: Effort) -> Trial:
         loop, total = self.loops[form], ascent.state.stats.total
@@ -205,3 +219,8 @@ class Search:
 
     def _moves(self, trial: Trial) -> Moves:
         return Moves(trial.stats, self.sample, self.spread, self.loops[0].n_classes)
+
+
+def _own_parameters(guide: Guide) -> int:
+    """How many parameters one more component brings."""
+    return guide.n_parameters(2) - guide.n_parameters(1)
