@@ -49,8 +49,10 @@ def run(runs, search, log):
 
 def rate(results):
     """The share of true K in percent, with its standard error over the data sets."""
-    share = results.right.mean()
-    return f"{100 * share:.0f} ± {100 * np.sqrt(share * (1 - share) / len(results)):.0f}"
+    right, n = results.right.sum(), len(results)
+    # One more of each outcome keeps the error from vanishing at 0% and 100%.
+    share = (right + 1) / (n + 2)
+    return f"{100 * right / n:.0f} ± {100 * np.sqrt(share * (1 - share) / n):.0f}"
 
 
 def report(flat, series, search):

@@ -157,11 +157,7 @@ def eq37(at, given, x):
 
 
 # Each program runs a few times on few rows, so compiling it quickly is all that counts.
-@partial(
-    jax.jit,
-    static_argnums=0,
-    compiler_options={"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False},
-)
+@partial(jax.jit, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0})
 def _differentiated(formula, at, given, x):
     return jax.value_and_grad(formula)(at, given, x)
 
