@@ -1,14 +1,16 @@
 """Every route through the data pass gives the statistics of a plain loop over the rows."""
 
+import jax
 import numpy as np
 import pytest
 from scipy.special import digamma, logsumexp
 from scipy.stats import multivariate_normal, multivariate_t
-from support import with_holes
+from support import blobs, with_holes
 
+import ppmix
 from ppmix import blocks
 from ppmix.data.rows import Rows
-from ppmix.engine import geometry, kernel, programs, slabs
+from ppmix.engine import compiled_math, geometry, kernel, programs, slabs
 from ppmix.engine.data_pass import DataPass
 from ppmix.guides import Components, Observation
 
@@ -40,29 +42,38 @@ def by_hand(x, weight, at):
     return logits, sums
 
 
+LAYOUTS = {
+    "eager": slabs.EAGER,
+    "compiled": programs.compiled_layout(),
+    "accelerator": slabs.ACCELERATOR._replace(devices=programs.compiled_layout().devices),
+}
+ROUTES = [("expanded", False), ("centred", True), ("holes", False), ("holes", True)]
+
+
 @pytest.mark.parametrize(
-    "layout", [slabs.EAGER, programs.compiled_layout()], ids=["eager", "compiled"]
-)
-@pytest.mark.parametrize("size", [D, 1], ids=["full", "diagonal"])
-@pytest.mark.parametrize(
-    ("route", "student"),
-    [("expanded", False), ("centred", True), ("holes", False), ("holes", True)],
+    ("layout", "size", "route", "student"),
+    [
+        *(("eager", size, *route) for size in (D, 1) for route in [*ROUTES, ("far holes", True)]),
+        ("compiled", D, "centred", False),
+        ("compiled", D, "holes", True),
+        ("compiled", 1, "holes", False),
+        ("accelerator", D, "expanded", True),
+    ],
 )
 def test_statistics(layout, size, route, student, rng, monkeypatch):
     x, weight = 2 * rng.standard_normal((300, D)) + 50, rng.random(300)
-    if route == "holes":
+    if "holes" in route:
         x = with_holes(x, 0.15)
         x[:70] = np.where([0, 1, 0, 1, 0], np.nan, 49 + rng.standard_normal((70, D)))
-    if route == "centred":
+    if route in ("centred", "far holes"):
         monkeypatch.setattr(geometry, "_MOST_CANCELLATION", 0)
     root = rng.standard_normal((K, D, D))
     precision = blocks.from_dense(root @ root.mT / 10 + np.eye(D) / 4, size)
     at = Components.gaussian(np.array([0.2, 0.3, 0.5]), 50 + rng.standard_normal((K, D)), precision)
     if student:
         at = at._replace(shape=np.array([1.5, 3, 20]), rate=np.array([1.5, 3, 20]))
-    data = DataPass(
-        Rows(x, weight), Observation(D, size, (), None, None), layout._replace(common_rows=32)
-    )
+    layout = LAYOUTS[layout]._replace(common_rows=32, scratch_cells=4000)
+    data = DataPass(Rows(x, weight), Observation(D, size, (), None, None), layout)
 
     logits, (count, pull, first, second, log_scale) = by_hand(x, weight, at)
     stats = data(at)
@@ -74,3 +85,43 @@ def test_statistics(layout, size, route, student, rng, monkeypatch):
     np.testing.assert_allclose(stats.second, blocks.from_dense(second, size), atol=1e-9)
     if student:
         np.testing.assert_allclose(stats.log_scale, log_scale, atol=1e-9)
+
+
+def test_kept_features_do_not_outlive_their_origin(rng):
+    """A first sweep far from the rows costs the next one no digits."""
+    x = rng.standard_normal((50, D))
+    observation = Observation(D, D, (), None, None)
+    at = Components.gaussian(np.ones(1), np.zeros((1, D)), np.eye(D)[None, None])
+    data = DataPass(Rows(x), observation)
+    data(at._replace(mean=at.mean + 1e9))
+    np.testing.assert_allclose(data(at).second[0, 0], x.T @ x, atol=1e-12)
+
+
+def test_compiled_logarithm(rng):
+    x = np.r_[np.exp(rng.uniform(-700, 700, 5000)), rng.uniform(0.5, 2, 5000), 1 + 1e-12, 1]
+    x = np.r_[x, 0, -1, np.inf, np.nan]
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        np.testing.assert_allclose(jax.jit(compiled_math.log)(x), np.log(x), rtol=1e-15)
+
+
+def test_a_second_fit_compiles_nothing():
+    compiled = []
+
+    def listen(event, duration, **details):
+        compiled.extend([event] * event.endswith("backend_compile_duration"))
+
+    def fit(n, seed, **prior):
+        # No other test has this many columns, so the first fit has programs to compile.
+        x = blobs(n, 9 * np.eye(2, 11), seed)[0]
+        ppmix.fit(x[:200], ppmix.models.student_t(**prior), seed=seed).predict(x)
+        ppmix.fit(x, ppmix.models.dnw(**prior), seed=seed)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        fit(9000, 0)
+        first = len(compiled)
+        fit(12_345, 1, concentration=0.7, mean_precision=0.02)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert 0 < first <= 4
+    assert len(compiled) == first
