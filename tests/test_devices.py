@@ -66,8 +66,13 @@ def test_ctrl_c_does_not_wait_for_the_slabs():
         release.wait(60)
 
     layout = programs.compiled_layout()
-    with pytest.raises(KeyboardInterrupt):
-        list(programs.map_on(layout, work, range(10**6)))
-    release.set()
+    # A run in the background starts with the signal ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            list(programs.map_on(layout, work, range(10**6)))
+    finally:
+        release.set()
+        signal.signal(signal.SIGINT, handler)
     assert list(programs.map_on(layout, np.negative, range(9))) == list(range(0, -9, -1))
     assert len(begun) <= slabs.N_CORES + 1

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from enum import Enum
+from enum import StrEnum
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -35,7 +35,7 @@ CPU = Layout(chunk_rows=256, common_rows=32, slab_cells=2**19, scratch_cells=40_
 ACCELERATOR = Layout(chunk_rows=2**15, common_rows=2**12, slab_cells=2**22, scratch_cells=2**25)
 
 
-class Kind(Enum):
+class Kind(StrEnum):
     """Which cells the rows of a chunk lack."""
 
     COMPLETE = "none"
