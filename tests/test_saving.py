@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import numpyro
 import pandas as pd
 import pytest
 from numpyro import handlers
@@ -95,6 +96,26 @@ def test_what_is_handed_back_restores_the_model(kind, path):
     assert [*map(type, loaded.declaration.guide.factors)] == [
         *map(type, fitted(kind).declaration.guide.factors)
     ]
+
+
+def test_a_loaded_fit_gives_the_same_draws(path):
+    fitted("labels").save(path)
+    loaded = ppmix.load(path, labels=LABELS, sample_weight=WEIGHTS)
+    now, then = (fit.to_arviz(X, 20).posterior["means"] for fit in (loaded, fitted("labels")))
+    np.testing.assert_array_equal(now, then)
+
+
+def test_a_built_in_prior_that_has_changed_is_not_used(path, monkeypatch):
+    fitted("default").save(path)
+
+    def other_weights(self, size):
+        return numpyro.sample("weights", numpyro.distributions.Dirichlet(np.full(size, 7.0)))
+
+    monkeypatch.setattr(ppmix.models.DNW, "_sample_weights", other_weights)
+    loaded = ppmix.load(path)
+    np.testing.assert_array_equal(loaded.predict_proba(X), fitted("default").predict_proba(X))
+    with pytest.raises(ValueError, match="has changed since"):
+        handlers.seed(loaded.model, 0)(X)
 
 
 def test_a_factor_that_is_not_registered_cannot_draw(path):

@@ -11,6 +11,8 @@ import numpy as np
 from ppmix.guides import Factor
 from ppmix.guides.factor import FACTORS
 
+_PROPERTIES = ("route", "error", "is_proper", "is_point", "is_exchangeable", "n_learned", "n_tied")
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SavedFactor(Factor):
@@ -25,8 +27,7 @@ class SavedFactor(Factor):
     @classmethod
     def of(cls, factor: Factor, state: dict[str, Any] | None, q_fields: Any) -> Self:
         answers = {name: getattr(factor, name)() for name in ("expected", "values", "params")}
-        for name in ("route", "error", "is_proper", "is_point", "is_exchangeable", "n_learned"):
-            answers[name] = getattr(factor, name)
+        answers |= {name: getattr(factor, name) for name in _PROPERTIES}
         return cls(
             roles=tuple(factor.roles),
             sites=factor.sites,
@@ -91,6 +92,7 @@ class SavedFactor(Factor):
     is_point = property(lambda self: self.answers["is_point"])
     is_exchangeable = property(lambda self: self.answers["is_exchangeable"])
     n_learned = property(lambda self: self.answers["n_learned"])
+    n_tied = property(lambda self: self.answers["n_tied"])
 
 
 def _named_tuple(kind: type[Factor], names: tuple[str, ...]) -> Any:
