@@ -137,7 +137,8 @@ class _TextFile:
         given = arguments.separator and arguments.separator.replace(r"\t", "\t")
         if given and len(given) != 1:
             raise ValueError(f"--separator must be one character, not {given!r}.")
-        self.separator, self.decimal = (given, ".") if given else self._marks()
+        marks: tuple[str, str] = (given, ".") if given else self._marks()
+        self.separator, self.decimal = marks
 
     def _marks(self) -> tuple[str, str]:
         """The separator and decimal mark under which DuckDB finds the most columns of fractions.
