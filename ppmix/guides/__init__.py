@@ -1,6 +1,6 @@
 """Hand-written conjugate factors, and the guides that are made of them."""
 
-from ppmix.guides.factor import Factor, Tilt, register
+from ppmix.guides.factor import Factor, Tilt, emit, emit_point, register
 from ppmix.guides.guide import Guide, Observation
 from ppmix.guides.normal_wishart import NormalWishart
 from ppmix.guides.statistics import Components, Statistics
@@ -23,5 +23,7 @@ __all__ = [
     "StickBreaking",
     "Tilt",
     "Trace",
+    "emit",
+    "emit_point",
     "register",
 ]
