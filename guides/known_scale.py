@@ -31,6 +31,7 @@ class KnownScale(Factor):
     """mean_k ~ Normal(loc, scale), and each row has a known precision."""
 
     roles = ("components",)
+    n_tied = 1  # the precision is no parameter, so BIC and MML do not charge for it
     loc: float
     scale: float
     precision: float

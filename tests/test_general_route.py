@@ -17,7 +17,7 @@ from support import blobs, numpyro_elbo
 
 import ppmix
 from ppmix.engine.reading import Reading
-from ppmix.general import program
+from ppmix.general.features import compiled
 from ppmix.guides.factor import FACTORS
 from ppmix.models import dnw
 
@@ -83,7 +83,12 @@ def test_posterior_means_agree_with_nuts(lkj):
         key = jax.random.PRNGKey(0)
         draws = Predictive(lkj.guide, num_samples=1000)(key, X)
         start = init_to_value(values=lkj.declaration.guide.values())
-        chain = MCMC(NUTS(lkj.model, init_strategy=start), num_warmup=150, num_samples=400, progress_bar=False)
+        chain = MCMC(
+            NUTS(lkj.model, init_strategy=start),
+            num_warmup=150,
+            num_samples=400,
+            progress_bar=False,
+        )
         chain.run(key, X)
         theirs, ours = jax.tree.map(np.asarray, (chain.get_samples(), draws))
     assert set(theirs) == {"weights", "means", "scales", "correlations"}
@@ -93,16 +98,17 @@ def test_posterior_means_agree_with_nuts(lkj):
 
 def test_a_fit_holds_no_program_and_a_second_compiles_none(lkj):
     pickle.dumps(lkj.declaration.guide)
-    before = program._compiled.cache_info().misses
+    before = compiled.cache_info().misses
     assert fit_two(example("lkj")).elbo == lkj.elbo
-    assert program._compiled.cache_info().misses == before
+    assert compiled.cache_info().misses == before
 
 
 def test_the_guide_serves_svi_and_predictive_in_float32():
     fit, key = fit_two(shrunk(1.0), Y), jax.random.PRNGKey(0)
     svi = SVI(fit.model, fit.guide, numpyro.optim.Adam(0.1), Trace_ELBO())
-    assert -svi.evaluate(svi.init(key, Y), Y) == pytest.approx(fit.elbo, abs=3)
-    rows = Predictive(fit.model, guide=fit.guide, num_samples=20)(key)["x"]
+    loss = jax.jit(lambda key: svi.update(svi.init(key, Y), Y)[1])(key)
+    assert -loss == pytest.approx(fit.elbo, abs=3)
+    rows = jax.jit(Predictive(fit.model, guide=fit.guide, num_samples=20))(key)["x"]
     assert rows.shape == (20, 272, 1) and rows.mean() == pytest.approx(Y.mean(), abs=0.1)
 
 
@@ -199,7 +205,11 @@ def test_tails_and_a_support_that_depends_on_another_site():
 
     x, z = blobs(600, [[8], [-3]], df=3)
     fit = fit_two(model, x[:, 0], init=z)
-    assert routes(fit) == {"weights": "closed form", "components": "closed form", "tails": "general"}
+    assert routes(fit) == {
+        "weights": "closed form",
+        "components": "closed form",
+        "tails": "general",
+    }
     assert fit.n_iter < 40 and (abs(fit.df - 3) < 1.5).all()
     assert_numpyros_elbo(fit, x[:, 0])
 
@@ -216,8 +226,9 @@ def test_a_prior_computed_with_jax_leaves_no_pass_over_the_rows_in_the_program()
 
 
 def test_too_many_parameters_are_refused():
+    reading = Reading(example("lkj"), np.random.default_rng(0).standard_normal((10, 100)))
     with pytest.raises(ValueError, match="too many for the general route"):
-        Reading(example("lkj"), np.random.default_rng(0).standard_normal((10, 100))).guide(2).is_exchangeable
+        reading.any_guide.factor("components").program()
 
 
 GENERAL_ROLES = {

@@ -22,7 +22,9 @@ def fit_two(model, x=X, init=SHORT):
 
 
 def test_a_hand_typed_model_that_reads_x_has_the_built_ins_elbo():
-    fit, built_in = (ppmix.fit(X, m) for m in (example("hand_typed_dnw"), dnw(**PRIOR, scatter=SCATTER)))
+    fit, built_in = (
+        ppmix.fit(X, m) for m in (example("hand_typed_dnw"), dnw(**PRIOR, scatter=SCATTER))
+    )
     assert fit.n_components == built_in.n_components
     assert fit.elbo == pytest.approx(built_in.elbo, abs=1e-6)
     assert set(routes(fit).values()) == {"closed form"} and fit.elbo_error == 0
@@ -175,13 +177,18 @@ def subsampled(x, k):
 
 WIDE = dist.Normal(0.0, 5.0)
 BAD = {
-    "no observed site.*MixtureSameFamily": lambda x, k: dirichlet(k),
-    r"several observed sites, \['x', 'y'\]": lambda x, k: (plain(x, k), numpyro.sample("y", WIDE, obs=1.0)),
+    "(?s)no observed site.*MixtureSameFamily": lambda x, k: dirichlet(k),
+    r"several observed sites, \['x', 'y'\]": lambda x, k: (
+        plain(x, k),
+        numpyro.sample("y", WIDE, obs=1.0),
+    ),
     "'x' has an unsupported likelihood, MixtureSameFamily of Laplace": lambda x, k: observe(
         x, dirichlet(k), dist.Laplace(*normal_gamma(x, k))
     ),
     "ignores n_components.*'x' has 2": lambda x, k: plain(x, 2),
-    "failed .* n_components=3": lambda x, k: observe(x, dirichlet(k), dist.Normal(*normal_gamma(x, 2))),
+    "failed .* n_components=3": lambda x, k: observe(
+        x, dirichlet(k), dist.Normal(*normal_gamma(x, 2))
+    ),
     "'x' is scaled or masked.*sample_weight": numpyro.handlers.scale(plain, 0.5),
     "'x' is scaled or masked.*NaN for missing": numpyro.handlers.mask(plain, False),
     "'x' observes something other than x": lambda x, k: plain(x - 1, k),
@@ -193,7 +200,9 @@ BAD = {
     "prior at site 'means' is NaN": with_means(dist.Normal(np.nan, 1.0, validate_args=False)),
     "scale at site 'means' must be positive": with_means(dist.Normal(0, -1, validate_args=False)),
     "prior at site 'extra' is NaN": with_means(WIDE, lambda m: jnp.log(-(m**2)).sum()),
-    r"gradient at sites \['means'\] is NaN": with_means(WIDE, lambda m: (((m - m[:, None]) ** 2) ** 0.5).sum()),
+    r"gradient at sites \['means'\] is NaN": with_means(
+        WIDE, lambda m: (((m - m[:, None]) ** 2) ** 0.5).sum()
+    ),
 }
 
 

@@ -75,7 +75,7 @@ class Driver:
         ascent = loop.run(ascent, self.tol, self.max_iter)
         confirmed = loop.reading.confirm(ascent.state.guide)
         if confirmed is None:
-            return self.fit(readings, init)
+            return self.fit(readings, _like(ascent.state))
         state = _finished(ascent.state._replace(guide=confirmed))
         path = search.path | {state.n_components: float(loop.score(state))}
         state = _in_canonical_order(state, problem.n_classes)
@@ -87,9 +87,7 @@ class Driver:
         """For a model that is slow to read or compile at each K: start it from a proxy's fit."""
         if init is None and self.moves:
             rough = replace(self, tol=0.1, max_iter=100).fit(proxy)
-            at = rough.ascent.state.stats.at
-            covariances = blocks.dense(blocks.inverse(at.precision))
-            init = methodcaller("like", at.weight, at.mean, covariances)
+            init = _like(rough.ascent.state)
         moves = self.moves and self.bounds.fewest < self.bounds.most
         return replace(self, moves=moves).fit(readings, init)
 
@@ -140,6 +138,11 @@ class Driver:
             for reading in readings
         ]
         return Search(loops, data, sample, self.problem.summary.spread, self.bounds)
+
+
+def _like(state: State) -> Init:
+    at = state.stats.at
+    return methodcaller("like", at.weight, at.mean, blocks.dense(blocks.inverse(at.precision)))
 
 
 def _finished(state: State) -> State:

@@ -12,9 +12,10 @@ import numpyro.distributions as dist
 from scipy.special import zeta
 
 from ppmix.general import newton, start
+from ppmix.general.features import Features
 from ppmix.general.joint import Joint, expected_from, predictive_dof
 from ppmix.general.message import Chart
-from ppmix.general.program import Evaluation, Features, Layout, Program
+from ppmix.general.program import Evaluation, Layout, Program
 from ppmix.general.sites import Placed
 from ppmix.guides import Factor, Statistics, Tilt, Trace
 

@@ -6,7 +6,8 @@ import numpy as np
 from scipy.special import digamma, gammaln
 
 from ppmix import blocks
-from ppmix.general.program import Evaluation, Features, Program
+from ppmix.general.features import Features
+from ppmix.general.program import Evaluation, Program
 from ppmix.guides import Statistics, Tilt, wishart
 from ppmix.guides.weights import expected_weights
 

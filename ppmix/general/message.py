@@ -27,7 +27,7 @@ class Chart:
         # Constants drop out, if the Fisher information does not count them for each component.
         weights, precisions = where.weight[:-1], precisions.ravel()
         weights = weights[program.jacobian(program.generic, weights).any(1)]
-        if 0 in program.run.observation.pooled:
+        if program.k == 1 or 0 in program.run.observation.pooled:
             precisions = precisions[program.jacobian(program.generic, precisions).any(1)]
         self.rows = np.concatenate([weights, where.offset.ravel(), precisions])
         if len(self.rows) > _MOST_PARAMETERS:

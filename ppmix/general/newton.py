@@ -139,8 +139,8 @@ def gaussian(function: Function, centre: np.ndarray, root: Arrow) -> Summit:
             change = hessian.inverse_root(lambda values: np.maximum(values, 0.1), size)
             moved = centre + size * step + (wider := root.then(change)).times(draws)
             promised = (found[1] * (moved - points)).sum(1).mean() + change.log_det()
-            if abs(promised) < 1e-9:
-                continue
+            if size == 1 and abs(promised) < 1e-9:
+                return Summit(centre, root, found[0].mean() + root.log_det(), found)
             trial = function(moved)
             gain = trial[0].mean() - found[0].mean() + change.log_det()
             if _is_finite(trial) and gain > 0.1 * abs(promised):

@@ -1,12 +1,5 @@
-"""The one compiled program of the general route, for one model at one K.
+"""The one program of the general route, for one model at one K."""
 
-It maps unconstrained coordinates to features: the log prior, and the natural parameters of the
-mixture. The expected log joint density is linear in them, with the statistics as coefficients.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import lru_cache
 from hashlib import sha256
 from math import prod
 from typing import Any, NamedTuple
@@ -15,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-from jax.scipy.special import gammaln
 from numpyro.distributions import biject_to, constraints
 
-from ppmix.distributions import Mixture
 from ppmix.engine.tracing import ModelFn, Run, base_constraint, scoped, sites_of
+from ppmix.general.features import Features, Source, compiled, of_roles
 from ppmix.general.sites import Placed, Slot, log_densities, mixture_of, slots_for, split, typical
 
 #: The most entries in the Hessian's blocks. A step holds about ten copies: 1.6 GB.
@@ -27,28 +19,6 @@ MOST_ENTRIES = 20_000_000
 # Up to this many coordinates, every pair may be correlated.
 _MOST_DENSE = 48
 _LINEAR = (constraints.real, constraints.positive_definite, constraints.lower_cholesky)
-
-
-class Features(NamedTuple):
-    """Features or their coefficients. Those of a role that is fitted elsewhere are empty."""
-
-    log_prior: Any  # (1,) of the sites, in their own coordinates
-    log_jacobian: Any  # of each slot
-    values: Any  # of the slots' sites, end to end
-    weight: Any  # (K,), or (K + 1,) with noise
-    log_weight: Any
-    offset: Any  # (K, d) e, the mean less an origin
-    precision: Any  # (K, B, b, b) T
-    pulled: Any  # (K, d) T e
-    distance: Any  # (K,) e' T e
-    log_det: Any  # (K,)
-    shape: Any  # (K,) of the latent scales' Gamma
-    rate: Any
-    log_norm: Any  # shape ln rate - ln Gamma(shape)
-
-    @property
-    def of_mixture(self) -> tuple[Any, ...]:
-        return self[3:]
 
 
 class Evaluation(NamedTuple):
@@ -177,14 +147,7 @@ class Program:
                 [empty, *(jnp.ravel(placed.values[s.site.name]) for s in self.slots)]
             ),
         }
-        if "weights" in self.roles:
-            found |= {"weight": mixture.weights, "log_weight": jnp.log(mixture.weights)}
-        if "components" in self.roles:
-            found |= _natural(mixture, origin, self.run.observation.block_size)
-        if "tails" in self.roles:
-            shape, rate = mixture.scale_prior
-            log_norm = shape * jnp.log(rate) - gammaln(1.0 * shape)
-            found |= {"shape": shape, "rate": rate, "log_norm": log_norm}
+        found |= of_roles(mixture, self.roles, origin, self.run.observation.block_size)
         return Features(*(jnp.asarray(found.get(name, empty), float) for name in Features._fields))
 
     def _compile(self) -> None:
@@ -197,8 +160,7 @@ class Program:
             # The text holds every constant, so a model that was edited is compiled again.
             digest = sha256(lowered.as_text().encode()).digest()
             shapes = (self._batch, self.size), (self._batch, self.n_features), (self.k, self.d)
-            source = _Source(digest, shapes, [function])
-            self._loop = _compiled(source)
+            self._loop = compiled(Source(digest, shapes, [function]))
 
     def _lay_out(self) -> None:
         rng = np.random.default_rng(0)
@@ -311,51 +273,3 @@ class Program:
                 f"may be {MOST_ENTRIES:,}. Use diagonal covariances, fewer columns or a "
                 "Normal-Wishart prior."
             )
-
-
-def _natural(mixture: Mixture, origin: Any, size: int) -> dict[str, Any]:
-    offset = mixture.means - origin
-    if size > 1:
-        precision = mixture.precision_matrices
-        pulled = (precision * offset[:, None]).sum(-1)
-        log_det = 2 * jnp.log(jnp.linalg.cholesky(precision).diagonal(axis1=1, axis2=2)).sum(1)
-    else:
-        precision = jnp.asarray(mixture.precisions)
-        precision = precision if precision.ndim == 2 else precision.diagonal(axis1=1, axis2=2)
-        precision = jnp.broadcast_to(precision, offset.shape)
-        pulled, log_det = precision * offset, jnp.log(precision).sum(1)
-    return {
-        "offset": offset,
-        "precision": precision.reshape(len(offset), -1, size, size),
-        "pulled": pulled,
-        "distance": (pulled * offset).sum(1),
-        "log_det": log_det,
-    }
-
-
-@dataclass(frozen=True)
-class _Source:
-    digest: bytes
-    shapes: tuple[tuple[int, int], ...]
-    # Taken out when compiled, so that the cache does not keep the rows alive.
-    function: list[Callable[..., Features]] = field(compare=False)
-
-
-@lru_cache(maxsize=64)
-def _compiled(source: _Source) -> Callable[..., Any]:
-    function = source.function.pop()
-
-    def loop(points: Any, coefficients: Any, origin: Any, n: Any) -> Any:
-        def flat(point: Any) -> Any:
-            return jnp.concatenate([part.ravel() for part in function(point, origin)])
-
-        def body(i: Any, found: Any) -> Any:
-            features, backward = jax.vjp(flat, points[i])
-            value = jnp.where(coefficients[i] == 0, 0, coefficients[i] * features).sum()
-            gradient = backward(coefficients[i])[0]
-            return found[0].at[i].set(value), found[1].at[i].set(gradient), found[2] + features
-
-        zeros = jnp.zeros(len(points)), jnp.zeros(points.shape), jnp.zeros(coefficients.shape[1])
-        return jax.lax.fori_loop(0, n, body, zeros)
-
-    return jax.jit(loop).lower(*map(np.zeros, source.shapes), 0).compile()

@@ -7,8 +7,9 @@ from scipy.optimize import linear_sum_assignment
 
 from ppmix import blocks
 from ppmix.general import newton
+from ppmix.general.features import Features
 from ppmix.general.joint import Joint
-from ppmix.general.program import Features, Program
+from ppmix.general.program import Program
 from ppmix.guides import Statistics
 
 _N_PROBES = 16
