@@ -106,6 +106,7 @@ REFUSED = {
     "one decimal comma": (with_line(4, '"4,5",70'), "Row 5 .*'4,5'"),
     "infinity": (with_line(4, "inf,70"), "Row 5 .*not a finite number"),
     "long last line": (CLEAN + "1,2,3\n", "Line 274.*3 cells"),
+    "two tables": (CLEAN + "a,b,c\n1.5,2,3\n", "Line 274.*3 cells"),
     "long line": (with_line(2, "1,2,3"), "Line 4.*3 cells"),
     "short line": (with_line(2, "1"), "Line 4.*1 cell,"),
     "word in a first row": ("oops,79\n" + BODY, "--header or --no-header"),

@@ -34,6 +34,8 @@ def opened(arguments: Namespace) -> Iterator[Sheet]:
         settings: Any = {"autoinstall_known_extensions": False, "temp_directory": folder}
         with duckdb.connect(config=settings) as database:
             database.execute("SET enable_progress_bar = false")
+            # It would hoist the work on rare odd cells out of its CASE, and do it for every cell.
+            database.execute("SET disabled_optimizers = 'common_subexpressions'")
             read = {".npy": _npy, ".parquet": _parquet, ".pq": _parquet}.get(suffix, _text)
             try:
                 sheet = read(database, Path(folder), arguments)
@@ -94,7 +96,8 @@ def _text(database: Any, scratch: Path, arguments: Namespace) -> Sheet:
         return sheet
     line = sheet.line_of(row)  # type: ignore[misc]
     # A spreadsheet pads a title with separators, so that it passes for a header with one name.
-    if len(sheet.columns) > 1 and not any(column.is_named for column in sheet.columns[1:]):
+    n_words = sum(column.words[row] for column in sheet.columns)
+    if n_words > 1 and not any(column.is_named for column in sheet.columns[1:]):
         return text.read(line - 1)
     raise ValueError(
         f"{sheet.describe(next(c for c in sheet.columns if c.is_numeric), row)}, and that line "
@@ -163,8 +166,8 @@ class _TextFile:
             if not first:
                 raise ValueError(f"{self.arguments.file} has no rows.")
             has_header = self._checked_header(has_header, first_line, first)
-            if skip is None and not has_header:
-                self._check_title(first_line, first)
+            if skip is None:
+                self._check_title(first_line, first, has_header)
             self.database.read_csv(
                 glob.escape(str(self.path)),
                 auto_detect=False,
@@ -205,16 +208,14 @@ class _TextFile:
             )
         return detected
 
-    def _check_title(self, first_line: int, first: list[str]) -> None:
+    def _check_title(self, first_line: int, first: list[str], has_header: bool) -> None:
         """DuckDB takes all lines above a longer one for a title, even lines of data."""
-        above = [cells for _, cells in takewhile(lambda r: r[0] < first_line, self._records(0))]
-        may_be_one_column = len(first) == 2 and not any(
-            "." in cell or "," in cell for cell in first
-        )
-        if any(
-            may_be_one_column or len(cells) > 1 or _NUMBER.fullmatch(cells[0]) for cells in above
-        ):
-            raise ValueError(self._uneven(0) or "Pass --skip with the lines above the table.")
+        # Below a single name, 1,5 may be one number.
+        may_be_one_column = len(first) == 2 and not re.search("[.,]", "".join(first))
+        for _, cells in takewhile(lambda record: record[0] < first_line, self._records(0)):
+            may_be_header = not has_header and (may_be_one_column or len(cells) > 1)
+            if may_be_header or (len(cells) > has_header and all(map(_NUMBER.fullmatch, cells))):
+                raise ValueError(self._uneven(0) or "Pass --skip with the lines above the table.")
 
     def _copy(self, source: Path, encoding: str) -> None:
         opener: Any = gzip.open if source.suffix.lower() == ".gz" else open
