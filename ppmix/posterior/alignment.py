@@ -6,7 +6,9 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from ppmix import blocks
-from ppmix.engine.tracing import run_model
+from ppmix.general.factor import General
+from ppmix.general.sites import Slot
+from ppmix.guides import Guide
 from ppmix.posterior.draws import Draws
 
 if TYPE_CHECKING:
@@ -38,20 +40,15 @@ def aligned(draws: Draws, fit: "Fit") -> Draws:
     def moved(values: np.ndarray) -> np.ndarray:
         return np.concatenate([values[np.arange(n)[:, None], orders], values[:, k:]], axis=1)
 
-    own = _per_component(draws.sites, fit)
-    sites = {name: moved(v) if name in own else v for name, v in draws.sites.items()}
+    sites = {
+        name: np.stack([slot.reordered(*pair) for pair in zip(draws.sites[name], orders)])
+        for name, slot in own_sites(guide).items()
+    }
     df = None if draws.df is None else moved(draws.df)
     return Draws(moved(draws.weights), moved(draws.means), moved(draws.precisions), df, sites)
 
 
-def _per_component(sites: dict[str, np.ndarray], fit: "Fit") -> set[str]:
-    """The sites whose first axis runs over the components."""
-    declaration, k = fit.declaration, fit.n_components
-    lengths = {k, k + (fit.density.noise is not None)}
-    names = {name for name, v in sites.items() if v.ndim > 1 and v.shape[1] in lengths}
-    if declaration.guide.observation.n_columns not in lengths:
-        return names
-    # The axis may as well run over the columns, so see whether it grows with K.
-    latents = run_model(declaration.function, declaration.x, k + 1, 0).trace.latents
-    shapes = {latent.site.name: latent.site.shape for latent in latents}
-    return {name for name in names if shapes.get(name) != sites[name].shape[1:]}
+def own_sites(guide: Guide) -> dict[str, Slot]:
+    """The latent sites that have no closed form, with the axes that their components lie on."""
+    layouts = [f.layout for f in guide.factors if isinstance(f, General) and f.layout]
+    return {s.site.name: s for layout in layouts for s in layout.slots if not s.is_param}

@@ -10,8 +10,9 @@ import numpy as np
 from ppmix import blocks
 from ppmix.arguments import check_choice, check_count
 from ppmix.data.rows import Rows
-from ppmix.models import Model
+from ppmix.general.sites import Slot
 from ppmix.posterior import sampling
+from ppmix.posterior.alignment import own_sites
 from ppmix.posterior.draws import Draws, pointwise_log_likelihood
 
 if TYPE_CHECKING:
@@ -80,7 +81,7 @@ def to_arviz(
 
 
 def variables(fit: "Fit", draws: Draws) -> dict[str, np.ndarray]:
-    """The draws as `Fit` names and shapes them, then the other sites of a user's model."""
+    """The draws as `Fit` names and shapes them, then the sites that have no closed form."""
     columns, (n, k, d) = fit.density.columns, draws.means.shape
     covariances = blocks.dense(blocks.inverse(np.concatenate(draws.precisions)))
     named = {
@@ -92,9 +93,8 @@ def variables(fit: "Fit", draws: Draws) -> dict[str, np.ndarray]:
         named["df"] = draws.df
     if draws.weights.shape[1] > k:
         named["noise_weight"] = draws.weights[:, k]
-    if isinstance(fit.declaration.function, Model):
-        return named
-    return named | {name: values for name, values in draws.sites.items() if name not in _DIMS}
+    others = (name for name in own_sites(fit.declaration.guide) if name not in _DIMS)
+    return named | {name: draws.sites[name] for name in others}
 
 
 def by_chain(values: dict[str, np.ndarray], chains: int) -> dict[str, np.ndarray]:
@@ -135,10 +135,11 @@ def _assembled(
     if constants := {name: values for name, values in given.items() if values is not None}:
         groups["constant_data"] = constants
     attrs = {"inference_library": "ppmix", "inference_library_version": __version__, "method": how}
+    own = {name: _dims_of(slot, k) for name, slot in own_sites(fit.declaration.guide).items()}
     datasets: Any = {}
     for group, values in groups.items():
         per_row = ["row"] if one_column or group == "log_likelihood" else ["row", "column"]
-        dims: Any = _DIMS | ({"x": per_row} if "x" in values else {})
+        dims: Any = own | _DIMS if group in ("posterior", "prior") else {"x": per_row}
         datasets[group] = dict_to_dataset(
             values,
             attrs=attrs,
@@ -151,6 +152,12 @@ def _assembled(
     if arviz.__version__.startswith("0."):
         return arviz.InferenceData(**datasets)
     return xarray.DataTree.from_dict(datasets)
+
+
+def _dims_of(slot: Slot, k: int) -> list[str]:
+    name, shape, _ = slot.site
+    along = [axis for axis in slot.axes if shape[axis] == k][:1]
+    return ["component" if axis in along else f"{name}_dim_{axis}" for axis in range(len(shape))]
 
 
 def _coordinate(names: Sequence[Hashable]) -> list[Any]:

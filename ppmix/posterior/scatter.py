@@ -4,12 +4,17 @@ Under Jeffreys' prior, the scatter given the precisions T_k is Wishart(dof, sum 
 product of Gammas if it is diagonal. The H-step's value is the mean of that distribution.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ppmix import blocks
 from ppmix.guides import Guide, NormalWishart
+from ppmix.models import DNW
+
+if TYPE_CHECKING:
+    from ppmix.result import Fit
 
 
 class FreeScatter(NamedTuple):
@@ -30,6 +35,21 @@ class FreeScatter(NamedTuple):
             is_free = self.scatter.diagonal(axis1=-2, axis2=-1) > 0
             log_det = (xp.log(xp.diagonal(total, axis1=-2, axis2=-1)) * is_free).sum((-2, -1))
         return ((self.scatter * total).sum((-3, -2, -1)) - self.dof * log_det) / 2
+
+
+def with_open_form(fit: "Fit") -> Guide:
+    """The fit's guide, set to learn a full scatter if ppmix chose a diagonal one for it.
+
+    The rows made that choice too. It pulls weak correlations to 0 with the weight of many rows.
+    """
+    guide, model = fit.declaration.guide, fit.declaration.function
+    factor, free, d = guide.factor("components"), free_scatter(guide), guide.observation.block_size
+    if not isinstance(model, DNW) or d == 1 or free is None or np.count_nonzero(free.scatter) != d:
+        return guide
+    if len(replace(model, covariance="full").candidates(fit.data)) == 1:
+        return guide
+    opened = replace(factor, learned={"scatter": factor.learned["scatter"]._replace(shape=(d, d))})
+    return replace(guide, factors=tuple(opened if f is factor else f for f in guide.factors))
 
 
 def free_scatter(guide: Guide) -> FreeScatter | None:
