@@ -7,6 +7,8 @@ from scipy.special import logsumexp
 
 from ppmix.arguments import check_count
 from ppmix.data.rows import Rows
+from ppmix.engine import kernel
+from ppmix.engine.data_pass import DataPass
 from ppmix.posterior.draws import Draws, log_likelihood, pointwise_log_likelihood
 from ppmix.posterior.response import standing_for
 from ppmix.posterior.sampling import MOST_DRAWN, independent_draws, method
@@ -72,7 +74,7 @@ def leave_one_out(
     """The total log predictive density, its standard error, and the largest k-hat of a row.
 
     The weights also correct for the draws being approximate (Magnusson et al. 2019). Of many
-    rows, a sample estimates how far the total lies below the log likelihood of one typical draw.
+    rows, a sample estimates how far the total lies below the fit's own log likelihood.
     """
     draws, log_weights = weighted_draws(fit, rows, method(fit, "corrected"), n, rng)
     observation, sample = fit.declaration.guide.observation, standing_for(rows, _LOO_ROWS)
@@ -81,8 +83,8 @@ def leave_one_out(
     for i, (row, left_out) in enumerate(zip(pointwise.T, np.minimum(sample.weights, 1))):
         weights, khats[i] = smoothed(log_weights - left_out * row)
         each[i] = np.logaddexp.reduce(weights + row)
-    middle = [int(np.argmax(pointwise @ sample.weights))]
-    total = log_likelihood(draws.take(middle), rows, observation)[0]
-    total += (each - pointwise[middle[0]]) @ sample.weights
+    at = fit.declaration.guide.components()
+    fitted = DataPass(sample, observation).each_row(at, kernel.log_density)
+    total = DataPass(rows, observation)(at).value + (each - fitted) @ sample.weights
     deviation = each - np.average(each, weights=sample.weights)
     return float(total), float(np.sqrt(deviation**2 @ sample.weights)), float(khats.max())

@@ -1,0 +1,232 @@
+"""The draws and the intervals, against closed forms, importance sampling and NUTS."""
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from scipy import stats
+from support import blobs, with_holes
+
+import ppmix
+from ppmix import models
+from ppmix.data.rows import Rows
+from ppmix.engine.data_pass import DataPass
+from ppmix.posterior import importance, sampling
+from ppmix.posterior.alignment import aligned
+from ppmix.posterior.conjugate import Conjugate
+from ppmix.posterior.draws import log_likelihood
+from ppmix.posterior.export import variables
+from ppmix.posterior.information import MissingInformation
+from ppmix.posterior.scatter import free_scatter
+from ppmix.posterior.stretch import stretch
+
+NEAR = [[0, 0], [3.5, 1]]
+X, Z = blobs(600, NEAR, seed=1)
+X = X @ [[1, 0.5], [0, 1]]
+HEAVY = blobs(600, NEAR, seed=1, df=5)[0]
+NOISY = np.r_[X, np.random.default_rng(0).uniform(-8, 10, (60, 2))]
+KINDS = {
+    "full": (X, models.dnw(), {}),
+    "full scatter": (X, models.dnw(learn="full"), {}),
+    "tied": (X, models.dnw(covariance="tied"), {}),
+    "diag": (X, models.dnw(covariance="diag"), {}),
+    "spherical": (X, models.dnw(covariance="spherical"), {}),
+    "sticks": (NOISY, models.dnw(weights="stick_breaking", noise=True), {}),
+    "noise": (NOISY, models.dnw(noise=True), {}),
+    "rounded": (X.round(), models.dnw(), {}),
+    "holes": (with_holes(X, 0.3), models.dnw(), {}),
+    "labels": (X, models.dnw(), {"labels": np.where(np.arange(600) < 200, Z, np.nan)}),
+    "weights": (X, models.dnw(), {"sample_weight": np.arange(600) % 3}),
+    "fixed df": (HEAVY, models.student_t(5), {}),
+    "student-t": (with_holes(HEAVY), models.student_t(covariance="diag"), {}),
+    "jeffreys": (X, models.jeffreys(), {}),
+    "map": (X, models.dnw(), {"objective": "map"}),
+    "byy": (X, models.dnw(), {"objective": "byy"}),
+}
+
+
+def weighted(fit, x, how="linear_response", n=3000):
+    """The draws as `to_arviz` names them, and their normalised importance weights."""
+    rows = sampling.fitted_rows(fit, x)
+    draws, log_weights = importance.weighted_draws(fit, rows, how, n, np.random.default_rng(0))
+    return variables(fit, draws), np.exp(importance.smoothed(log_weights)[0])
+
+
+def sd(values, weights=None):
+    centred = values - np.average(values, 0, weights)
+    return np.sqrt(np.average(centred**2, 0, weights))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_corrected_draws_need_no_reweighting_and_match_the_intervals(kind):
+    x, model, options = KINDS[kind]
+    fit = ppmix.fit(x, model, n_components=2, **options)
+    draws, weights = weighted(fit, x)
+    assert 1 / (weights @ weights) / len(weights) > (0.3 if kind == "student-t" else 0.85)
+    draws["sds"] = np.sqrt(draws["covariances"].diagonal(axis1=2, axis2=3))
+    for name in ("weights", "means", "sds"):
+        np.testing.assert_allclose(sd(draws[name]), sd(draws[name], weights), rtol=0.1)
+        width = np.diff(getattr(fit.intervals(), name))[..., 0]
+        np.testing.assert_allclose(
+            width, 3.29 * sd(draws[name]), rtol=0.25 if kind == "byy" else 0.15
+        )
+
+
+def test_linear_response_and_laplace_agree_with_nuts_where_mean_field_does_not():
+    x = blobs(1000, [[0], [3.5]], seed=2)[0]
+    fit = ppmix.fit(x, n_components=2)
+    rows, rng = sampling.fitted_rows(fit, x), np.random.default_rng(0)
+    exact = variables(fit, sampling.nuts_draws(fit, rows, 1500, 2, rng)[0])
+    for name, values in exact.items():
+        for how in ("linear_response", "laplace"):
+            np.testing.assert_allclose(sd(weighted(fit, x, how)[0][name]), sd(values), rtol=0.15)
+        assert (sd(weighted(fit, x, "mean_field")[0][name]) < 0.88 * sd(values)).all()
+
+
+@pytest.mark.parametrize("kind", ["sticks", "student-t"])
+def test_the_density_ratio_averages_to_the_guides_kl(kind):
+    x, model, _ = KINDS[kind]
+    fit = ppmix.fit(x, model, n_components=2)
+    rows, guide, rng = sampling.fitted_rows(fit, x), fit.declaration.guide, np.random.default_rng(0)
+    ours = sampling.independent_draws(fit, rows, "mean_field", 20_000, rng, hold_scatter=True)
+    assert ours.log_ratio.mean() == pytest.approx(-guide.penalty(), abs=0.1)
+
+
+def test_one_gaussian_under_a_given_prior_is_exact():
+    x = X[:12]
+    fit = ppmix.fit(x, models.dnw(mean=0, mean_precision=0.5, dof=4, scatter=2), n_components=1)
+    mean = x.sum(0) / 12.5
+    scatter = 2 + (x**2).sum(0) - 12.5 * mean**2
+    found, ends = fit.intervals(0.8), np.array([[0.1], [0.9]])
+    exact = stats.t(15, mean, np.sqrt(scatter / 15 / 12.5)).ppf(ends)
+    np.testing.assert_allclose(found.means[0].T, exact)
+    np.testing.assert_allclose(
+        found.sds[0].T ** 2, stats.invgamma(7.5, scale=scatter / 2).ppf(ends)
+    )
+    assert fit.diagnose(x).khat == 0
+
+
+def test_a_learned_scatter_does_not_narrow_one_gaussians_intervals():
+    x = blobs(100, [[0, 0]], seed=3)[0] @ [[1, 0.15], [0, 1]]
+    fit = ppmix.fit(x, n_components=1)
+    sample = np.cov(x.T)
+    wishart_sd = np.sqrt((sample**2 + np.outer(sample.diagonal(), sample.diagonal())) / 100)
+    draws = weighted(fit, x)[0]["covariances"][:, 0]
+    np.testing.assert_allclose(sd(draws), wishart_sd, rtol=0.12)
+    np.testing.assert_allclose(draws.mean(0), sample, atol=0.04)
+    assert (sd(weighted(fit, x, "mean_field")[0]["covariances"][:, 0]) < 0.85 * wishart_sd).all()
+
+
+def test_coordinates_beyond_the_coupled_ones_are_still_corrected():
+    fit = ppmix.fit(with_holes(X, 0.4), n_components=1)
+    guide = fit.declaration.guide
+    q, rows = Conjugate.of(guide, fit.counts, fit.data.total), Rows(with_holes(X, 0.4))
+    information = MissingInformation(
+        q, guide.components(), rows.without_empty(), free_scatter(guide)
+    )
+    whole, part = (np.linalg.norm(stretch(information, c)(np.eye(6)), axis=0) for c in (6, 2))
+    assert (whole[1:] > 1.05).all()
+    np.testing.assert_allclose(part, whole, rtol=0.1)
+
+
+def test_the_likelihood_of_many_draws_at_once_is_that_of_each():
+    x, model, _ = KINDS["noise"]
+    fit = ppmix.fit(x, model, n_components=2)
+    rows, seen = sampling.fitted_rows(fit, x), fit.declaration.guide.observation
+    draws = sampling.independent_draws(fit, rows, "mean_field", 70, np.random.default_rng(0))
+    each = [DataPass(rows, seen)(draws.components(s)).value for s in range(70)]
+    np.testing.assert_allclose(log_likelihood(draws, rows, seen), each)
+
+
+def hierarchical(x, k):
+    weights = numpyro.sample("weights", dist.Dirichlet(np.ones(k)))
+    spread = numpyro.sample("spread", dist.HalfNormal(5.0))
+    with numpyro.plate("components", k):
+        mu = numpyro.sample("mu", dist.Normal(0.0, spread))
+        sigma = numpyro.sample("sigma", dist.LogNormal(0.0, 1.0))
+    mixture = dist.MixtureSameFamily(dist.Categorical(weights), dist.Normal(mu, sigma))
+    with numpyro.plate("rows", len(x)):
+        numpyro.sample("x", mixture, obs=x)
+
+
+def test_a_prior_with_no_closed_form_gets_laplace_and_its_own_sites():
+    x = blobs(500, [[-2], [2]], seed=4)[0][:, 0]
+    fit = ppmix.fit(x, hierarchical, n_components=2)
+    found = fit.diagnose(x)
+    assert found.posterior == "laplace" and found.efficiency > 0.6
+    draws, _ = weighted(fit, x, "laplace", 4000)
+    np.testing.assert_allclose(draws["mu"], draws["means"][..., 0])
+    np.testing.assert_allclose(
+        np.diff(fit.intervals().means)[..., 0], 3.29 * sd(draws["means"]), rtol=0.1
+    )
+    assert 0 < ppmix.compare([fit], x).entries[0].sampled_evidence - fit.log_evidence < 1.5
+    with pytest.raises(ValueError, match="conjugate"):
+        fit.diagnose(x, posterior="linear_response")
+
+    rows, rng = sampling.fitted_rows(fit, x), np.random.default_rng(0)
+    raw = sampling.independent_draws(fit, rows, "mean_field", 200, rng)
+    assert (sd(raw.means) < sd(draws["means"])).all()
+    flip = np.where(np.arange(200)[:, None] % 2, [1, 0], [0, 1])
+
+    def switched(values):
+        return values[np.arange(200)[:, None], flip] if values.shape[1:2] == (2,) else values
+
+    sites = {name: switched(values) for name, values in raw.sites.items()}
+    back = aligned(type(raw)(*map(switched, raw[:3]), None, sites), fit)
+    np.testing.assert_array_equal(back.means, raw.means)
+    np.testing.assert_array_equal(back.sites["sigma"], raw.sites["sigma"])
+
+
+def test_diagnose_flags_the_mean_field_guide_and_says_what_to_do():
+    x = blobs(1000, [[0], [2.4]], seed=5)[0]
+    fit = ppmix.fit(x, n_components=2)
+    raw, default = fit.diagnose(x, posterior="mean_field"), fit.diagnose(x)
+    assert raw.khat > 0.7 and not raw.ok and "too narrow" in raw.verdict
+    assert default.efficiency > 3 * raw.efficiency
+    assert default.max_overlap == pytest.approx(0.16, abs=0.05)
+    assert "predict_proba" in repr(default) and "R-hat" not in repr(default)
+    with pytest.warns(ppmix.ConvergenceWarning):
+        stopped = ppmix.fit(x, init=[[0.0], [0.5]], n_components=2, max_iter=2).diagnose(x)
+    assert not stopped.ok and "max_iter" in stopped.advice[0]
+
+
+def test_other_rows_are_noticed():
+    fit = ppmix.fit(X, n_components=2)
+    labelled = ppmix.fit(X, n_components=2, **KINDS["labels"][2])
+    nudged = X.copy()
+    nudged[17, 1] += 1e-9
+    for one, wrong in [(fit, X[1:]), (fit, nudged), (fit, X[:, ::-1]), (labelled, X[::-1])]:
+        for call in (one.diagnose, one.to_arviz):
+            with pytest.raises(ValueError, match="not the fitted rows"):
+                call(wrong)
+    holes = with_holes(X, 0.3)
+    assert ppmix.fit(holes, n_components=2).diagnose(holes[::-1]).ok
+
+
+def test_bad_requests_name_the_remedy():
+    fit, point = ppmix.fit(X, n_components=2), ppmix.fit(X, models.flat(), n_components=2)
+    for call, message in [
+        (lambda: fit.to_arviz(X, posterior="gibbs"), "one of"),
+        (lambda: fit.to_arviz(X, draws=0), "at least 1"),
+        (lambda: fit.to_arviz(X, draws=10**9, log_likelihood=False), "or fewer"),
+        (lambda: fit.diagnose(X, draws=10), "at least 100"),
+        (lambda: fit.summary(90), "between 0 and 1"),
+        (lambda: point.to_arviz(X, posterior="mean_field"), "no spread"),
+        (lambda: point.to_arviz(X, prior=True), "improper"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_summary_shows_the_intervals_and_a_saved_fit_gives_the_same(tmp_path):
+    x, model, _ = KINDS["student-t"]
+    fit = ppmix.fit(x, model, n_components=2)
+    line = next(line for line in fit.summary(0.5).splitlines() if " weight " in line).split()
+    assert "50% interval" in fit.summary(0.5)
+    np.testing.assert_allclose(
+        [float(line[-3]), float(line[-1])], fit.intervals(0.5).weights[0], atol=1e-3
+    )
+    fit.save(tmp_path / "fit")
+    loaded = ppmix.load(tmp_path / "fit")
+    assert loaded.summary() == fit.summary()
+    assert loaded.diagnose(x, 200).khat == fit.diagnose(x, 200).khat
