@@ -1,6 +1,6 @@
 """Are the intervals honest? Coverage, agreement with NUTS, k-hat and time.
 
-python benchmarks/uncertainty.py [coverage] [nuts] [faithful] [--data-sets 200] [--seed 1000]
+python benchmarks/uncertainty.py [coverage] [nuts] [faithful] [--cases ...] [--data-sets 200]
 """
 
 import argparse
@@ -12,6 +12,16 @@ import ppmix
 
 SITES = ("weights", "means", "covariances")
 LEVEL = 0.9
+# Each case's title, and its arguments to `simulate`.
+CASES = {
+    "apart": ("3.5 sd apart, N = 1000", (1000, 3.5)),
+    "close": ("2.4 sd apart, N = 1000", (1000, 2.4)),
+    "one": ("K = 1, N = 100", (100, None)),
+    "large": ("K = 1, N = 1000", (1000, None)),
+    "small": ("K = 1, N = 20", (20, None)),
+    "correlated": ("K = 1, N = 100, r = 0.25", (100, None, 0.25)),
+    "unequal": ("3.5 apart, sds 1 and 1.15", (1000, 3.5, 0.0, 1.15)),
+}
 
 
 def simulate(rng, n, gap, correlation=0.0, second_sd=1.0):
@@ -34,19 +44,10 @@ def distinct(site, values):
     return values[..., *np.tril_indices(2)] if site == "covariances" else values
 
 
-def coverage(n_data_sets, seed):
+def coverage(cases, n_data_sets, seed):
     print(f"\nShare of {LEVEL:.0%} intervals that cover the truth, over {n_data_sets} data sets")
     print(f"{'':44}{'weights':>9}{'means':>9}{'covariances':>13}")
-    cases = {
-        "3.5 sd apart, N = 1000": (1000, 3.5),
-        "2.4 sd apart, N = 1000": (1000, 2.4),
-        "3.5 apart, sds 1 and 1.15": (1000, 3.5, 0.0, 1.15),
-        "K = 1, N = 1000": (1000, None),
-        "K = 1, N = 100": (100, None),
-        "K = 1, N = 100, r = 0.25": (100, None, 0.25),
-        "K = 1, N = 20": (20, None),
-    }
-    for name, case in cases.items():
+    for name, case in (CASES[key] for key in cases):
         hits = {}
         for i in range(n_data_sets):
             x, truth = simulate(np.random.default_rng([seed, i]), *case)
@@ -112,6 +113,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["coverage", "nuts", "faithful"])
     parser.add_argument("--data-sets", type=int, default=200, help="for the coverage")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES)[:3])
     parser.add_argument("--nuts-data-sets", type=int, default=1)
     parser.add_argument("--seed", type=int, default=1000)
     arguments = parser.parse_args()
@@ -120,7 +122,7 @@ def main():
     if "faithful" in arguments.parts:
         faithful()
     if "coverage" in arguments.parts:
-        coverage(arguments.data_sets, arguments.seed)
+        coverage(arguments.cases, arguments.data_sets, arguments.seed)
 
 
 if __name__ == "__main__":

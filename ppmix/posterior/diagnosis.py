@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _OVERLAP_ROWS = 20_000
 _HEAVY_OVERLAP = 0.1
+_MANY = 100  # parameters
 # Weights this even move no estimate, whatever the shape of their tail.
 _EVEN = 0.95
 _CHAINS, _RHAT_LIMIT, _FEWEST_EFFECTIVE = 4, 1.01, 400
@@ -142,6 +143,11 @@ def _advice(fit: "Fit", how: str, passed: bool, overlap: np.ndarray) -> list[str
             "nuts": "Raise draws=, or try a smaller K or a stronger prior.",
         }
         steps.append(remedies.get(how, "For exact draws, use fit.to_arviz(x, posterior='nuts')."))
+    if not passed and how != "nuts" and (size := fit.declaration.guide.n_parameters(k)) > _MANY:
+        steps.append(
+            f"k-hat judges all {size:,} parameters at once, and small errors in so many add up. "
+            "Each one's own interval may still be right."
+        )
     between = overlap[:k, :k] * (1 - np.eye(k))
     if between.max() > _HEAVY_OVERLAP:
         names = [printable(name) for name in fit.classes or range(k)]

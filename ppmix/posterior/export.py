@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ppmix import blocks
-from ppmix.arguments import check_choice, check_count
+from ppmix.arguments import check_choice
 from ppmix.data.rows import Rows
 from ppmix.general.sites import Slot
 from ppmix.posterior import sampling
@@ -42,12 +42,12 @@ def to_arviz(
     seed: Any,
 ) -> Any:
     how, rng = sampling.method(fit, posterior), np.random.default_rng(seed)
-    check_count("draws", draws)
-    check_count("chains", chains)
+    chains = chains if how == "nuts" else 1
+    sampling.check_draws(fit, draws, chains, dense=True)
     check_choice("log_likelihood", log_likelihood, (None, True, False))
     if (prior or prior_predictive) and not fit.declaration.guide.is_proper:
         raise ValueError("An improper prior cannot be drawn from; leave out the prior's groups.")
-    rows, chains = sampling.fitted_rows(fit, x), chains if how == "nuts" else 1
+    rows = sampling.fitted_rows(fit, x)
     # Rows of no weight were not fitted.
     index = np.flatnonzero(rows.weights)
     used = rows if len(index) == len(rows) else rows.take(index)

@@ -11,7 +11,7 @@ from ppmix.engine import kernel
 from ppmix.engine.data_pass import DataPass
 from ppmix.posterior.draws import Draws, log_likelihood, pointwise_log_likelihood
 from ppmix.posterior.response import standing_for
-from ppmix.posterior.sampling import MOST_DRAWN, independent_draws, method
+from ppmix.posterior.sampling import independent_draws, method, most_draws
 
 if TYPE_CHECKING:
     from ppmix.result import Fit
@@ -33,7 +33,7 @@ def weighted_draws(
     fit: "Fit", rows: Rows, how: str, n: int | None, rng: np.random.Generator, hold: bool = False
 ) -> Weighted:
     if n is None:
-        n = min(_MOST_CELLS // (len(rows) * fit.n_components), MOST_DRAWN // fit.covariances.size)
+        n = min(_MOST_CELLS // (len(rows) * fit.n_components), most_draws(fit))
         n = int(np.clip(n, _FEWEST_DRAWS, _MOST_DRAWS))
     check_count("draws", n, least=100)
     draws = independent_draws(fit, rows, how, n, rng, hold)

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from ppmix.result import Fit
 
 POSTERIORS = ("corrected", "linear_response", "laplace", "mean_field", "nuts")
-#: The most entries in the drawn covariances. Several copies are held: about 4 GB.
-MOST_DRAWN = 10**8
+# The most entries in the drawn covariances. Several copies are held: about 4 GB.
+_MOST_DRAWN = 10**8
 
 _joints: "WeakKeyDictionary[Fit, dict[bool, Joint]]" = WeakKeyDictionary()
 
@@ -87,8 +87,7 @@ def independent_draws(
 def nuts_draws(
     fit: "Fit", rows: Rows, n: int, chains: int, rng: np.random.Generator
 ) -> tuple[Draws, dict[str, np.ndarray]]:
-    check_count("chains", chains)
-    check_draws(fit, n, chains)
+    check_draws(fit, n, chains, dense=True)
     with _joint(fit) as joint:
         draws, stats = joint.nuts(rows, n, chains, rng)
     return aligned(draws, fit), stats
@@ -99,12 +98,18 @@ def prior_draws(fit: "Fit", n: int, rng: np.random.Generator) -> Draws:
         return joint.from_prior(n, rng)
 
 
-def check_draws(fit: "Fit", n: int, chains: int = 1) -> None:
+def most_draws(fit: "Fit", dense: bool = False) -> int:
+    """How many fit in memory, with their covariances as blocks or as whole matrices."""
+    return _MOST_DRAWN // (fit.covariances if dense else fit.density.components.precision).size
+
+
+def check_draws(fit: "Fit", n: int, chains: int = 1, dense: bool = False) -> None:
     check_count("draws", n)
-    if n * chains * fit.covariances.size > MOST_DRAWN:
+    check_count("chains", chains)
+    if n * chains > (most := most_draws(fit, dense)):
         raise ValueError(
             f"{n * chains:,} draws of {fit.covariances.shape} covariances would not fit in memory. "
-            f"Use draws={MOST_DRAWN // (chains * fit.covariances.size)} or fewer."
+            f"Use draws={most // chains} or fewer, or fit.intervals()."
         )
 
 
