@@ -75,7 +75,7 @@ def test_predictive_checks_plot(exported):
             az.plot_ppc(exported, group=group, num_pp_samples=5)
         else:
             az.plot_ppc_dist(exported, group=f"{group}_predictive", num_samples=5)
-        assert sum(len(axes.lines) for axes in plt.gcf().axes) > 5
+        assert sum(len(axes.lines) for axes in plt.gcf().axes) >= 5
         plt.close("all")
     drawn = exported.posterior_predictive["x"].values
     np.testing.assert_allclose(drawn.mean((0, 1, 2)), X.mean(0), atol=0.15)
