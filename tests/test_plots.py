@@ -52,6 +52,11 @@ def test_a_large_table_still_shows_its_outlier(ax, fit):
     assert (ax.get_xlabel(), ax.get_ylabel()) == (r"\$ in \$^", "v")
 
 
+def test_rows_in_batches(ax, fit):
+    plots.mixture(fit, np.split(blobs()[0], 3), columns=["v"], ax=ax)
+    assert len(ax.collections[-1].get_offsets()) == 300
+
+
 def test_the_density_of_one_column_integrates_to_one(ax, rng):
     x = np.r_[blobs(300, [[0], [9]])[0][:, 0], rng.uniform(-30, 30, 60)]
     plots.mixture(ppmix.fit(x, ppmix.models.dnw(noise=True), n_components=2), x, ax=ax)

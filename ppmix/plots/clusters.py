@@ -88,7 +88,7 @@ def _grid(ax: Any, n: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class _Points:
-    every: np.ndarray  # all rows, for histograms
+    every: np.ndarray  # for histograms: all rows, or a sample of streamed ones
     x: np.ndarray  # the rows that are drawn
     component: np.ndarray  # K for noise
     uncertain: np.ndarray
@@ -96,12 +96,14 @@ class _Points:
 
     @classmethod
     def of(cls, fit: Fit, given: Any) -> "_Points":
-        x = every = matched(given, fit.columns, fit.means.shape[1])
+        x = matched(given, fit.columns, fit.means.shape[1])
+        sample = drawn = np.arange(min(len(x), _MOST_POINTS))
         if len(x) > _MOST_POINTS:
             strangest = np.argpartition(fit.outlier_score(x), -_MOST_OUTLIERS)[-_MOST_OUTLIERS:]
-            sample = np.random.default_rng(0).choice(len(x), _MOST_POINTS, replace=False)
-            x = x[np.union1d(strangest, sample)]
-        x = np.asarray(x, dtype=float)
+            sample = np.sort(np.random.default_rng(0).choice(len(x), _MOST_POINTS, replace=False))
+            drawn = np.union1d(strangest, sample)
+        every = x if isinstance(x, np.ndarray) else x[sample]
+        x = np.asarray(x[drawn], dtype=float)
         chances, kept = fit.predict_proba(x), fit.density.columns.kept
         whole, nearest = fit.impute(x)[:, kept], np.full(len(x), np.inf)
         for mean, covariance in zip(fit.means[:, kept], fit.covariances[:, kept][:, :, kept]):
