@@ -173,6 +173,11 @@ def test_a_message_length_does_not_depend_on_the_coordinates():
     assert one.history[-1] == pytest.approx(other.history[-1], abs=1e-3)
 
 
+def test_a_collapsed_hyperprior_does_not_win_on_message_length():
+    x = blobs(60, [[0, 0]])[0]
+    assert ppmix.fit(x, hierarchy(True), "mml", init=np.arange(60) % 2).n_components == 1
+
+
 def test_params_are_learned():
     def model(x, k):
         weights = numpyro.param("weights", np.ones(k) / k, constraint=constraints.simplex)

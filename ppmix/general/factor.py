@@ -285,6 +285,11 @@ class General(Factor):
         return self.proper
 
     @property
+    def is_coded(self) -> bool:
+        # A hyper-parameter is sent for free, and a scale that collapses shortens without end.
+        return self.proper and not self._layout.has_hyperprior
+
+    @property
     def is_point(self) -> bool:
         return self.q.param_root is None
 

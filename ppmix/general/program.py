@@ -37,6 +37,7 @@ class Layout(NamedTuple):
     held: dict[str, np.ndarray]  # any valid values of the sites that are fitted elsewhere
     is_exchangeable: bool
     n_tied: int
+    has_hyperprior: bool = False
 
 
 class Program:
@@ -196,7 +197,8 @@ class Program:
             if self.k > 1
         )
         held = {name: value for name, value in self.run.values.items() if name not in self.names}
-        self.layout = Layout(self.slots, self._place, held, is_exchangeable, n_tied)
+        has_hyperprior = n_moving > n_free or bool(self.is_hyper[self.n_params :].any())
+        self.layout = Layout(self.slots, self._place, held, is_exchangeable, n_tied, has_hyperprior)
 
     def _reached(self, point: np.ndarray, rng: np.random.Generator, *names: str) -> np.ndarray:
         """(K, P): the coordinates that move these features of each component."""

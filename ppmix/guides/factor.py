@@ -125,6 +125,11 @@ class Factor(ABC):
         return False
 
     @property
+    def is_coded(self) -> bool:
+        """Whether a message length pays for all of the block, so that it can rank K."""
+        return not self.is_flat
+
+    @property
     def is_point(self) -> bool:
         """Whether any of the block is held as a point, which leaves no bound on the evidence."""
         return False

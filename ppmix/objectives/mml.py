@@ -46,7 +46,7 @@ class MML(Objective):
         guide = state.guide
         # A flat prior on the means leaves the unit of length in the message.
         flat_means = getattr(guide.factor("components"), "mean_precision", 0) is None
-        if flat_means or any(factor.is_flat for factor in guide.factors):
+        if flat_means or not all(factor.is_coded for factor in guide.factors):
             return bic(state, state.stats.value)
         # At a fixed K, a weight that is driven to zero would seem to shorten the message.
         k, price = state.n_components, half_log_rows(state)
