@@ -2,7 +2,7 @@
 
     python benchmarks/sweep.py [--only gaussian ...] [--torch-python PATH]
 
-ppmix's time is that of a whole warm `ppmix.fit(x, n_components=K, tol=0, max_iter=100)`, set-up
+ppmix's time is that of a whole warm `ppmix.fit(x, n_components=K, tol=0, max_iter=...)`, set-up
 included, over its sweeps. A peer's is the difference between a long and a short fit, so its set-up
 is left out. gmmx and pomegranate compute in float32.
 """
@@ -79,7 +79,7 @@ def peer_sweep(peer, n, d, k, args):
     except ImportError as error:
         print(f"  {peer.__name__} is skipped: {error}", file=sys.stderr)
         return None
-    more = 2 if d > 8 else 6
+    more = 1 if d > 8 else 4
     for sweeps in (1, 1 + more) if peer is gmmx else (1,):
         run(sweeps)  # compiles, or warms the caches
     short, long = (seconds(partial(run, sweeps), args.clock) for sweeps in (1, 1 + more))
@@ -92,7 +92,7 @@ def our_sweep(n, d, k, args, model=None, missing=0.0, sweeps=100):
     x = clusters(n, d, k, missing=missing)[0]
     fit = partial(ppmix.fit, x, model, n_components=k, tol=0)
     cold, short = (seconds(partial(fit, max_iter=1), args.clock) for _ in range(2))
-    whole = seconds(partial(fit, max_iter=sweeps), args.clock, repeats=1 if d > 8 else 2)
+    whole = seconds(partial(fit, max_iter=sweeps), args.clock, repeats=1)
     each = whole / sweeps / n * 1e9
     print(
         f"{n:,} x {d}, K = {k}{f', {missing:.0%} missing' if missing else ''}: "
@@ -113,7 +113,8 @@ def against(peers, ours, n, d, k, args):
 
 def gaussian(args):
     for d, k in (2, 10), (8, 10), (32, 20):
-        against((scikit_learn, gmmx, pomegranate), our_sweep(N, d, k, args), N, d, k, args)
+        ours = our_sweep(N, d, k, args, sweeps=100 if d <= 8 else 20)
+        against((scikit_learn, gmmx, pomegranate), ours, N, d, k, args)
 
 
 def student(args):

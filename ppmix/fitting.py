@@ -97,9 +97,9 @@ def fit(
         problem, columns = _problem(rows, table.names, model, len(classes), missing)
         bounds = _bounds(problem, n_components, max_components, most_tried)
         start = None if init is None else as_init(init, problem, columns, classes, n_components)
-        readings = _readings(model, table, problem, n_components)
         fixed = bounds.fewest == bounds.most
         moves = search == "moves" and not (fixed and (tol == 0 or start is not None))
+        readings = _readings(model, table, problem, n_components, moves)
         if search == "prune" and max_components is None:
             bounds = bounds._replace(most=max(min(bounds.most, FIRST_K), bounds.fewest))
         rng = np.random.default_rng(seed)
@@ -191,10 +191,14 @@ def _bounds(
     return Bounds(k, k, max(min(limit, distinct), k))
 
 
-def _readings(model: ModelFn, table: Table, problem: Problem, fixed_k: int | None) -> list[Reading]:
+def _readings(
+    model: ModelFn, table: Table, problem: Problem, fixed_k: int | None, moves: bool
+) -> list[Reading]:
     if isinstance(model, models.Model):
         stub = problem.summary.centre[None]
-        return [Reading(form, stub, fixed_k) for form in model.candidates(problem.summary)]
+        # Only a search chooses between forms.
+        forms = model.candidates(problem.summary)[: None if moves else 1]
+        return [Reading(form, stub, fixed_k) for form in forms]
     if problem.rows.streamed:
         return [Reading(model, stand_in(model, problem, table.is_vector, fixed_k), fixed_k)]
     # A prior may be computed from x, so the model sees all of it, as it was at the time.

@@ -204,7 +204,7 @@ def _as_array(x: Any) -> np.ndarray:
         return np.where(x.mask, np.nan, x.data) if x.dtype == object else x.data
     if isinstance(x, np.ma.MaskedArray):
         return np.ma.filled(x.astype(float), np.nan)
-    if isinstance(x, np.memmap):
+    if isinstance(x, np.memmap) and x.offset is not None:  # a copy in memory has no offset
         return x
     try:
         array = np.asarray(x)

@@ -179,7 +179,10 @@ def probabilities(xp: Any, plan: Plan, terms: Terms, chunk: Chunk) -> Any:
 
 
 def most_probable(xp: Any, plan: Plan, terms: Terms, chunk: Chunk) -> Any:
-    return _score(xp, plan, terms, chunk).logits.argmax(0)
+    logits = _score(xp, plan, terms, chunk).logits
+    # This is argmax, which XLA does not vectorise.
+    numbers = np.arange(len(logits), dtype=float)[:, None]
+    return xp.where(logits < logits.max(0), np.inf, numbers).min(0).astype(int)
 
 
 def completed(xp: Any, plan: Plan, terms: Terms, chunk: Chunk) -> Any:

@@ -22,7 +22,7 @@ _Out = TypeVar("_Out")
 
 _AXIS = "chunks"
 _SHARDED, _WHOLE = PartitionSpec(_AXIS), PartitionSpec()
-_FEWEST_ROWS = 16
+_FEWEST_ROWS, _MOST_SPILL = 16, 32
 
 
 def compiled_layout() -> Layout:
@@ -52,8 +52,11 @@ def _parts(plan: Plan, terms: Terms, chunks: Chunk, scratch_cells: int) -> int:
     _, length, d = chunks.x.shape
     n_holes = 0 if chunks.holes is None else chunks.holes.shape[-1]
     cells, parts = plan.geometry.scratch(len(terms.family.excess), d, n_holes), 1
-    # A matrix product wants about as many rows as it has columns, in cache or not.
-    while cells * length > scratch_cells * parts and length // parts > max(_FEWEST_ROWS, d):
+    while (rows := length // parts) > 1:
+        # A matrix product wants about as many rows as it has columns, even if they spill the cache.
+        room = scratch_cells * (1 if rows > max(_FEWEST_ROWS, d) else _MOST_SPILL)
+        if cells * rows <= room:
+            break
         parts *= 2
     return parts
 

@@ -110,9 +110,12 @@ def _stack(
         while length > 256 and length * d * len(layout.devices) > layout.slab_cells:
             length //= 2
         per_device = layout.slab_cells // ((d + 2) * length * len(layout.devices))
+        if kind is Kind.MANY_PATTERNS:
+            per_device //= 1 + width**3 // 2**13  # so that no slab takes long
         capacity = max(per_device, 1) * len(layout.devices)
-    elif kind is Kind.MANY_PATTERNS:
-        length = int(np.clip(2**14 // (width**2 + 1), 8, length))
+    else:
+        squares = width**2 if kind is Kind.MANY_PATTERNS else 0
+        length = int(np.clip(2**16 // (d + 4 * squares), 8, length))
     n_chunks = -(-len(rows) // length)
     step = capacity
     if len(layout.devices) == 1 and layout.devices[0].platform == "cpu":
