@@ -11,6 +11,7 @@ import argparse
 import subprocess
 import sys
 import warnings
+from contextlib import redirect_stdout
 from functools import partial
 
 import numpy as np
@@ -60,7 +61,12 @@ def studenttmixture(x, z, k):
     from studenttmixture import EMStudentMixture
 
     options = {"tol": 1e-300, "fixed_df": False, "init_type": "k++"}
-    return lambda n: EMStudentMixture(n_components=k, max_iter=n, **options).fit(x)
+
+    def run(n):
+        with redirect_stdout(None):  # it prints that it has not converged
+            EMStudentMixture(n_components=k, max_iter=n, **options).fit(x)
+
+    return run
 
 
 def truth(x, z, k):

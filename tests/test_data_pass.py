@@ -104,6 +104,13 @@ def test_compiled_logarithm(rng):
         np.testing.assert_allclose(jax.jit(compiled_math.log)(x), np.log(x), rtol=1e-15)
 
 
+def test_compiled_exponential(rng):
+    x = np.r_[rng.uniform(-700, 700, 5000), rng.uniform(-2, 2, 5000)]
+    x = np.r_[x, 0, -800, 800, -np.inf, np.inf, np.nan]
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        np.testing.assert_allclose(jax.jit(compiled_math.exp)(x), np.exp(x), rtol=1e-15)
+
+
 def test_a_second_fit_compiles_nothing():
     compiled = []
 
