@@ -10,6 +10,7 @@ import numpy as np
 from scipy.special import digamma, softmax
 
 from ppmix import blocks, report
+from ppmix.arguments import check_numbers
 from ppmix.data.census import Census
 from ppmix.data.summary import Summary
 from ppmix.declaration import Declaration
@@ -184,6 +185,7 @@ class Fit:
 
     def proportions(self, x: Any, concentration: float = 1.0) -> np.ndarray:
         """(K,) weights of a new batch, under a fresh Dirichlet prior and the fitted components."""
+        check_numbers("concentration", concentration, low=0)
         density = self.density.reweighted("equal")
         likelihood = density.each_row(density.rows(x), kernel.probabilities)
         likelihood[:, self.n_components :] *= (

@@ -68,10 +68,11 @@ class Moves:
             self._apply([edit]) for edit in self._splits[:how_many] if edit.merit > least_errors
         ]
 
-    def clear_splits(self, most: int) -> list[Components]:
-        """Every component that is clearly two cut at once, if there are several."""
-        clear = [edit for edit in self._splits[:most] if edit.merit > _CLEAR_SPLIT]
-        return [self._apply(clear)] if len(clear) > 1 else []
+    def joint_splits(self, most: int, least: int = 0) -> list[Components]:
+        """Several components cut at once: all that are clearly two, or the `least` likeliest."""
+        n_clear = sum(edit.merit > _CLEAR_SPLIT for edit in self._splits)
+        chosen = self._splits[: min(max(n_clear, least), most)]
+        return [self._apply(chosen)] if len(chosen) > 1 else []
 
     def births(self, data: DataPass) -> list[Components]:
         """New components among the worst explained of all rows, where a rare cluster would be."""

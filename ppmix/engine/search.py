@@ -107,11 +107,11 @@ class Search:
         self.improve(thorough=True)
 
     def resume(self, start: Components | Statistics, like: Guide | None, form: int) -> None:
-        """Search from a user's start, or (with `like`) from the best fit to a smaller sample."""
+        """Search from a user's start, or from the best fit to a smaller sample."""
         trial = self.attempt(start, like, form, _CAREFUL)
         if trial.k > self.bounds.most:
             self._descend(trial, short=True)
-        self.improve(thorough=like is None)
+        self.improve(thorough=self.data is self.sample)
 
     def attempt(
         self,
@@ -128,14 +128,16 @@ class Search:
             for k in (self.best.k + step for step in (0, 1, -1, 2)):
                 if k in self.path:
                     self._settle(self.trials[k])
-        kinds = ["births", "clear splits", "shrinks", "splits", "forms"]
-        record = -np.inf
+        kinds = ["births", "strides", "shrinks", "splits", "forms"]
+        record, first_k = -np.inf, self.best.k
         while (best := self._settled_best()).score > record + _REAL_GAIN:
             record, moves = best.score, self._moves(best)
+            # The further K has come, the longer the next stride: a long way takes few moves.
+            stride = min(best.k - first_k, best.k // 2)
             proposals = (
                 (kind, *proposal)
                 for kind in kinds
-                for proposal in self._proposals(kind, best, moves, thorough)
+                for proposal in self._proposals(kind, best, moves, stride, thorough)
             )
             for kind, start, form in proposals:
                 trial = self.attempt(
@@ -145,8 +147,11 @@ class Search:
                     self._descend(trial, short=True)
                 if self._settled_best().score > record + _REAL_GAIN:
                     # What has just worked is the most likely to work again.
-                    kinds = kinds[kinds.index(kind) :] + kinds[: kinds.index(kind)]
+                    first = kinds.index(kind) if stride < 3 else kinds.index("strides")
+                    kinds = kinds[first:] + kinds[:first]
                     break
+                if kind == "strides":
+                    first_k, stride = best.k - stride // 3, 0
 
     def _settled_best(self) -> Trial:
         while not self.best.careful:
@@ -154,7 +159,7 @@ class Search:
         return self.best
 
     def _proposals(
-        self, kind: str, best: Trial, moves: Moves, thorough: bool
+        self, kind: str, best: Trial, moves: Moves, stride: int, thorough: bool
     ) -> list[tuple[Components, int]]:
         """Starts, each with a form. Unless `thorough`, sweeps are dear and long shots are left out."""
         fewest, most, most_tried = self.bounds
@@ -164,8 +169,10 @@ class Search:
         if kind == "shrinks" and best.k > fewest:
             affordable = 20 * _own_parameters(best.guide) * np.log(best.stats.total + 1)
             starts = moves.shrinks(2, np.inf) if thorough else moves.shrinks(1, affordable)
-        elif kind == "clear splits":
-            starts = moves.clear_splits(most - best.k)
+            if starts and (at_once := min(best.k // 12, best.k - fewest)) > 1:
+                starts.insert(0, moves.shrink(at_once, _own_parameters(best.guide)))
+        elif kind == "strides":
+            starts = moves.joint_splits(most - best.k, stride)
         elif kind == "splits" and best.k < most_tried:
             starts = moves.splits(3, -np.inf) if thorough else moves.splits(1, _LIKELY_SPLIT)
         elif kind == "births" and best.k < most_tried:
@@ -175,7 +182,7 @@ class Search:
     def _widened(self, trial: Trial) -> Trial:
         """Add components while many of them clearly hold several clusters."""
         while trial.k < self.bounds.most:
-            starts = self._moves(trial).clear_splits(self.bounds.most_tried - trial.k)
+            starts = self._moves(trial).joint_splits(self.bounds.most_tried - trial.k)
             if not starts:
                 break
             wider = self.attempt(starts[0], trial.guide, trial.form)
