@@ -1,11 +1,12 @@
 """A modeller's own prior: the general route against closed forms, NUTS and NumPyro's SVI.
 
-python benchmarks/own_priors.py [accuracy | speed] [--svi-seconds 140]
+python benchmarks/own_priors.py [accuracy | speed] [--svi-seconds 150]
 """
 
 import argparse
 import runpy
 import time
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +18,7 @@ from numpyro.infer.autoguide import AutoNormal
 
 import ppmix
 
+_STEPS = 25
 EXAMPLES = Path(__file__).parents[1] / "models"
 DNW, LKJ = (runpy.run_path(str(EXAMPLES / f"{n}.py"))["model"] for n in ("hand_typed_dnw", "lkj"))
 
@@ -63,30 +65,38 @@ def clusters(n=100_000, d=8, k=10, seed=1):
     return centres[z] + np.einsum("nij,nj->ni", roots[z], rng.standard_normal((n, d)))
 
 
+def clocks():
+    return np.array([time.perf_counter(), time.process_time()])
+
+
 def against_svi(seconds, k=10):
     """Both times include compilation. SVI's bound sums the assignments out, so it is tighter."""
     x = clusters(k=k)
-    began = time.perf_counter()
+    began = clocks()
     fit = ppmix.fit(x, LKJ, n_components=k)
-    ours = time.perf_counter() - began
-    print(f"ppmix: ELBO {fit.elbo:,.1f} +- {fit.elbo_error:.2f} after {ours:.1f} s", flush=True)
-
-    began = time.perf_counter()
-    guide = AutoNormal(LKJ, init_loc_fn=init_to_median)
-    svi = SVI(lambda k: LKJ(x, k), lambda k: guide(x, k), numpyro.optim.Adam(0.05), Trace_ELBO())
-    state, step = svi.init(jax.random.PRNGKey(0), k), jax.jit(lambda state: svi.update(state, k))
-    elbos, next_report = [], seconds / 4
-    while (spent := time.perf_counter() - began) < seconds:
-        state, loss = step(state)
-        elbos.append(-float(loss))
-        if spent > next_report:
-            print(f"SVI: ELBO {np.mean(elbos[-20:]):,.0f} after {spent:.0f} s", flush=True)
-            next_report += seconds / 4
-    best = np.convolve(elbos, np.ones(20) / 20, "valid").max()
+    ours = clocks() - began
     print(
-        f"SVI: best ELBO over 20 steps {best:,.0f} in {len(elbos)} steps and {spent:.0f} s, "
-        f"{spent / ours:.0f} times ppmix's time; {fit.elbo - best:,.0f} nats below ppmix"
+        f"ppmix: ELBO {fit.elbo:,.1f} +- {fit.elbo_error:.3f} after {ours[0]:.1f} s "
+        f"({ours[1]:.1f} of CPU)",
+        flush=True,
     )
+
+    began, model = clocks(), partial(LKJ, n_components=k)
+    guide = AutoNormal(model, init_loc_fn=init_to_median)
+    svi = SVI(model, guide, numpyro.optim.Adam(0.05), Trace_ELBO())
+    state, step = svi.init(jax.random.PRNGKey(0), x), jax.jit(lambda state: svi.update(state, x))
+    elbos, spent = [], np.zeros(2)
+    while spent[0] < seconds:
+        for _ in range(_STEPS):
+            state, loss = step(state)
+            elbos.append(-float(loss))
+        spent, elbo = clocks() - began, np.mean(elbos[-_STEPS:])
+        wall, cpu = spent / ours
+        print(
+            f"SVI: ELBO {elbo:,.0f} ({elbo - fit.elbo:+,.0f}) after {len(elbos)} steps and "
+            f"{spent[0]:.0f} s: {wall:.0f} times ppmix's time, {cpu:.0f} times its CPU",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
