@@ -133,7 +133,7 @@ def test_select_finds_the_family_the_structure_and_k():
     table = ppmix.select(x)
     best = table.entries[0]
     assert len(table) == 16 and (best.family, best.n_components) == ("Student-t", 3)
-    assert best.covariance in ("tied", "full")
+    assert best.covariance == "tied"
     assert table.best.log_evidence > ppmix.fit(x, models.student_t()).log_evidence - 1
 
 

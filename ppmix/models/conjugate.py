@@ -138,6 +138,9 @@ class DNW(Model):
         d = len(summary.centre)
         # A full scatter shares the clusters' shape; a diagonal one has fewer entries to pay for.
         undecided = self.learn is True and self._learns("scatter") and self.scatter is None
+        if undecided and self.covariance == "tied":
+            # One precision would pay for a learned scatter, and then again for itself.
+            return tuple(replace(self, summary=summary, learn=form) for form in (True, False))
         undecided = undecided and self.covariance == "full"
         forms = (
             (True, "full")
