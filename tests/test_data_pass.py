@@ -45,6 +45,7 @@ def by_hand(x, weight, at):
 LAYOUTS = {
     "eager": slabs.EAGER,
     "compiled": programs.compiled_layout(),
+    "mixed": programs.compiled_layout(),
     "accelerator": slabs.ACCELERATOR._replace(devices=programs.compiled_layout().devices),
 }
 ROUTES = [("expanded", False), ("centred", True), ("holes", False), ("holes", True)]
@@ -56,6 +57,7 @@ ROUTES = [("expanded", False), ("centred", True), ("holes", False), ("holes", Tr
         *(("eager", size, *route) for size in (D, 1) for route in [*ROUTES, ("far holes", True)]),
         ("compiled", D, "centred", False),
         ("compiled", D, "holes", True),
+        ("mixed", D, "holes", True),
         ("compiled", 1, "holes", False),
         ("accelerator", D, "expanded", True),
     ],
@@ -72,7 +74,8 @@ def test_statistics(layout, size, route, student, rng, monkeypatch):
     at = Components.gaussian(np.array([0.2, 0.3, 0.5]), 50 + rng.standard_normal((K, D)), precision)
     if student:
         at = at._replace(shape=np.array([1.5, 3, 20]), rate=np.array([1.5, 3, 20]))
-    layout = LAYOUTS[layout]._replace(common_rows=32, scratch_cells=4000)
+    eager_rows = 100 if layout == "mixed" else 0
+    layout = LAYOUTS[layout]._replace(common_rows=32, scratch_cells=4000, eager_rows=eager_rows)
     data = DataPass(Rows(x, weight), Observation(D, size, (), None, None), layout)
 
     logits, (count, pull, first, second, log_scale) = by_hand(x, weight, at)

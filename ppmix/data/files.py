@@ -10,6 +10,8 @@ import numpy as np
 
 from ppmix.data.sources import PIECE_CELLS
 
+# In Parquet and Arrow, pandas stores an unnamed index as a column whose name starts with this.
+PANDAS_INDEX = "__index_level_"
 _PARQUET = (".parquet", ".pq")
 SUFFIXES = (".npy", *_PARQUET)
 
@@ -82,8 +84,7 @@ def _parquet(path: Path, columns: list[Any] | None) -> Iterator[dict[str, np.nda
                 row[0] for row in database.execute(f"DESCRIBE FROM {source}", where).fetchall()
             ]
             _check_columns(path, columns, present)
-            # pandas stores an index that is not a plain range as such a column.
-            names = columns or [name for name in present if not name.startswith("__index_level_")]
+            names = columns or [name for name in present if not name.startswith(PANDAS_INDEX)]
             chosen = ", ".join(f"#{present.index(name) + 1}" for name in names)
             ((n,),) = database.execute(f"SELECT count(*) FROM {source}", where).fetchall()
             size = max(PIECE_CELLS // len(names), 1)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppmix.data.files import SUFFIXES, Files
+from ppmix.data.files import PANDAS_INDEX, SUFFIXES, Files
 from ppmix.data.processes import own_rows
 from ppmix.data.sources import Source, Stream
 
@@ -51,7 +51,7 @@ def as_table(x: Any, wanted: Names = None) -> Table:
 
 
 def _is_path(x: Any) -> bool:
-    return isinstance(x, str | os.PathLike)
+    return isinstance(x, str | os.PathLike) and x != ""
 
 
 def _is_source(x: Any) -> bool:
@@ -107,6 +107,8 @@ def _in_memory(x: Any, wanted: Names) -> Table:
     if hasattr(x, "toarray"):
         raise TypeError("x is a sparse matrix, but a mixture needs dense rows: pass x.toarray().")
     names = _names(x)
+    if not wanted and names and hasattr(x, "column_names"):
+        wanted = tuple(name for name in names if not str(name).startswith(PANDAS_INDEX))
     if wanted and names and names != wanted and len(getattr(x, "shape", ())) != 1:
         if absent := [name for name in wanted if name not in names]:
             raise ValueError(f"x lacks the fitted columns {absent}; it has {list(names)}.")
@@ -130,7 +132,7 @@ def _in_memory(x: Any, wanted: Names) -> Table:
 
 
 def _chosen(frame: Any, names: tuple[Hashable, ...]) -> Any:
-    return frame.select(names) if hasattr(frame, "column_names") else frame[list(names)]
+    return frame.select(list(names)) if hasattr(frame, "column_names") else frame[list(names)]
 
 
 def matched(x: Any, names: Names, n_columns: int) -> Any:

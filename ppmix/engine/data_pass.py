@@ -61,12 +61,11 @@ class DataPass:
     def _own_statistics(self, at: Components, assign: Assign, parameter: Any) -> list[Statistics]:
         """Those of this process's complete rows, and of its others."""
         job = self._job(at, kernel.statistics, assign, parameter)
-        sums: dict[Kind, Sums] = {}
-        for kind, part in job.run(
-            self._sources(), lambda slab, part: (slab.kind, part), summed=True
-        ):
-            sums[kind] = _sum(sums[kind], part) if kind in sums else part
-        return [job.statistics(kind, part) for kind, part in sums.items()]
+        sums: dict[tuple[Kind, bool], Sums] = {}
+        for slab, part in job.run(self._sources(), lambda *both: both, summed=True):
+            key = slab.kind, slab.compiled
+            sums[key] = _sum(sums[key], part) if key in sums else part
+        return [job.statistics(kind, part) for (kind, _), part in sums.items()]
 
     def each_row(
         self, components: Components, body: Callable[..., Any], independent_tails: bool = False
@@ -142,7 +141,9 @@ class DataPass:
         """Every slab, placed, or what makes it. Rows that are read `once` are not kept."""
         if once and self.layout.compiled and "_kept" not in vars(self):
             # An output for each row can be far wider than the row, so these slabs are smaller.
-            return self._cut(self.layout._replace(slab_cells=self.layout.slab_cells // 4))
+            # And one reading takes more rows to repay compiling.
+            cells, few = self.layout.slab_cells // 4, self.layout.eager_rows * 4
+            return self._cut(self.layout._replace(slab_cells=cells, eager_rows=few))
         if once and len(self.rows) > MOST_EAGER_ROWS:
             return vars(self).get("_kept") or self._cut(self.layout)
         return self._kept or self._cut(self.layout)

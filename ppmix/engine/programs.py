@@ -106,7 +106,7 @@ def _program(
 
 def run(plan: Plan, terms: Terms, slab: Slab, layout: Layout, *, summed: bool) -> Any:
     """The body's sums over a placed slab, or else its output for each position in the slab."""
-    if not layout.compiled:
+    if not slab.compiled:
         return plan.body(np, plan, terms, slab.chunks)
     with jax.enable_x64(True):
         result = _program(plan, layout, summed, terms, slab.chunks, slab.n_chunks)
@@ -117,7 +117,7 @@ def run(plan: Plan, terms: Terms, slab: Slab, layout: Layout, *, summed: bool) -
 
 def place(slab: Slab, layout: Layout) -> Slab:
     """The slab sharded over the devices; for NumPy, as its one chunk, with room for a memo."""
-    if not layout.compiled:
+    if not slab.compiled:
         return slab._replace(chunks=_chunk(slab.chunks, 0)._replace(memo={}))
     with jax.enable_x64(True):
         return slab._replace(chunks=jax.device_put(slab.chunks, _sharding(layout.devices)))

@@ -21,6 +21,7 @@ class Layout(NamedTuple):
     common_rows: int  # a pattern of missing cells with this many rows gets chunks of its own
     slab_cells: int = 0
     scratch_cells: int = 0  # a program splits a chunk whose largest array would be larger
+    eager_rows: int = 0  # up to this many rows of one kind are not worth a program of their own
     devices: tuple[Any, ...] = ()  # none for NumPy
 
     @property
@@ -31,8 +32,12 @@ class Layout(NamedTuple):
 # An eager chunk is large, to spread NumPy's overhead. A CPU's keeps its features in cache. An
 # accelerator's fills it with one kernel launch, within 256 MB for each array.
 EAGER = Layout(chunk_rows=1024, common_rows=128)
-CPU = Layout(chunk_rows=256, common_rows=32, slab_cells=2**19, scratch_cells=40_000)
-ACCELERATOR = Layout(chunk_rows=2**15, common_rows=2**12, slab_cells=2**22, scratch_cells=2**25)
+CPU = Layout(
+    chunk_rows=256, common_rows=32, slab_cells=2**19, scratch_cells=40_000, eager_rows=8192
+)
+ACCELERATOR = Layout(
+    chunk_rows=2**15, common_rows=2**12, slab_cells=2**22, scratch_cells=2**25, eager_rows=8192
+)
 
 
 class Kind(StrEnum):
@@ -50,6 +55,7 @@ class Slab(NamedTuple):
     n_chunks: int
     index: Any  # the number of the row in each position, -1 for padding; or a slice
     kind: Kind
+    compiled: bool
 
 
 #: Copies the rows into a slab. The thread that will use the slab calls it.
@@ -63,24 +69,30 @@ def cut(batch: Batch, layout: Layout, block_size: int) -> Iterator[Maker]:
         return
     missing = np.isnan(batch.x)
     n_missing, d = np.count_nonzero(missing, axis=1), batch.x.shape[1]
-    yield from _stack(batch, layout, Kind.COMPLETE, np.flatnonzero(n_missing == 0))
-    rows = np.flatnonzero(n_missing)
+
+    def suited(n_rows: int, width: int = 2) -> Layout:
+        return layout if n_rows * width**2 > 4 * layout.eager_rows else EAGER
+
+    complete, rows = np.flatnonzero(n_missing == 0), np.flatnonzero(n_missing)
+    yield from _stack(batch, suited(len(complete)), Kind.COMPLETE, complete)
     if block_size == 1 or not rows.size:
-        yield from _stack(batch, layout, Kind.MANY_PATTERNS, rows)
+        yield from _stack(batch, suited(len(rows)), Kind.MANY_PATTERNS, rows)
         return
-    common, rows = _by_pattern(missing, rows, layout)
-    if layout.compiled:
+    common, others = _by_pattern(missing, rows, layout)
+    if suited(len(rows) - len(others)).compiled:
         yield from _stack(batch, layout, Kind.ONE_PATTERN, common.ravel(), d)
     else:
+        if layout.compiled:
+            common, others = _by_pattern(missing, rows, EAGER)
         for chunk in common:
-            yield from _stack(batch, layout, Kind.ONE_PATTERN, chunk[chunk >= 0], d)
-    rows = rows[np.argsort(n_missing[rows], kind="stable")]
+            yield from _stack(batch, EAGER, Kind.ONE_PATTERN, chunk[chunk >= 0], d)
+    rows = others[np.argsort(n_missing[others], kind="stable")]
     counts = n_missing[rows]
     # The work for a row grows as the cube of its width, but each width is one more program.
     widths = np.minimum(2 ** np.ceil(np.log2(np.maximum(counts, 4))).astype(int), d)
     for width in np.unique(widths):
         chosen = rows[widths == width]
-        yield from _stack(batch, layout, Kind.MANY_PATTERNS, chosen, int(width))
+        yield from _stack(batch, suited(len(chosen), width), Kind.MANY_PATTERNS, chosen, int(width))
 
 
 def _by_pattern(missing: np.ndarray, rows: np.ndarray, layout: Layout) -> tuple[np.ndarray, ...]:
@@ -153,14 +165,13 @@ def _slab(
         if kind is Kind.MANY_PATTERNS and holes is not None:
             holes = holes[None, :, : (holes < d).any(0).sum()]
         label = None if label is None else label[None]
-        return Slab(
-            Chunk(np.asfortranarray(x)[None], weight.copy()[None], label, holes), 1, index, kind
-        )
+        chunks = Chunk(np.asfortranarray(x)[None], weight.copy()[None], label, holes)
+        return Slab(chunks, 1, index, kind, compiled=False)
     if holes is not None:
         holes = _padded(holes, shape[:1] if kind is Kind.ONE_PATTERN else shape, d)
     label = None if label is None else _padded(label, shape, -1)
     chunks = Chunk(_padded(x, shape, np.nan_to_num(x[0])), _padded(weight, shape, 0), label, holes)
-    return Slab(chunks, -(-len(x) // length), index, kind)
+    return Slab(chunks, -(-len(x) // length), index, kind, compiled=True)
 
 
 def _padded(values: np.ndarray, shape: tuple[int, ...], fill: Any) -> np.ndarray:
