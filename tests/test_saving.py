@@ -1,5 +1,6 @@
 import datetime
 import enum
+import json
 import pickle
 import zipfile
 from contextlib import contextmanager
@@ -224,3 +225,24 @@ def test_files_that_are_cut_foreign_or_newer(path):
 
 def test_every_built_in_factor_is_a_record():
     assert {kind for kind in FACTORS if kind.__module__.startswith("ppmix.")} <= {*RECORDS.values()}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_format_1_still_opens(kind):
+    expected = json.loads((FORMAT_1 / "expected.json").read_text())[kind]
+    own = {k: v for k, v in left_out(kind).items() if kind.startswith(("own", "labels"))}
+    with registered(kind):
+        fit = ppmix.load(FORMAT_1 / f"{kind}.ppmix", **own)
+    rows = np.array(expected["rows"])
+    np.testing.assert_allclose(fit.score_samples(rows), expected["score_samples"], rtol=1e-10)
+    assert [str(name) for name in fit.predict(rows)] == expected["predict"]
+    assert fit.declaration.guide.penalty() == pytest.approx(expected["penalty"], rel=1e-9)
+    assert fit.n_components == 3 and fit.stop_reason in fit.summary()
+
+
+def test_the_files_of_format_1_hold_every_record():
+    text = ""
+    for file in FORMAT_1.glob("*.ppmix"):
+        with zipfile.ZipFile(file) as archive:
+            text += archive.read("fit.json").decode()
+    assert [name for name in RECORDS if f'{{"{name}": {{' not in text] == []
