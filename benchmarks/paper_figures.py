@@ -9,7 +9,7 @@ from table7 import Setting
 COLOURS = {"MAP": "#999999", "VB": "#0072b2", "MML": "#009e73", "BYY": "#d55e00"}
 MARKERS = {"VB": "o", "MML": "s", "BYY": "^"}
 SERIES = {"n": "rows N", "d": "columns d", "k": "true K", "beta": "overlap β"}
-_LAST_BAR = 12
+_LAST_BAR = 20
 
 
 def draw(flat, series, search):
@@ -30,7 +30,7 @@ def draw(flat, series, search):
     }
     for name, figure in figures.items():
         trials = (flat if name in ("figure2", "figure4") else series).seed.nunique()
-        figure.suptitle(f'Figure {name[-1]}, search="{search}", {trials} trials at each setting')
+        figure.suptitle(f'Figure {name[-1]}, search="{search}", trials at each setting: {trials}')
     return figures
 
 
@@ -52,7 +52,7 @@ def histograms(results, priors, peer):
         axes[place].set_title(f"{name}: {own.right.sum()} right", fontsize=9)
     for unused in axes[:-1, -1]:
         unused.remove()
-    axes[0, 0].set_xticks([1, 3, 5, 7, 9, _LAST_BAR], [1, 3, 5, 7, 9, f"{_LAST_BAR}+"])
+    axes[0, 0].set_xticks([1, 5, 10, 15, _LAST_BAR], [1, 5, 10, 15, f"{_LAST_BAR}+"])
     axes[0, 0].yaxis.set_major_locator(MaxNLocator(4, integer=True))
     figure.supxlabel("K found (the true K is 5)")
     figure.supylabel("trials")
