@@ -1,8 +1,8 @@
 """K, adjusted Rand index, held-out log density and time on real tables, beside the peers.
 
 FOLDER/labelled/*.csv hold a header, and the reference class in their first column. FOLDER/*.csv
-have no classes. K, the index and the time come from all rows. The density is the mean over a
-random quarter of the rows, after a fit to the rest.
+have no classes. K, the index and the time come from all rows. The density is the mean over all
+rows, each predicted by a fit to the three quarters that it is not in.
 """
 
 import argparse
@@ -33,7 +33,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--methods", nargs="+", default=[*OURS, *PEERS], choices=[*OURS, *PEERS])
-    parser.add_argument("--seed", type=int, default=0, help="of the held-out rows")
+    parser.add_argument("--seed", type=int, default=0, help="of the folds")
     options = parser.parse_args()
     names = [name for name in options.methods if name != "mclust" or peers.has_mclust()]
     indices, wins = {name: [] for name in names}, []
@@ -44,11 +44,13 @@ def main():
     ):
         x = np.loadtxt(file, delimiter=",", skiprows=1, ndmin=2)
         truth, x = (x[:, 0], x[:, 1:]) if file.parent.name == "labelled" else (None, x)
-        new = np.random.default_rng(options.seed).permutation(len(x)) < len(x) // 4
+        fold = np.random.default_rng(options.seed).permutation(len(x)) % 4
         cells, density = [], {}
         for name in names:
             method = (OURS | PEERS)[name]
-            whole, density[name] = method(x, x), method(x[~new], x[new]).held_out
+            whole = method(x, x)
+            scores = [method(x[fold != j], x[fold == j]).held_out for j in range(4)]
+            density[name] = np.average(scores, weights=np.bincount(fold))
             index = "-"
             if truth is not None:
                 indices[name].append(adjusted_rand_score(truth, whole.labels))

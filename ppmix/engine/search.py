@@ -161,7 +161,7 @@ class Search:
     def _proposals(
         self, kind: str, best: Trial, moves: Moves, stride: int, thorough: bool
     ) -> list[tuple[Components, int]]:
-        """Starts, each with a form. Unless `thorough`, sweeps are dear and long shots are left out."""
+        """Starts, each with a form. Long shots are left out unless `thorough`."""
         fewest, most, most_tried = self.bounds
         starts: list[Components] = []
         if kind == "forms":

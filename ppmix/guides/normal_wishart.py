@@ -172,7 +172,8 @@ class NormalWishart(Factor):
         if name == "scatter":
             whole = (len(learned.shape) == 2) == (self.size > 1 and len(learned.shape) > 1)
             floored = (blocks.diagonal(learned.intercept) >= 0).all() and learned.low == 0
-            return len(value) == 1 and whole and floored and unbounded and np.ndim(self.dof) == 0
+            shared = len(value) == 1 and np.ndim(self.dof) == 0
+            return bool(shared and whole and floored and unbounded)
         return value.size == 1 and (name != "dof" or len(self.scatter) == 1)
 
     def learn(self) -> Self:
