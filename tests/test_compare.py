@@ -101,7 +101,8 @@ def test_order_and_repeats_are_the_same_data():
     x, weight = with_holes(X), np.arange(150) % 3
     label = np.where(np.arange(150) % 2, Z, np.nan)
     one = ppmix.fit(x, sample_weight=weight, labels=label)
-    other = ppmix.fit(-(-x.repeat(weight, 0)[::-1]), labels=label.repeat(weight)[::-1])
+    other_nans = np.where(np.isnan(x), -np.nan, x)
+    other = ppmix.fit(other_nans.repeat(weight, 0)[::-1], labels=label.repeat(weight)[::-1])
     assert ppmix.compare([one, other]).entries[1].difference == pytest.approx(0, abs=0.05)
 
 
