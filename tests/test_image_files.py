@@ -99,6 +99,13 @@ def test_bad_images(image, error, message):
         ppmix.segment(image)
 
 
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+def test_a_damaged_tiff(tmp_path):
+    (tmp_path / "damaged.tif").write_bytes(b"II*\0garbagegarbage")
+    with pytest.raises(ValueError, match=r"damaged\.tif is not an image"):
+        ppmix.segment(tmp_path / "damaged.tif")
+
+
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

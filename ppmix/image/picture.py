@@ -93,9 +93,12 @@ def _read(path: Path) -> np.ndarray:
         except (OSError, SyntaxError, Image.DecompressionBombError) as error:
             raise ValueError(f"{path} cannot be read as an image: {error}") from None
     try:  # Pillow has no mode for a TIFF of floating-point colours.
-        return io.imread(path)
+        pixels = io.imread(path)
     except (OSError, ValueError) as error:
         raise ValueError(f"{path} is not an image that can be read: {error}") from None
+    if not pixels.size:
+        raise ValueError(f"{path} is not an image that can be read: the TIFF is empty or damaged.")
+    return pixels
 
 
 def _decoded(image: Image.Image) -> np.ndarray:
