@@ -19,7 +19,7 @@ _MCLUST = """
 suppressMessages(library(mclust)); set.seed(0)
 x <- as.matrix(read.table("x")); new <- as.matrix(read.table("new"))
 took <- system.time(fit <- Mclust(x, G = 1:%d, verbose = FALSE))[["elapsed"]]
-density <- dens(data = new, modelName = fit$modelName, parameters = fit$parameters, logarithm = TRUE)
+density <- dens(new, modelName = fit$modelName, parameters = fit$parameters, logarithm = TRUE)
 cat(fit$G, took, mean(density), fit$classification)
 """
 

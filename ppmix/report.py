@@ -7,6 +7,8 @@ import numpy as np
 from ppmix import blocks
 from ppmix.engine.driver import Problem
 from ppmix.objectives.base import State
+from ppmix.posterior.conjugate import has_known_prior
+from ppmix.posterior.intervals import NEEDS_ROWS
 
 if TYPE_CHECKING:
     from ppmix.result import Fit
@@ -78,7 +80,9 @@ def summary(fit: "Fit", level: float) -> Text:
         steps = (f"{name} to {step:.3g}" for name, step in zip(names, fit.resolution) if step)
         lines.append(f"rounded: {', '.join(steps)}")
     notes, ends = list(fit.notes), None
-    if fit.declaration.guide.n_parameters(fit.n_components) > _MOST_FOR_INTERVALS:
+    if not has_known_prior(fit.declaration.guide):
+        notes.append(NEEDS_ROWS)
+    elif fit.declaration.guide.n_parameters(fit.n_components) > _MOST_FOR_INTERVALS:
         notes.append("With so many parameters intervals take a while; call fit.intervals().")
     else:
         ends = fit.intervals(level)

@@ -84,7 +84,11 @@ if __name__ == "__main__":
     if group:
         address = f"127.0.0.1:{group[0]}"
         jax.distributed.initialize(
-            address, 2, group[1], coordinator_bind_address=address, cluster_detection_method="deactivate"
+            address,
+            2,
+            group[1],
+            coordinator_bind_address=address,
+            cluster_detection_method="deactivate",
         )
         two_processes(group[1])
     else:

@@ -270,3 +270,16 @@ def test_a_hand_written_factor_agrees_with_the_general_route():
         assert fit.routes["components"] == "closed form (KnownScale)"
         assert routes(general)["components"] == "general"
         assert general.history[-1] == pytest.approx(fit.history[-1], abs=1e-5)
+
+
+def test_intervals_that_would_ignore_the_prior_are_not_given():
+    def known_scale(x, n_components):
+        weights = numpyro.sample("weights", dist.Dirichlet(np.ones(n_components)))
+        means = numpyro.sample("means", dist.Laplace(3, 2).expand([n_components]))
+        mixture = dist.MixtureSameFamily(dist.Categorical(weights), dist.Normal(means, 0.4))
+        numpyro.sample("x", mixture, obs=x)
+
+    fit = ppmix.fit(ppmix.datasets.faithful()[:, 0], known_scale, n_components=2)
+    assert "90% interval" not in fit.summary() and "to_arviz" in fit.summary()
+    with pytest.raises(ValueError, match="need the rows"):
+        fit.intervals()

@@ -10,6 +10,7 @@ import ppmix
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppmix.ConvergenceWarning")
 models, objectives = st.sampled_from(sorted(MODELS)), st.sampled_from(OBJECTIVES)
+FLAWS = ["round", "repeat", "constant", "total", "holes", "wild", "binary"]
 
 
 @st.composite
@@ -19,7 +20,7 @@ def tables(draw):
     rng = np.random.default_rng(draw(st.integers(0, 2**16)))
     centres = draw(st.sampled_from([0, 4, 1e5])) * rng.standard_normal((3, d))
     x = centres[rng.integers(3, size=n)] + rng.standard_normal((n, d))
-    flaws = draw(st.sets(st.sampled_from("round repeat constant total holes wild binary".split())))
+    flaws = draw(st.sets(st.sampled_from(FLAWS)))
     if "round" in flaws:
         x = x.round()
     if "binary" in flaws:

@@ -13,6 +13,8 @@ from ppmix.result import Fit
 
 _FAMILIES: dict[str, Any] = {"gaussian": models.dnw, "student_t": models.student_t}
 _STRUCTURES = ("full", "tied", "diag", "spherical")
+_SPARE_COMPONENTS = 10
+_HOPELESS_PER_ROW = 0.1
 
 
 def select(
@@ -57,12 +59,27 @@ def select(
             for name in families:
                 model = _FAMILIES[name](covariance=structure, noise=noisy)
                 given: dict[str, Any] = options | ({"init": leader} if leader else {})
-                found = fit(x, model, **given)
+                found = _candidate(x, model, given, max(fits.values(), key=_evidence, default=None))
                 fits[f"{name} {structure}{' noise' * noisy}"] = found
                 leader = max(leader or found, found, key=_evidence)
                 if held_out is not None and len(fits) == 1:
                     found.density.rows(held_out)  # refuse wrong rows before the long part
     return compare(fits, held_out=held_out)
+
+
+def _candidate(x: Any, model: Any, options: dict[str, Any], best: Fit | None) -> Fit:
+    """A structure that does not suit the rows would tile them with hundreds of components.
+
+    So K is capped at first, and the cap is lifted only for a candidate that could still win.
+    """
+    if best is None or options.get("n_components") or options.get("max_components"):
+        return fit(x, model, **options)
+    cap = 2 * best.n_components + _SPARE_COMPONENTS
+    found = fit(x, model, **options | {"max_components": cap})
+    behind = _evidence(best) - _evidence(found)
+    if found.n_components < cap or behind > _HOPELESS_PER_ROW * found.data.total:
+        return found
+    return fit(x, model, **options | {"init": found})
 
 
 def _evidence(found: Fit) -> float:

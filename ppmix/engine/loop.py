@@ -64,12 +64,20 @@ class Loop:
             crawling = (
                 tol and len(trail) == 3 and np.ptp(accepted[-2:]) < _CRAWL * state.stats.total
             )
+            before = state
             if crawling and self.objective.extrapolates:
                 state, reach = self._extrapolated(state, trail, reach)
                 trail = [state.stats]
             else:
                 state = self._step(state)
                 trail = [*trail[-2:], state.stats]
+            if (
+                tol
+                and self.objective.extrapolates
+                and state.value < before.value - 1e-6
+                and _is_rounding(before, state)
+            ):
+                return Ascent(before, (*history, before.value), True)
             history.append(state.value)
             if state.pending or not tol:
                 continue
@@ -117,6 +125,13 @@ class Loop:
             except np.linalg.LinAlgError:
                 pass
         return self._step(state), max(length / 4, 2.0)
+
+
+def _is_rounding(before: State, after: State) -> bool:
+    """Whether a loss is no more than float64 leaves open in nearly singular covariances."""
+    precision = after.stats.at.precision
+    condition = (blocks.diagonal(precision) * blocks.diagonal(blocks.inverse(precision))).sum(1)
+    return before.value - after.value < 1e-14 * after.stats.count @ condition
 
 
 def _settled(values: list[float], tol: float) -> bool:

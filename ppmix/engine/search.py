@@ -164,7 +164,7 @@ class Search:
         """Starts, each with a form. Long shots are left out unless `thorough`."""
         fewest, most, most_tried = self.bounds
         starts: list[Components] = []
-        if kind == "forms":
+        if kind == "forms" and thorough:
             return [(best.stats.at, form) for form in range(len(self.loops)) if form != best.form]
         if kind == "shrinks" and best.k > fewest:
             affordable = 20 * _own_parameters(best.guide) * np.log(best.stats.total + 1)

@@ -247,6 +247,10 @@ class _Picture:
                 )
         else:
             entries.append((f"{fit.n_components} components", {}))
+        if fit.density.noise:
+            entries.append(
+                (f"noise ({100 * fit.noise_weight:.3g}%)", {"marker": "o", "color": GREY})
+            )
         if self.points is not None and self.points.uncertain.any():
             entries.append(("uncertain", _UNCERTAIN_MARK | {"color": "0.15"}))
         if self.points is not None and self.points.outlying.any():

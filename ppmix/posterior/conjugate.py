@@ -29,8 +29,14 @@ from ppmix.posterior.draws import Draws
 
 def is_conjugate(guide: Guide) -> bool:
     """Whether `Conjugate` describes every factor of a guide, and knows its prior."""
+    free_rate = any(getattr(f, "rate_prior", None) is not None for f in guide.factors)
+    return has_known_prior(guide) and not free_rate
+
+
+def has_known_prior(guide: Guide) -> bool:
+    """Whether every factor is a built-in one, so that `Conjugate` allows for its prior."""
     known = (Dirichlet, EqualWeights, StickBreaking, NormalWishart, FixedTails, GammaTails)
-    return all(type(f) in known and getattr(f, "rate_prior", None) is None for f in guide.factors)
+    return all(type(factor) in known for factor in guide.factors)
 
 
 class Parts(NamedTuple):

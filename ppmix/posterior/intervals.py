@@ -14,7 +14,7 @@ from ppmix import blocks
 from ppmix.arguments import check_numbers
 from ppmix.data.rows import Rows
 from ppmix.guides import Components
-from ppmix.posterior.conjugate import Conjugate
+from ppmix.posterior.conjugate import Conjugate, has_known_prior
 from ppmix.posterior.information import MissingInformation
 from ppmix.posterior.scatter import free_scatter
 from ppmix.posterior.skew import marginals
@@ -27,6 +27,7 @@ _MOST_COUPLED = 700
 _MOST_CELLS, _MOST_ROWS_EACH, _FEWEST_ROWS_EACH = 4 * 10**6, 4096, 128
 #: Intervals for more parameters than this are refused: they take seconds for each 10,000.
 MOST_PARAMETERS = 100_000
+NEEDS_ROWS = "Intervals under this prior need the rows: use arviz.summary(fit.to_arviz(x))."
 
 
 class Intervals(NamedTuple):
@@ -45,6 +46,8 @@ def intervals(fit: "Fit", level: float) -> Intervals:
     if np.ndim(level) or level >= 1:
         raise ValueError(f"level must be one number between 0 and 1, such as 0.9, not {level!r}.")
     guide, k = fit.declaration.guide, fit.n_components
+    if not has_known_prior(guide):
+        raise ValueError(NEEDS_ROWS)
     if (size := guide.n_parameters(k)) > MOST_PARAMETERS:
         raise ValueError(
             f"The fit has {size:,} parameters, and intervals are limited to {MOST_PARAMETERS:,}. "
