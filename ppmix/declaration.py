@@ -86,7 +86,13 @@ class Declaration:
                 f"This model holds the weights or labels of the {self.n_rows} fitted rows, "
                 f"but x has {len(x)}."
             )
-        return x[:, self.columns.kept] if self.columns.aside.size else x
+        if not self.columns.aside.size:
+            return x
+        return (
+            x[:, self.columns.kept]
+            if isinstance(x, jax.core.Tracer)
+            else self.columns.narrow(np.asarray(x))
+        )
 
     def _each_row(self, rows: Any) -> "_EachRow":
         return _EachRow(self.n_rows if rows is None else len(rows), self.weight)

@@ -75,11 +75,7 @@ class Density:
     @property
     def covariances(self) -> np.ndarray:
         """(K, d, d) scale matrices, which are the covariances of Gaussians."""
-        at = self.components
-        scale = blocks.dense(blocks.inverse(at.precision))
-        if at.shape is not None:
-            scale = scale * (at.rate / at.shape)[:, None, None]
-        return self.columns.widen_covariances(scale)
+        return self.columns.widen_covariances(self.components.scale_matrices())
 
     def score_samples(self, x: Any) -> np.ndarray:
         """(N,) log densities. Missing cells are integrated out."""
@@ -185,7 +181,7 @@ class Density:
         """New rows, checked against the fitted columns."""
         rows = Rows(matched(x, self.columns.names, len(self.columns)))
         rows.refuse_extremes(self.columns.names)
-        return rows.with_columns(self.columns.kept)
+        return rows.with_columns(self.columns)
 
     def each_row(self, rows: Rows, body: Callable[..., Any]) -> np.ndarray:
         at = self.components

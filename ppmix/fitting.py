@@ -83,6 +83,8 @@ def fit(
     model, objective = _checked_model(model), as_objective(objective)
     check_count("max_iter", max_iter)
     check_numbers("tol", tol, low=0, inclusive=True)
+    if np.ndim(tol):
+        raise ValueError(f"tol must be one number, not {tol!r}.")
     check_choice("search", search, ("moves", "prune"))
     if distributed or is_global(x):
         table, labels, sample_weight, init, seed = pooled(x, labels, sample_weight, init, seed)
@@ -96,9 +98,12 @@ def fit(
     with _thread_pools().limit(limits=1, user_api="blas"), reporting(progress) as on_step:
         problem, columns = _problem(rows, table.names, model, len(classes), missing)
         bounds = _bounds(problem, n_components, max_components, most_tried)
-        start = None if init is None else as_init(init, problem, columns, classes, n_components)
         fixed = bounds.fewest == bounds.most
-        moves = search == "moves" and not (fixed and (tol == 0 or start is not None))
+        moves = search == "moves" and not (fixed and (tol == 0 or init is not None))
+        most = None if moves else max_components
+        start = (
+            None if init is None else as_init(init, problem, columns, classes, n_components, most)
+        )
         readings = _readings(model, table, problem, n_components, moves)
         if search == "prune" and max_components is None:
             bounds = bounds._replace(most=max(min(bounds.most, FIRST_K), bounds.fewest))
@@ -158,7 +163,7 @@ def _problem(
     if isinstance(model, models.Model) and model.follows_data:
         columns = find_redundant(rows, sample, summary, names)
     if columns.aside.size:
-        rows = rows.with_columns(columns.kept)
+        rows = rows.with_columns(columns)
         rows = rows.without_empty() if missing else rows
         summary, sample = summarise(rows)
     return Problem(rows, sample, summary, n_classes), columns
@@ -273,6 +278,7 @@ def _result(
         notes=(
             *columns.notes(),
             *notes_on(state, problem, max_components),
+            *driver.notes,
             *driver.objective.notes(state),
         ),
         data=problem.summary,

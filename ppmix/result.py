@@ -9,13 +9,14 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import digamma, softmax
 
-from ppmix import blocks, report
+from ppmix import report
 from ppmix.arguments import check_numbers
 from ppmix.data.census import Census
 from ppmix.data.summary import Summary
 from ppmix.declaration import Declaration
 from ppmix.density import Density
 from ppmix.engine import kernel
+from ppmix.models import Model
 from ppmix.posterior import export
 from ppmix.posterior.diagnosis import Diagnosis, diagnose
 from ppmix.posterior.intervals import Intervals, intervals
@@ -65,14 +66,11 @@ class Fit:
     def build(cls, declaration: Declaration, classes: list[Hashable], **facts: Any) -> Self:
         """A fit with the parameters of a declaration's guide."""
         at, columns = declaration.guide.components(), declaration.columns
-        covariances = blocks.dense(blocks.inverse(at.precision))
-        if at.shape is not None:
-            covariances = covariances * (at.rate / at.shape)[:, None, None]
         noise = [None] * (at.log_noise is not None)
         return cls(
             weights=at.weight.copy(),
             means=columns.widen(at.mean.copy()),
-            covariances=columns.widen_covariances(covariances),
+            covariances=columns.widen_covariances(at.scale_matrices()),
             df=None if at.shape is None else 2 * at.shape,
             classes=(*classes, *_new_names(classes, len(at.mean)), *noise) if classes else None,
             density=Density.predictive(at, declaration.guide.observation, columns),
@@ -121,7 +119,11 @@ class Fit:
     def resolution(self) -> np.ndarray | None:
         """(d,) steps to which the columns were taken to be rounded; 0 where they were not."""
         steps, columns = self.declaration.guide.observation.resolution, self.density.columns
-        return None if steps is None else np.bincount(columns.kept, steps, len(columns))
+        if steps is None:
+            return None
+        if isinstance(self.declaration.function, Model):
+            steps = steps / np.sqrt(self.data.observed)
+        return np.bincount(columns.kept, steps, len(columns))
 
     @property
     def hyper_parameters(self) -> dict[str, np.ndarray]:

@@ -45,7 +45,13 @@ def model(name: str, mixture: Mixture, x: Any, label: np.ndarray | None) -> None
         jnp.asarray(mixture.means)[z], scale_tril=root[z] / jnp.sqrt(scale)[:, None, None]
     )
     if x is None:
-        numpyro.sample(name, cluster)
+        if mixture.noise is None:
+            numpyro.sample(name, cluster)
+            return
+        shares = numpyro.sample("noise_quantiles", dist.Uniform(jnp.zeros(d), 1).to_event(1))
+        background = mixture.noise.quantile(jnp, shares)
+        members = numpyro.sample("cluster_rows", cluster)
+        numpyro.deterministic(name, jnp.where(is_noise[:, None], background, members))
         return
     numpyro.sample(name, cluster.mask(~is_noise), obs=whole)
     if mixture.resolution is not None:

@@ -13,7 +13,12 @@ from ppmix.result import Fit
 
 
 def as_init(
-    init: Any, problem: Problem, columns: Columns, classes: list[Hashable], fixed_k: int | None
+    init: Any,
+    problem: Problem,
+    columns: Columns,
+    classes: list[Hashable],
+    fixed_k: int | None,
+    most: int | None,
 ) -> Init:
     """Check a start, and return the function that makes it."""
     if isinstance(init, str) or (not isinstance(init, Fit) and np.ndim(init) not in (1, 2)):
@@ -34,6 +39,8 @@ def as_init(
         k, start = len(means), lambda starts: starts.at_means(means[:, columns.kept])
     if fixed_k is not None and k != fixed_k:
         raise ValueError(f"init has {k} components, but n_components is {fixed_k}.")
+    if most is not None and k > most:
+        raise ValueError(f"init has {k} components, more than max_components={most}.")
     if k < len(classes):
         raise ValueError(f"init has {k} components, fewer than the {len(classes)} classes.")
     return start

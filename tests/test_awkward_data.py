@@ -116,7 +116,7 @@ def test_one_wild_row_leaves_gaussian_clusters_whole(seed):
 
 
 @seeds
-@pytest.mark.parametrize("gap", [1e3, 1e8])
+@pytest.mark.parametrize("gap", [1e3, 1e9])
 def test_distant_clusters_keep_their_width(seed, gap):
     x, z = blobs(300, gap / 8 * TRIANGLE, seed)
     np.testing.assert_allclose(finds(x, z).covariances, [np.eye(2)] * 3, atol=0.35)
@@ -178,3 +178,56 @@ def test_equal_rows_are_one_component_with_a_note(x):
     fit = ppmix.fit(x)
     np.testing.assert_allclose(fit.means, [[1, 2]])
     assert "All rows are equal" in fit.summary()
+
+
+@seeds
+@pytest.mark.parametrize("objective", ["vb", "byy"])
+def test_copies_of_rows_make_no_spikes(seed, objective):
+    x, z = blobs(150, seed=seed)
+    weight = np.random.default_rng(seed).integers(0, 4, 150) * np.where(z == 0, 5, 1)
+    fit = finds(x, z, sample_weight=weight, objective=objective)
+    np.testing.assert_allclose(np.sort(fit.counts), np.sort(np.bincount(z, weight)), atol=1)
+    assert "Copies are no new evidence" in fit.summary()
+    assert max(fit.path, key=fit.path.get) == 3
+    finds(x.round(2).repeat(10, axis=0), z.repeat(10), objective=objective)
+
+
+def test_copies_among_many_rows_make_no_spikes():
+    x, z = blobs(5000)
+    finds(x, z, sample_weight=np.full(5000, 10))
+    finds(x.repeat(6, axis=0), z.repeat(6))
+
+
+def test_the_counts_of_a_histogram_are_evidence():
+    counts, edges = np.histogram(blobs(20_000, [[0], [2.4]])[0], 40)
+    fit = ppmix.fit(edges[:-1], sample_weight=counts)
+    assert fit.n_components == 2 and not fit.notes
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda x: np.vstack([x[:-10], np.tile(x.mean(0) - 3, (10, 1))]),
+        lambda x: np.round(1.8 * x + 32),
+        lambda x: (x / 10 + 1e5).astype(np.float32),
+        lambda x: np.sqrt(x + 20),
+    ],
+    ids=["imputed", "converted", "float32", "root"],
+)
+def test_rounding_is_seen_without_an_exact_grid(spoil):
+    assert ppmix.fit(spoil(blobs(600, [[0, 0], [6, 6]])[0].round())).n_components == 2
+
+
+def test_missing_cells_do_not_multiply_the_rounding(rng):
+    x = np.column_stack([rng.standard_normal(1000), rng.random(1000) < 0.5])
+    x[rng.random(1000) < 0.9, 1] = np.nan
+    fit = ppmix.fit(x, n_components=1)
+    assert fit.covariances[0, 1, 1] == pytest.approx(1 / 4 + 1 / 12, abs=0.03)
+    np.testing.assert_allclose(fit.resolution, [0, 1])
+
+
+def test_a_total_that_was_set_aside_still_fills_in_a_missing_part():
+    x, z = blobs()
+    table = np.column_stack([x, x.sum(1)])
+    table[30:, 0] = np.nan
+    np.testing.assert_allclose(finds(table, z).impute(table)[:, 0], x[:, 0], atol=1e-9)

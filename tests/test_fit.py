@@ -56,6 +56,8 @@ def changed(row, column, value):
         (X, {"tol": -1}, "tol must be"),
         (X, {"init": TRIANGLE, "n_components": 2}, "init has 3 components"),
         (X, {"init": np.zeros((3, 5))}, "init must hold means"),
+        (X, {"init": Z, "max_components": 1}, "more than max_components=1"),
+        (changed(7, "b", 9.97e36), {}, "column 'b' run from .* to 9.97e"),
         (X, {"init": "kmeans"}, "init must be"),
     ],
 )
@@ -74,6 +76,7 @@ def test_bad_input_is_named(x, options, message):
         {"covariance": "banded"},
         {"df": -2},
         {"resolution": -1},
+        {"noise": 0.05},
     ],
 )
 def test_an_invalid_prior_is_named(options):

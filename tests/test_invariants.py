@@ -100,3 +100,8 @@ def test_a_seed_repeats_exactly_and_another_keeps_the_order(objective, n):
     np.testing.assert_array_equal(first.history, again.history)
     np.testing.assert_array_equal(first.covariances, again.covariances)
     np.testing.assert_allclose(first.means, other.means, atol=1e-2)
+
+
+def test_starved_sticks_do_not_lower_the_message_length():
+    fit = ppmix.fit(X, MODELS["sticks"], "mml", n_components=6, tol=0, max_iter=40)
+    assert np.diff(fit.history).min() > -1e-6

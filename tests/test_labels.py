@@ -35,6 +35,7 @@ def test_a_few_labels_name_their_clusters_and_the_rest_are_new(model, objective)
     ("labels", "classes"),
     [
         (Z - 1, (-1, 0, 1)),
+        (np.ma.array(Z, mask=Z == 0), (1, 2, 3)),
         (np.where(Z == 2, np.nan, Z), (0.0, 1.0, "new 1")),
         (pd.Series([[5, -1, None][z] for z in Z], dtype=object), (-1, 5, 6)),
         (pd.Series([["a", "b", None][z] for z in Z], dtype="string"), ("a", "b", "new 1")),

@@ -42,6 +42,18 @@ class Columns:
                 return choices.index(column)  # type: ignore[arg-type]
         raise ValueError(f"There is no column {column!r}; the columns are {list(self.labels())}.")
 
+    def narrow(self, x: np.ndarray) -> np.ndarray:
+        """The fitted columns of (n, d) rows. Missing cells that the others fix are filled in."""
+        kept = np.asarray(x[:, self.kept], dtype=float)
+        if not (self.loading.any() and np.isnan(kept).any()):
+            return kept
+        for total, loading, intercept in zip(x[:, self.aside].T, self.loading, self.intercept):
+            unknown = np.isnan(kept) & (loading != 0)
+            rows, column = np.nonzero(unknown & (unknown.sum(1, keepdims=True) == 1))
+            rest = total[rows] - intercept - np.nan_to_num(kept[rows]) @ loading
+            kept[rows, column] = rest / loading[column]
+        return kept
+
     def widen(self, values: np.ndarray, *, shift: bool = True) -> np.ndarray:
         """(..., kept) points in all d columns. Differences of points take `shift=False`."""
         if not self.aside.size:

@@ -65,7 +65,7 @@ def _joined(one: _Part, other: _Part) -> _Part:
 
 def moments(
     rows: Rows, names: tuple[Hashable, ...] | None
-) -> tuple[float, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+) -> tuple[float, np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     parts = rows.everywhere(lambda: reduce(_joined, _parts(rows)))
     total, count, mean, squares, low, high = reduce(_joined, parts)
     if not count.all():
@@ -74,4 +74,5 @@ def moments(
     if (narrow := (high > low) & (high - low < 1 / LARGEST)).any():
         name = column_name(names, int(narrow.argmax()))
         raise ValueError(f"The range of {name} is below {1 / LARGEST:g}; rescale it.")
-    return total, np.clip(mean, low, high), np.where(high > low, squares / count, 0), low, high
+    variance = np.where(high > low, squares / count, 0)
+    return total, np.clip(mean, low, high), variance, low, high, count / total

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from ppmix.data.processes import together
 from ppmix.data.sources import Source, Spread, pieces
 from ppmix.data.table import column_name
+
+if TYPE_CHECKING:
+    from ppmix.data.columns import Columns
 
 _T = TypeVar("_T")
 
@@ -35,14 +38,14 @@ class Rows:
     x: Any  # (N, d): an array or a `Source`
     weight: np.ndarray | None = None
     label: np.ndarray | None = None
-    kept: np.ndarray | None = None  # the columns to read; None for all
+    columns: "Columns | None" = None  # None reads them all
 
     def __len__(self) -> int:
         return len(self.x)
 
     @property
     def n_columns(self) -> int:
-        return self.x.shape[1] if self.kept is None else len(self.kept)
+        return self.x.shape[1] if self.columns is None else len(self.columns.kept)
 
     @property
     def streamed(self) -> bool:
@@ -65,7 +68,7 @@ class Rows:
         return together(work) if isinstance(self.x, Spread) else [work()]
 
     def _cells(self, x: np.ndarray) -> np.ndarray:
-        return np.asarray(x if self.kept is None else x[:, self.kept], dtype=float)
+        return np.asarray(x, dtype=float) if self.columns is None else self.columns.narrow(x)
 
     def take(self, index: np.ndarray) -> "Rows":
         """Some of the rows, in memory, as float64."""
@@ -75,8 +78,8 @@ class Rows:
             None if self.label is None else self.label[index],
         )
 
-    def with_columns(self, kept: np.ndarray) -> Self:
-        return self if len(kept) == self.x.shape[1] else replace(self, kept=kept)
+    def with_columns(self, columns: "Columns") -> Self:
+        return replace(self, columns=columns) if columns.aside.size else self
 
     def refuse_extremes(self, names: tuple[Hashable, ...] | None) -> bool:
         """Refuse cells that are infinite or whose squares would be. Return whether any is NaN."""

@@ -9,10 +9,13 @@ from scipy.spatial.distance import cdist
 from ppmix.data.kmeans import anchors, centres, kmeans
 from ppmix.data.moments import moments
 from ppmix.data.rows import Rows
+from ppmix.data.table import column_name
+from ppmix.data.ties import rounding_steps
 
 SAMPLE_SIZE = 4096
 _PILOT_CLUSTERS = 12
-_FLOOR = 1e-3
+_FLOOR = 1e-4
+_WIDEST = 1e11
 
 
 class Summary(NamedTuple):
@@ -26,23 +29,27 @@ class Summary(NamedTuple):
     spread: np.ndarray  # a rough variance within clusters, always positive
     floor: np.ndarray  # a variance far below any cluster's, always positive
     resolution: np.ndarray  # the step of the grid that a column lies on, or 0
-
-    def take(self, columns: np.ndarray) -> "Summary":
-        return Summary(self.total, *(values[columns] for values in self[1:]))
+    observed: np.ndarray | float = 1.0  # the share of a column's cells that are not missing
 
 
 def summarise(rows: Rows, names: tuple[Hashable, ...] | None = None) -> tuple[Summary, Rows]:
     """The summary, and the sample that it took its scales from. No seed enters either."""
     rng = np.random.default_rng(0)
     sample = rows.sample(SAMPLE_SIZE, rng).merged()
-    total, centre, variance, low, high = moments(rows, names)
-    resolution = np.array([_grid_step(column) for column in sample.x.T])
+    total, centre, variance, low, high, observed = moments(rows, names)
+    resolution = rounding_steps(sample)
     # A constant column has no scale, so its magnitude stands in for one.
     nominal = np.where(high > low, variance, (1e-6 * np.where(centre, centre, 1)) ** 2)
-    x = filled(sample.x, centre) - centre
+    # One huge value would carry the mean, and the digits of all the others, away.
+    middle = np.nan_to_num(
+        np.sort(sample.x, axis=0)[(~np.isnan(sample.x)).sum(0) // 2, range(len(low))]
+    )
+    x = filled(sample.x, middle) - middle
     spread = _spread(x, sample.weights, nominal, resolution**2 / 12, rng)
     floor = np.minimum(_FLOOR * spread, _grain(sample.x, x / np.sqrt(spread)))
-    return Summary(total, centre, variance, low, high, spread, floor, resolution), sample
+    summary = Summary(total, centre, variance, low, high, spread, floor, resolution, observed)
+    _refuse_placeholders(summary, names)
+    return summary, sample
 
 
 def filled(x: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -50,18 +57,15 @@ def filled(x: np.ndarray, values: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(x), values, x)
 
 
-def _grid_step(column: np.ndarray) -> float:
-    values = np.unique(column[~np.isnan(column)])
-    gaps = np.diff(values)
-    gaps = gaps[gaps > 1e-13 * np.abs(values).max(initial=0)]
-    if not gaps.size:
-        return 0.0
-    step = gaps[gaps < 1.5 * gaps.min()].mean()
-    steps = gaps / step
-    # A long gap magnifies the error of the step, so it is no evidence either way.
-    short = steps[steps < 50]
-    on_grid = np.median(steps) < 4.5 and np.abs(short - short.round()).max() < 0.03
-    return float(step) if on_grid else 0.0
+def _refuse_placeholders(summary: Summary, names: tuple[Hashable, ...] | None) -> None:
+    """float64 cannot hold both a cluster's width and a value this far from it."""
+    low, high = summary.low, summary.high
+    for j in np.flatnonzero(high - low > _WIDEST * np.sqrt(summary.spread))[:1].tolist():
+        raise ValueError(
+            f"The values of {column_name(names, j)} run from {low[j]:g} to {high[j]:g}, over "
+            f"{_WIDEST:g} times the spread of a cluster. If one stands for a missing value, set it "
+            "to NaN; otherwise take logarithms."
+        )
 
 
 def _spread(
@@ -73,16 +77,16 @@ def _spread(
 ) -> np.ndarray:
     """The variance within a typical k-means cluster: blind to outliers and to distant clusters."""
     k = min(_PILOT_CLUSTERS, len(x) // 5)
-    spread = variance
+    spread, negligible = variance, 1e-24 * np.median(x * x, axis=0)
     for _ in range(2 if k > 1 else 0):
         label = kmeans(x / np.sqrt(spread), weight, k, rng)
         within = centres((x - centres(x, weight, label)[label]) ** 2, weight, label)
         size = np.bincount(label, weight)
         typical = np.quantile(within, 0.5, axis=0, weights=size, method="inverted_cdf")
-        typical = np.where(typical > 1e-24 * variance, typical, size @ within / size.sum())
+        typical = np.where(typical > negligible, typical, size @ within / size.sum())
         # The pilot cuts true clusters into pieces, which are narrower the fewer the columns.
         typical = np.maximum(typical * k ** (1 / x.shape[1]), rounding)
-        spread = np.where(typical > 1e-24 * variance, np.minimum(typical, variance), variance)
+        spread = np.where(typical > negligible, np.minimum(typical, variance), variance)
     return spread
 
 

@@ -220,6 +220,12 @@ def _as_array(x: Any) -> np.ndarray:
 
 def one_per_row(values: Any, n_rows: int, what: str) -> np.ndarray:
     """An array of n_rows values. Those of a list keep their own types, unless they are weights."""
+    if np.ma.is_masked(values):
+        if what == "sample_weight":
+            raise ValueError(
+                "sample_weight has masked entries; fill them, with 0 to drop the rows."
+            )
+        values = values.tolist()  # masked labels become None
     as_given = isinstance(values, list | tuple) and what != "sample_weight"
     array = np.fromiter(values, dtype=object) if as_given else np.asarray(own_rows(values))
     if array.shape != (n_rows,):

@@ -43,7 +43,7 @@ class Moves:
         self.logits = np.maximum(self.logits - self.logits.max(0), -1e9)
         self.odds = np.exp(np.maximum(self.logits, -300))
         self.responsibility = self.odds / self.odds.sum(0)
-        self.covariance = blocks.inverse(self.at.precision)
+        self.covariance = blocks.inverse(self.at.precision) * _guard(self.at.precision)
 
     def shrinks(self, how_many: int, most_loss: float) -> list[Components]:
         """The merges and deletions that should lose the least likelihood, best first."""
@@ -144,10 +144,10 @@ class Moves:
         covariance = blocks.outer(gap * share, gap * (1 - share), self.covariance.shape[-1])
         covariance += self.covariance[first] * share[..., None, None]
         covariance += self.covariance[second] * (1 - share[..., None, None])
+        covariance *= _guard(covariance)
 
         def fit(count: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-            widened = covariance * (1 + 1e-12 * np.eye(covariance.shape[-1]))
-            return count * (np.log(count) - blocks.log_det(widened).sum(1) / 2)
+            return count * (np.log(count) - blocks.log_det(covariance).sum(1) / 2)
 
         apart = fit(self.count, self.covariance) + entr(r[:k]) @ self.weight
         merit = fit(count, covariance) + entr(r[first] + r[second]) @ self.weight
@@ -190,9 +190,9 @@ class Moves:
         size = self.covariance.shape[-1]
         offsets = (x - mean[:, None]).reshape(2, len(x), -1, size).transpose(0, 2, 1, 3)
         scatter = len(x) * (offsets * sides[:, None, :, None]).mT @ offsets
-        covariance = (scatter + size * self.covariance[j]) / (len(x) * share + size)[
-            :, None, None, None
-        ]
+        covariance = (scatter * _guard(scatter) + size * self.covariance[j]) / (
+            len(x) * share + size
+        )[:, None, None, None]
         merit = (explained - 2 / np.pi) * np.sqrt(max(len(x) - x.shape[1], 1)) / _CUT_ERROR
         return _Edit(merit, (j,), self.count[j] * share, centre + mean, covariance)
 
@@ -227,6 +227,11 @@ class Moves:
                 places[j] = added.pop(0) if added else -1
             after += added
         return grown.take(np.array([place for place in places + after if place >= 0]))
+
+
+def _guard(matrices: np.ndarray) -> np.ndarray:
+    """A factor that keeps a covariance across very distant clusters positive definite."""
+    return 1 + 1e-11 * blocks.identity(matrices.shape[-1])
 
 
 def _best_cut(views: np.ndarray, weight: np.ndarray) -> tuple[float, np.ndarray]:

@@ -31,7 +31,10 @@ class Simplex(NamedTuple):
     @classmethod
     def point(cls, powers: np.ndarray) -> "Simplex":
         """The maximum of prod w^powers."""
-        powers = np.maximum(powers, 1e-300)
+        top = powers.max(-1, keepdims=True)
+        # With no positive power the maximum is a corner: all to the entry that loses least by it.
+        corner = np.arange(powers.shape[-1]) == powers.argmax(-1, keepdims=True)
+        powers = np.where(top > 0, np.maximum(powers, 0), corner)
         powers = np.maximum(powers, _STARVED * powers.sum(-1, keepdims=True))
         mean = powers / powers.sum(-1, keepdims=True)
         return cls(mean, np.log(mean), None)

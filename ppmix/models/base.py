@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
+import jax
 import numpy as np
 import numpyro
 
-from ppmix.arguments import check_numbers, is_option
+from ppmix.arguments import check_choice, check_numbers, is_option
 from ppmix.data.rows import Rows
 from ppmix.data.summary import Summary, summarise
 from ppmix.data.table import as_table
@@ -23,6 +24,12 @@ class Model(ABC):
     summary: Summary | None = field(default=None)
 
     def __call__(self, x: Any, n_components: int) -> None:
+        if self.summary is None and isinstance(x, jax.core.Tracer):
+            raise TypeError(
+                "A built-in model takes its prior from x, so x cannot be traced. Close over x, "
+                "or use fit.model, whose prior is frozen."
+            )
+        x = x if isinstance(x, np.ndarray | jax.Array) else np.asarray(as_table(x).values, float)
         summary = self.summary or summarise(Rows(as_table(x).values))[0]
         mixture = self.prior(summary, n_components)
         with numpyro.plate("rows", len(x)):
@@ -52,9 +59,12 @@ class Model(ABC):
         else:
             given = 0 if self.resolution is None else self.resolution
             steps = per_column("resolution", given, len(margin))
+        # `Mixture` charges every cell for rounding, so the observed ones' share is spread over all.
+        steps = steps * np.sqrt(summary.observed)
         return {"noise": box if self.noise else None, "resolution": steps if steps.any() else None}
 
     def __post_init__(self) -> None:
+        check_choice("noise", self.noise, (False, True))
         if self.resolution is not None and not is_option(self.resolution, "auto"):
             check_numbers("resolution", self.resolution, low=0, inclusive=True)
 

@@ -15,6 +15,8 @@ from ppmix.models.base import Model, per_column, per_weight
 
 # A learned prior counts the rows twice, so it may weigh no more than this many of them.
 _MOST_PRIOR_ROWS = 300.0
+# Beyond this df, rounding error outweighs the difference from a Gaussian.
+_GAUSSIAN_DF = 1e9
 _TAIL_RATE = 0.03
 
 
@@ -180,7 +182,7 @@ class StudentT(DNW):
 
     def _sample_tails(self, k: int) -> dict[str, Any]:
         if self.df is not None and not isinstance(self.df, str):
-            return {} if self.df == np.inf else {"df": self.df}
+            return {} if self.df > _GAUSSIAN_DF else {"df": self.df}
         df = numpyro.sample("df", dist.Exponential(_TAIL_RATE / 2).expand((k,)).to_event(1))
         if self.df is None:
             return {"df": df}

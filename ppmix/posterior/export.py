@@ -77,7 +77,7 @@ def to_arviz(
         groups["prior"] = by_chain(variables(fit, drawn), 1)
     if prior_predictive:
         groups["prior_predictive"] = by_chain(_predicted(fit, drawn, len(used), rng), 1)
-    return _assembled(fit, groups, replace(rows, kept=None).take(index), index, how)
+    return _assembled(fit, groups, replace(rows, columns=None).take(index), index, how)
 
 
 def variables(fit: "Fit", draws: Draws) -> dict[str, np.ndarray]:
