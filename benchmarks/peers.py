@@ -72,8 +72,9 @@ def has_mclust():
     return False
 
 
-def mclust(x, new, most=20):
+def mclust(x, new):
     """All of mclust's structures, ranked by BIC."""
+    most = 20 if x.shape[1] <= 10 else 9  # its default: 20 takes many minutes at d = 30
     with tempfile.TemporaryDirectory() as folder:
         np.savetxt(Path(folder, "x"), x)
         np.savetxt(Path(folder, "new"), new)

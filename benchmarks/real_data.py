@@ -33,6 +33,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--methods", nargs="+", default=[*OURS, *PEERS], choices=[*OURS, *PEERS])
+    parser.add_argument("--only", nargs="+", help="the names of some of the tables")
     parser.add_argument("--seed", type=int, default=0, help="of the folds")
     options = parser.parse_args()
     names = [name for name in options.methods if name != "mclust" or peers.has_mclust()]
@@ -42,6 +43,8 @@ def main():
     for file in sorted(options.folder.glob("labelled/*.csv")) + sorted(
         options.folder.glob("*.csv")
     ):
+        if options.only and file.stem not in options.only:
+            continue
         x = np.loadtxt(file, delimiter=",", skiprows=1, ndmin=2)
         truth, x = (x[:, 0], x[:, 1:]) if file.parent.name == "labelled" else (None, x)
         fold = np.random.default_rng(options.seed).permutation(len(x)) % 4
