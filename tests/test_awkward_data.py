@@ -144,7 +144,7 @@ def test_a_rare_cluster_among_many_rows(rng):
 
 
 @pytest.mark.parametrize(
-    ("n", "d"), [(30, 1), (30, 10), (100, 1), (100, 30), (2000, 3), (20_000, 2)]
+    ("n", "d"), [(30, 1), (30, 10), (30, 30), (100, 1), (100, 30), (2000, 3), (20_000, 2)]
 )
 def test_one_gaussian_is_one_component(n, d, rng):
     x = rng.standard_normal((n, d))

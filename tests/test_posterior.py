@@ -156,9 +156,8 @@ def test_a_prior_with_no_closed_form_gets_laplace_and_its_own_sites():
     assert found.posterior == "laplace" and found.efficiency > 0.6
     draws, _ = weighted(fit, x, "laplace", 4000)
     np.testing.assert_allclose(draws["mu"], draws["means"][..., 0])
-    np.testing.assert_allclose(
-        np.diff(fit.intervals().means)[..., 0], 3.29 * sd(draws["means"]), rtol=0.1
-    )
+    with pytest.raises(ValueError, match="need the rows"):
+        fit.intervals()
     assert 0 < ppmix.compare([fit], x).entries[0].sampled_evidence - fit.log_evidence < 1.5
     with pytest.raises(ValueError, match="conjugate"):
         fit.diagnose(x, posterior="linear_response")

@@ -15,6 +15,7 @@ from ppmix.models.base import Model, per_column, per_weight
 
 # A learned prior counts the rows twice, so it may weigh no more than this many of them.
 _MOST_PRIOR_ROWS = 300.0
+_ROWS_PER_COLUMN = 50
 # Beyond this df, rounding error outweighs the difference from a Gaussian.
 _GAUSSIAN_DF = 1e9
 _TAIL_RATE = 0.03
@@ -106,8 +107,10 @@ class DNW(Model):
             mean = numpyro.param("mean", summary.centre)
         else:
             mean = summary.centre if self.mean is None else per_column("mean", self.mean, d)
-        start = 1 / max(np.mean(summary.variance / summary.spread), 2.0)
-        beta = self._hyper("mean_precision", start, constraints.unit_interval)
+        # With few rows for each column, chance alone puts groups of them as far apart as 1 allows.
+        most = min(1.0, summary.total / (_ROWS_PER_COLUMN * d))
+        start = min(1 / max(np.mean(summary.variance / summary.spread), 2.0), most / 2)
+        beta = self._hyper("mean_precision", start, constraints.interval(0.0, most))
         prior: dist.Distribution
         if self._has_matrices:
             prior = MultivariateNormal(mean, precision_matrix=beta * precisions)
@@ -244,7 +247,7 @@ def dnw(
         concentration: of each component's weight; 2, or 1 for stick-breaking.
         mean: held at the data's centre unless given. "shared" learns it. "free" gives each
             component its own, which is the same as no prior on the means.
-        mean_precision: learned up to 1.
+        mean_precision: learned up to 1, or N / (50 d) if that is less.
         dof: learned up to the weight of 300 rows, or of N if that is less.
         scatter: a number, a diagonal or a matrix.
         learn: False holds the starting values. "diagonal" and "full" set the form of a learned

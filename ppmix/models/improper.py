@@ -37,8 +37,10 @@ class Improper(Model):
         weights = numpyro.sample("weights", weights_prior)
 
         # Without the floor, a component on repeated rows would have an infinite density.
+        # No other prior holds a thin component back here, so the floor is higher than dnw's.
+        floor = 10 * summary.floor
         precisions_prior = ImproperWishart(
-            0.0 if jeffreys_components else d + 1.0, rate_matrix=np.diag(summary.floor)
+            0.0 if jeffreys_components else d + 1.0, rate_matrix=np.diag(floor)
         )
         precisions = numpyro.sample("precisions", precisions_prior.expand((k,)).to_event(1))
 

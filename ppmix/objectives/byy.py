@@ -13,6 +13,7 @@ from ppmix.objectives.base import Objective, State, Sweep, prior_rows, soft_assi
 _FIRST_STEP, _SMALLEST_STEP = 0.5, 1e-6
 # One step changes no variance or weight by more than this factor.
 _REACH = 2.5
+_MOST_DAMPING = 1000
 _PRICE_ROWS = 40
 
 
@@ -40,7 +41,9 @@ class BYY(Objective):
             return trial._replace(memo=(_FIRST_STEP, trial.memo))
         if trial.value >= state.value:
             return trial._replace(memo=(min(1.0, 1.5 * size), trial.memo))
-        return state._replace(memo=(size / 2, own), pending=size > _SMALLEST_STEP)
+        # A smaller step would be lost in the rounding of its imaginary rows.
+        shorter = max(size / 2, _SMALLEST_STEP)
+        return state._replace(memo=(shorter, own), pending=size > _SMALLEST_STEP)
 
     def attempt(self, state: State, size: float | None, sweep: Sweep) -> State:
         """The state a step of this size further on. After a start or a move, `size` is None."""
@@ -98,8 +101,10 @@ def damped(stats: Statistics, size: float) -> Statistics:
         ]
     )
     weight = at.weight if at.log_noise is None else np.append(at.weight, np.exp(at.log_noise))
-    expected = weight * stats.total / size
-    share = np.maximum(stats.share + expected * (1 - size), expected / _REACH)
+    # Clipping one share would stop its weight short of the optimum, so all take the same damping.
+    needed = (stats.total - _REACH * (stats.share / weight).min()) / (_REACH - 1)
+    imagined = max(stats.total * (1 / size - 1), min(needed, _MOST_DAMPING * stats.total))
+    share = np.maximum(stats.share + weight * imagined, weight * (stats.total + imagined) / _REACH)
     second = stats.second + rows[:, None, None, None] * blocks.inverse(at.precision)
     stats = stats._replace(
         share=share, mass=stats.mass + rows, pull=stats.pull + rows * scale, second=second
