@@ -96,13 +96,15 @@ def test_search_with_labels_weights_and_missing_cells(tmp_path, rng):
 
 
 def test_memory_does_not_grow_with_the_rows(tmp_path):
-    path = write_npy(tmp_path / "x.npy", blobs(1_500_000)[0])
+    x = np.load(write_npy(tmp_path / "x.npy", blobs(3_000_000)[0]), mmap_mode="r")
     ppmix.fit(X, **QUICK)
-    tracemalloc.start()
-    ppmix.fit(np.load(path, mmap_mode="r"), **QUICK)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < path.stat().st_size * 0.75
+    peaks = []
+    for rows in (x[:200_000], x):
+        tracemalloc.start()
+        ppmix.fit(rows, **QUICK)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] - peaks[0] < x.nbytes / 3
 
 
 def test_columns_of_a_file_are_chosen_by_name(tmp_path):
