@@ -75,11 +75,13 @@ def _candidate(x: Any, model: Any, options: dict[str, Any], best: Fit | None) ->
     if best is None or options.get("n_components") or options.get("max_components"):
         return fit(x, model, **options)
     cap = 2 * best.n_components + _SPARE_COMPONENTS
-    found = fit(x, model, **options | {"max_components": cap})
+    capped: dict[str, Any] = options | {"max_components": cap}
+    found = fit(x, model, **capped)
     behind = _evidence(best) - _evidence(found)
     if found.n_components < cap or behind > _HOPELESS_PER_ROW * found.data.total:
         return found
-    return fit(x, model, **options | {"init": found})
+    resumed: dict[str, Any] = options | {"init": found}
+    return fit(x, model, **resumed)
 
 
 def _evidence(found: Fit) -> float:
