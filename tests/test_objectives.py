@@ -171,7 +171,7 @@ def test_one_objectives_optimum_is_not_anothers(other):
 @pytest.mark.parametrize("weights_only", [False, True])
 def test_eq23_is_stationary_in_the_assignments_and_takes_maps_m_step(weights_only):
     fit = converged(X, jeffreys(weights_only), LaplaceVB())
-    full, n, floor = not weights_only, fit.counts, np.diag(fit.data.floor)
+    full, n, floor = not weights_only, fit.counts, np.diag(10 * fit.data.floor)
     shift, precisions = (full * 5 - 1) / 2, np.linalg.inv(fit.covariances)
     logits = np.asarray(log_gaussians(X, fit.means, precisions), float) + np.log(fit.weights)
     logits -= 1 / (2 * (n + shift)) + full * (D / (2 * n) + D * (D + 1) / (4 * (n - D)))
@@ -225,7 +225,7 @@ def test_eq30(learn):
     weights, at = state.memo[1], state.stats.at
     point = weights_point(weights) | {"means": at.mean}
     point["roots"] = np.linalg.cholesky(at.precision[:, 0])
-    value, gradient = value_and_gradient(eq30, point, {"floor": np.diag(fit.data.floor)}, X)
+    value, gradient = value_and_gradient(eq30, point, {"floor": np.diag(10 * fit.data.floor)}, X)
     assert_climbed(fit, value, without_held_weights(gradient, weights, learn))
     np.testing.assert_allclose(np.sort(fit.weights), np.sort(weights.ying))
 
