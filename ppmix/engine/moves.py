@@ -80,13 +80,14 @@ class Moves:
         x, weight, misfit = data.least_likely(at._replace(log_noise=None), _MOST_MISFITS)
         if not len(x):
             return []
-        keep = max(min(len(x), len(data.rows) // 20), min(len(x), 4))
-        x, weight, misfit = (
-            filled(x[:keep], at.weight @ at.mean / at.weight.sum()),
-            weight[:keep],
-            misfit[:keep],
-        )
         covariance = np.tensordot(self.count / self.count.sum(), self.covariance, 1)[None]
+        # A missing cell counts as a typical one, or its column's unit would decide the ranking.
+        misfit = (
+            misfit + np.isnan(x) @ np.log(2 * np.pi * np.e * blocks.diagonal(covariance)[0]) / 2
+        )
+        keep = np.argsort(-misfit, kind="stable")[: max(len(data.rows) // 20, 4)]
+        x = filled(x[keep], at.weight @ at.mean / at.weight.sum())
+        weight, misfit = weight[keep], misfit[keep]
         white = self._whitened(x - x[0], covariance[0])
         distance = cdist(white, white, "sqeuclidean")
         near = distance < 2 * x.shape[1] + 2
