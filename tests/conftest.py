@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
+from hypothesis.internal.constants_ast import Constants
 
 settings.register_profile(
     "seeded",
@@ -10,6 +12,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis also draws numbers that it finds in whichever modules are loaded, so the examples
+# would depend on the order of the tests.
+providers._get_local_constants = Constants
 
 
 @pytest.fixture
