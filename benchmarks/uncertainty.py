@@ -21,6 +21,7 @@ CASES = {
     "small": ("K = 1, N = 20", (20, None)),
     "correlated": ("K = 1, N = 100, r = 0.25", (100, None, 0.25)),
     "unequal": ("3.5 apart, sds 1 and 1.15", (1000, 3.5, 0.0, 1.15)),
+    "few": ("4.5 apart, sds 1, 1.25, N = 200", (200, 4.5, 0.0, 1.25)),
 }
 
 
@@ -46,7 +47,7 @@ def distinct(site, values):
 
 def coverage(cases, n_data_sets, seed):
     print(f"\nShare of {LEVEL:.0%} intervals that cover the truth, over {n_data_sets} data sets")
-    print(f"{'':44}{'weights':>9}{'means':>9}{'covariances':>13}")
+    print(f"{'':48}{'weights':>9}{'means':>9}{'covariances':>13}")
     for name, case in (CASES[key] for key in cases):
         hits = {}
         for i in range(n_data_sets):
@@ -66,7 +67,7 @@ def coverage(cases, n_data_sets, seed):
         for method, by_site in hits.items():
             weights, means, covariances = (f"{np.mean(by_site[site]):.1%}" for site in SITES)
             weights = weights if fit.n_components > 1 else "-"
-            print(f"{name:28}{method:16}{weights:>9}{means:>9}{covariances:>13}", flush=True)
+            print(f"{name:32}{method:16}{weights:>9}{means:>9}{covariances:>13}", flush=True)
 
 
 def against_nuts(n_data_sets, seed):

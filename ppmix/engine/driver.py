@@ -69,16 +69,13 @@ class Driver:
         start = None if init is None else init(starts)
         if self.moves:
             search = self._searched(readings, starts, start)
-            ascent, form = search.best.ascent, search.best.form
-            # The search's steps at the final K count as the start if max_iter leaves no room.
-            if not self.tol or len(ascent.history) >= self.max_iter:
-                ascent = ascent._replace(history=())
+            best = search.finish(self.tol, self.max_iter)
+            loop, ascent = search.loops[best.form], best.ascent
         else:
-            search, form = self._search(readings, self._all_rows()), 0
-            k = max(min(self.bounds.most, len(problem.sample)), self.bounds.fewest)
-            ascent = search.loops[0].enter(starts.partition(k) if start is None else start)
-        loop = search.loops[form]
-        ascent = loop.run(ascent, self.tol, self.max_iter)
+            search = self._search(readings, self._all_rows())
+            loop, k = search.loops[0], min(self.bounds.most, len(problem.sample))
+            start = starts.partition(max(k, self.bounds.fewest)) if start is None else start
+            ascent = loop.run(loop.enter(start), self.tol, self.max_iter)
         confirmed = loop.reading.confirm(ascent.state.guide)
         if confirmed is None:
             return self.fit(readings, _like(ascent.state))

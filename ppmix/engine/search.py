@@ -153,6 +153,20 @@ class Search:
                 if kind == "strides":
                     first_k, stride = best.k - stride // 3, 0
 
+    def finish(self, tol: float, max_iter: int) -> Trial:
+        """The best trial, run to the end. If its score falls on the way, the next one is run too."""
+        finished: list[Trial] = []
+        while not any(self.best is trial for trial in finished):
+            best = self.trials.pop(self.best.k)
+            loop, ascent = self.loops[best.form], best.ascent
+            # The search's steps count as the start if max_iter leaves no room.
+            if not tol or len(ascent.history) >= max_iter:
+                ascent = ascent._replace(history=())
+            ascent = loop.run(ascent, tol, max_iter)
+            finished.append(Trial(ascent, loop.score(ascent.state), best.form, careful=True))
+            self._record(finished[-1])
+        return self.best
+
     def _settled_best(self) -> Trial:
         while not self.best.careful:
             self._settle(self.best)
@@ -220,9 +234,12 @@ class Search:
         tol = effort.tol + effort.tol_per_row * total
         ascent = loop.run(ascent, tol, len(ascent.history) + effort.steps, rival)
         trial = Trial(ascent, loop.score(ascent.state), form, effort is _CAREFUL)
+        self._record(trial)
+        return trial
+
+    def _record(self, trial: Trial) -> None:
         if trial.k not in self.trials or trial.score > self.trials[trial.k].score:
             self.trials[trial.k] = trial
-        return trial
 
     def _moves(self, trial: Trial) -> Moves:
         return Moves(trial.stats, self.sample, self.spread, self.loops[0].n_classes)

@@ -68,11 +68,15 @@ class NormalWishart(Factor):
         # An improper prior and too few rows leave no posterior, so a starved dof is held up.
         dof = self.dof + self._pool(stats.mass)
         dof = dof if self.normalised else np.maximum(dof, self.size)
+        certainty = None if self.mean_precision is None else mean_precision
+        return replace(self, q=self.belief(mean, certainty, dof, scatter))
+
+    def belief(self, mean: Any, mean_precision: Any, dof: Any, scatter: Any) -> Belief:
+        """From a posterior's parameters."""
         log_det = wishart.multi_digamma(dof, self.size) + self.size * wishart.LOG_2
         log_det = log_det - blocks.log_det(scatter)
         precision = dof[..., None, None] * blocks.inverse(scatter)
-        certainty = None if self.mean_precision is None else mean_precision
-        return replace(self, q=Belief(mean, certainty, precision, log_det, dof))
+        return Belief(mean, mean_precision, precision, log_det, dof)
 
     def mode(self, stats: Statistics, tilt: Tilt | None = None) -> Self:
         mean, _, scatter = self._combine(stats)

@@ -13,9 +13,8 @@ from ppmix.data.summary import Summary
 from ppmix.distributions import Mixture, MultivariateNormal, Wishart
 from ppmix.models.base import Model, per_column, per_weight
 
-# A learned prior counts the rows twice, so it may weigh no more than this many of them.
-_MOST_PRIOR_ROWS = 300.0
-_ROWS_PER_COLUMN = 50
+# A learned prior counts the rows twice, so it may weigh no more than this many for each column.
+_MOST_PRIOR_ROWS = 30
 # Beyond this df, rounding error outweighs the difference from a Gaussian.
 _GAUSSIAN_DF = 1e9
 _TAIL_RATE = 0.03
@@ -58,7 +57,7 @@ class DNW(Model):
         if self.dof is not None and not self.dof > size - 1:
             raise ValueError(f"dof must be above {size - 1} for {d} columns, not {self.dof}.")
         cells = d if self.covariance == "spherical" else 1  # that one row adds to the dof
-        most = size + 1 + cells * min(_MOST_PRIOR_ROWS, summary.total)
+        most = size + 1 + cells * min(_MOST_PRIOR_ROWS * d, summary.total)
         dof = self._hyper("dof", size + 1.0, constraints.interval(size, most))
         scatter = self._scatter(summary, size + 1.0 if self.dof is None else self.dof)
         if self._has_matrices:
@@ -107,8 +106,7 @@ class DNW(Model):
             mean = numpyro.param("mean", summary.centre)
         else:
             mean = summary.centre if self.mean is None else per_column("mean", self.mean, d)
-        # With few rows for each column, chance alone puts groups of them as far apart as 1 allows.
-        most = min(1.0, summary.total / (_ROWS_PER_COLUMN * d))
+        most = _most_mean_precision(summary.total, d)
         start = min(1 / max(np.mean(summary.variance / summary.spread), 2.0), most / 2)
         beta = self._hyper("mean_precision", start, constraints.interval(0.0, most))
         prior: dist.Distribution
@@ -211,6 +209,14 @@ class StudentT(DNW):
         return self._call_text("student_t")
 
 
+def _most_mean_precision(n: float, d: int) -> float:
+    """A cap away from the value that suits chance groups of few rows, which is about d / 4.
+
+    Below that value, each group pays for its mean. Above it, a single Gaussian pays less.
+    """
+    return min(2.0, n / 15) if d <= 2 else min(1.0, n / (50 * d))
+
+
 def _check_scatter(scatter: Any) -> None:
     check_numbers("scatter", scatter, low=0 if np.ndim(scatter) < 2 else -np.inf)
     if np.ndim(scatter) < 2:
@@ -247,8 +253,8 @@ def dnw(
         concentration: of each component's weight; 2, or 1 for stick-breaking.
         mean: held at the data's centre unless given. "shared" learns it. "free" gives each
             component its own, which is the same as no prior on the means.
-        mean_precision: learned up to 1, or N / (50 d) if that is less.
-        dof: learned up to the weight of 300 rows, or of N if that is less.
+        mean_precision: learned up to min(1, N / (50 d)); in one or two columns, min(2, N / 15).
+        dof: learned up to the weight of 30 d rows, or of N if that is less.
         scatter: a number, a diagonal or a matrix.
         learn: False holds the starting values. "diagonal" and "full" set the form of a learned
             scatter, and True takes the one with the better score.

@@ -67,7 +67,9 @@ def optimism(guide: Guide, count: np.ndarray) -> float:
     behind = rows + prior_rows(guide) + 1e-9
     # A covariance with few rows behind it overfits by more than its number of entries.
     inflation = np.maximum(behind / np.maximum(behind - seen.block_size - 2, 0.5), 1)
-    parameters = (1 + (others + precisions * rows / behind) * inflation).sum()
+    own = 1 + (others + precisions * rows / behind) * inflation
+    # A small component is the luckiest of many small groups of rows, so it pays for the choice.
+    parameters = own @ (1 + np.log(np.maximum(count.mean() / (count + 1e-9), 1)) / 2)
     # The more rows, the more chance clumps there are to pick from, so the price grows as BIC's.
     return float(parameters * max(1, np.log(count.sum() / _PRICE_ROWS + 1e-9) / 2))
 

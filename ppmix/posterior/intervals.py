@@ -16,7 +16,7 @@ from ppmix.data.rows import Rows
 from ppmix.guides import Components
 from ppmix.posterior.conjugate import Conjugate, has_known_prior
 from ppmix.posterior.information import MissingInformation
-from ppmix.posterior.scatter import free_scatter
+from ppmix.posterior.scatter import free_scatter, loosened
 from ppmix.posterior.skew import marginals
 from ppmix.posterior.stretch import Stretch, stretch
 
@@ -53,6 +53,7 @@ def intervals(fit: "Fit", level: float) -> Intervals:
             f"The fit has {size:,} parameters, and intervals are limited to {MOST_PARAMETERS:,}. "
             "Use fewer columns, or covariance='diag'."
         )
+    guide = loosened(guide, fit.counts)
     q, ends = Conjugate.of(guide, fit.counts, fit.data.total), np.array([1 - level, 1 + level]) / 2
     at = _centre(fit, q)
     information = MissingInformation(q, at, _typical_rows(fit, q, at), free_scatter(guide))

@@ -18,7 +18,7 @@ from ppmix.objectives.base import State
 from ppmix.posterior.conjugate import Conjugate
 from ppmix.posterior.draws import Draws
 from ppmix.posterior.information import MissingInformation
-from ppmix.posterior.scatter import free_scatter, with_open_form
+from ppmix.posterior.scatter import free_scatter, honest_guide
 from ppmix.posterior.skew import skewed
 from ppmix.posterior.stretch import stretch
 
@@ -33,7 +33,7 @@ _MOST_ROWS, _FEWEST_ROWS, _MOST_CELLS = 200_000, 2000, 10**8
 def corrected_draws(
     fit: "Fit", rows: Rows, hold_scatter: bool, n: int, rng: np.random.Generator
 ) -> Draws:
-    guide, counts = fit.declaration.guide if hold_scatter else with_open_form(fit), fit.counts
+    guide, counts = fit.declaration.guide if hold_scatter else honest_guide(fit), fit.counts
     if guide.is_point or guide is not fit.declaration.guide:
         guide, counts = _nearest_mode(guide, rows)
     q, free = (

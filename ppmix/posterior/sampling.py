@@ -18,7 +18,7 @@ from ppmix.posterior.conjugate import Conjugate, is_conjugate
 from ppmix.posterior.draws import Draws
 from ppmix.posterior.joint import Joint
 from ppmix.posterior.response import corrected_draws
-from ppmix.posterior.scatter import free_scatter, with_open_form
+from ppmix.posterior.scatter import freeing
 
 if TYPE_CHECKING:
     from ppmix.result import Fit
@@ -76,7 +76,7 @@ def independent_draws(
     if how == "linear_response":
         return corrected_draws(fit, rows, hold_scatter, n, rng)
     if how == "mean_field" and is_conjugate(guide):
-        q, free = Conjugate.of(guide, fit.counts, fit.data.total), free_scatter(with_open_form(fit))
+        q, free = Conjugate.of(guide, fit.counts, fit.data.total), freeing(fit)
         draws = q.draws(q.sample(n, rng))
         freed = 0 if free is None or hold_scatter else free.log_factor(np, draws.precisions)
         return draws._replace(log_ratio=draws.log_ratio + freed)
@@ -115,7 +115,7 @@ def check_draws(fit: "Fit", n: int, chains: int = 1, dense: bool = False) -> Non
 
 @contextmanager
 def _joint(fit: "Fit", hold_scatter: bool = False) -> Iterator[Joint]:
-    free = None if hold_scatter else free_scatter(with_open_form(fit))
+    free = None if hold_scatter else freeing(fit)
     known = _joints.setdefault(fit, {})
     # Validation evaluates constants eagerly, and each such step compiles.
     with jax.enable_x64(True), numpyro.validation_enabled(False):

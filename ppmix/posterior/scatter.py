@@ -1,4 +1,4 @@
-"""Integrate over a learned scatter, which would otherwise count the rows twice.
+"""Allow for a learned Wishart prior, which would otherwise count the rows twice.
 
 Under Jeffreys' prior, the scatter given the precisions T_k is Wishart(dof, sum T_k), or a
 product of Gammas if it is diagonal. The H-step's value is the mean of that distribution.
@@ -16,6 +16,9 @@ from ppmix.models import DNW
 if TYPE_CHECKING:
     from ppmix.result import Fit
 
+# As a share of a covariance. Less is not worth refitting for.
+_NEGLIGIBLE = 0.02
+
 
 class FreeScatter(NamedTuple):
     """The learned part of the Wishart's scatter. What rests on its floor is held, and is 0 here."""
@@ -24,20 +27,78 @@ class FreeScatter(NamedTuple):
     dof: float  # the prior's dof, times the number of precisions that share it
     is_full: bool
     pooled: tuple[int, ...]
+    released: float = 0.0  # how much less dof each precision has than in the prior that is freed
 
     def log_factor(self, xp: Any, precisions: Any) -> Any:
         """What integrating adds to the log prior of (..., K, B, b, b) precisions."""
-        total = precisions[..., :1, :, :, :] if 0 in self.pooled else precisions
-        total = total.sum(-4)[..., : len(self.scatter), :, :]
+        each = precisions[..., : 1 if 0 in self.pooled else None, : len(self.scatter), :, :]
+        total = each.sum(-4)
         if self.is_full:
             log_det = xp.linalg.slogdet(total)[1].sum(-1)
         else:
             is_free = self.scatter.diagonal(axis1=-2, axis2=-1) > 0
             log_det = (xp.log(xp.diagonal(total, axis1=-2, axis2=-1)) * is_free).sum((-2, -1))
-        return ((self.scatter * total).sum((-3, -2, -1)) - self.dof * log_det) / 2
+        twice = (self.scatter * total).sum((-3, -2, -1)) - self.dof * log_det
+        if self.released:
+            twice -= self.released * xp.linalg.slogdet(each)[1].sum((-2, -1))
+        return twice / 2
 
 
-def with_open_form(fit: "Fit") -> Guide:
+def honest_guide(fit: "Fit") -> Guide:
+    """The fit's guide under the prior that the draws assume; the same object if that is its own."""
+    guide = loosened(_with_open_form(fit), fit.counts)
+    if guide is fit.declaration.guide:
+        return guide
+    # Refitting must not learn the others again: the draws hold them.
+    return _with_components(guide, learned={"scatter": guide.factor("components").learned["scatter"]})
+
+
+def freeing(fit: "Fit") -> FreeScatter | None:
+    """What turns the prior of `fit.model` into that of `honest_guide`, with its scatter free."""
+    guide = _with_open_form(fit)
+    if (free := free_scatter(guide)) is None:
+        return None
+    released = _excess_dof(guide, fit.counts)
+    return free._replace(dof=free.dof - released * len(fit.counts), released=released)
+
+
+def loosened(guide: Guide, counts: np.ndarray) -> Guide:
+    """The guide with its learned dof lowered, for the same assignments."""
+    if not (released := _excess_dof(guide, counts)):
+        return guide
+    factor: Any = guide.factor("components")
+    q, lost = factor.q, factor.scatter * (released / factor.dof)
+    if q.dof is not None:
+        scatter = q.dof[..., None, None] * blocks.inverse(q.precision) - lost
+        q = factor.belief(q.mean, q.mean_precision, q.dof - released, scatter)
+    return _with_components(guide, q=q, dof=factor.dof - released, scatter=factor.scatter - lost)
+
+
+def _excess_dof(guide: Guide, counts: np.ndarray) -> float:
+    """The best dof pools few covariances too much, since it takes their mean and spread as known.
+
+    With K of them of p entries each, the James-Stein rule has ((K - 1) p - 2) / (K p) of the
+    best dof's pooling, the share of a covariance that the prior decides.
+    """
+    factor: Any = guide.factor("components")
+    free, seen, k = free_scatter(guide), guide.observation, int((counts > 0.5).sum())
+    if free is None or "dof" not in factor.learned or k < 2 or 0 in seen.pooled:
+        return 0.0
+    prior_rows, entries = float(factor.dof) - factor.size - 1, seen.n_precision_parameters(1)
+    if prior_rows <= 0 or not blocks.diagonal(free.scatter[None]).all():
+        return 0.0
+    rows = counts.sum() / k * (seen.n_columns if 1 in seen.pooled else 1)
+    best = prior_rows / (prior_rows + rows)
+    pooling = best * max((k - 1) * entries - 2, 0) / (k * entries)
+    return prior_rows - rows * pooling / (1 - pooling) if best - pooling > _NEGLIGIBLE else 0.0
+
+
+def _with_components(guide: Guide, **changes: Any) -> Guide:
+    factors = (replace(f, **changes) if "components" in f.roles else f for f in guide.factors)
+    return replace(guide, factors=tuple(factors))
+
+
+def _with_open_form(fit: "Fit") -> Guide:
     """The fit's guide, set to learn a full scatter if ppmix chose a diagonal one for it.
 
     The rows made that choice too. It pulls weak correlations to 0 with the weight of many rows.
@@ -48,8 +109,8 @@ def with_open_form(fit: "Fit") -> Guide:
         return guide
     if len(replace(model, covariance="full").candidates(fit.data)) == 1:
         return guide
-    opened = replace(factor, learned={"scatter": factor.learned["scatter"]._replace(shape=(d, d))})
-    return replace(guide, factors=tuple(opened if f is factor else f for f in guide.factors))
+    opened = {"scatter": factor.learned["scatter"]._replace(shape=(d, d))}
+    return _with_components(guide, learned=factor.learned | opened)
 
 
 def free_scatter(guide: Guide) -> FreeScatter | None:
