@@ -50,9 +50,8 @@ class Model(ABC):
 
     def observation(self, summary: Summary) -> dict[str, Any]:
         """The `Mixture` arguments for the noise component and for rounding."""
-        margin = (
-            np.where(summary.high > summary.low, summary.resolution, np.sqrt(summary.spread)) / 2
-        )
+        # A box that ended on the outermost rows would be fitted to them, and win their evidence.
+        margin = np.maximum(summary.resolution, np.sqrt(summary.spread)) / 2
         box = NoiseBox(summary.low - margin, summary.high + margin)
         if isinstance(self.resolution, str):
             steps = summary.resolution * self.follows_data

@@ -126,7 +126,7 @@ class DNW(Model):
         return numpyro.param(name, start, constraint=constraint) if self._learns(name) else start
 
     def _learns(self, name: str) -> bool:
-        return bool(self.learn)
+        return name == "mean_precision" if self.learn == "means" else bool(self.learn)
 
     @property
     def _has_matrices(self) -> bool:
@@ -143,7 +143,7 @@ class DNW(Model):
         undecided = self.learn is True and self._learns("scatter") and self.scatter is None
         if undecided and self.covariance == "tied":
             # One precision would pay for a learned scatter, and then again for itself.
-            return tuple(replace(self, summary=summary, learn=form) for form in (True, False))
+            return tuple(replace(self, summary=summary, learn=form) for form in (True, "means"))
         undecided = undecided and self.covariance == "full"
         forms = (
             (True, "full")
@@ -156,7 +156,7 @@ class DNW(Model):
         super().__post_init__()
         check_choice("covariance", self.covariance, ("full", "diag", "spherical", "tied"))
         check_choice("weights", self.weights, ("dirichlet", "stick_breaking"))
-        check_choice("learn", self.learn, (True, False, "diagonal", "full"))
+        check_choice("learn", self.learn, (True, False, "means", "diagonal", "full"))
         for name in ("concentration", "mean_precision", "dof"):
             if (value := getattr(self, name)) is not None:
                 check_numbers(name, value, low=0)
@@ -256,8 +256,8 @@ def dnw(
         mean_precision: learned up to min(1, N / (50 d)); in one or two columns, min(2, N / 15).
         dof: learned up to the weight of 30 d rows, or of N if that is less.
         scatter: a number, a diagonal or a matrix.
-        learn: False holds the starting values. "diagonal" and "full" set the form of a learned
-            scatter, and True takes the one with the better score.
+        learn: False holds the starting values, and "means" all but `mean_precision`. "diagonal"
+            and "full" set the form of a learned scatter, and True takes the better one.
         covariance: "full", "diag", "spherical" or "tied". For "diag" and "spherical" each
             precision is Gamma(dof / 2, scatter / 2).
         noise: add a uniform background component, which K does not count.
