@@ -32,7 +32,7 @@ class MinibatchBYY(BYY):
     Args:
         batch_size: the rows behind each step, down to 1.
         step_size: the share of a full step that each takes. The default moves as far in an epoch
-            as two full steps would.
+            as one full step would.
         seed: of the order of the rows.
     """
 
@@ -45,7 +45,7 @@ class MinibatchBYY(BYY):
             state = self.attempt(state, None, sweep)
             return state._replace(memo=_Walk(state.guide, np.random.default_rng(self.seed)))
         guide, rng, record, idle = state.memo
-        size = self.step_size or min(2 * self.batch_size / state.stats.total, 0.5)
+        size = self.step_size or min(self.batch_size / state.stats.total, 0.5)
         for batch in sweep.minibatches(self.batch_size, rng):
             stats = batch(guide.components(), harmony_assign)
             # A few rows cannot say how many a component holds, which is the scale of its step.

@@ -51,9 +51,14 @@ class MML(Objective):
         # At a fixed K, a weight that is driven to zero would seem to shorten the message.
         k, price = state.n_components, half_log_rows(state)
         vanishing = np.minimum(state.stats.at.log_weight + 2 * price, 0)
-        return (
-            state.value - guide.n_learned * price + (1 - _tilt(guide, k).log_weight[:k]) @ vanishing
-        )
+        score = state.value - guide.n_learned * price
+        score += (1 - _tilt(guide, k).log_weight[:k]) @ vanishing
+        if guide.factor("components").is_proper:
+            return score
+        # No prior charges for a thin shape, and some few rows always have one. So a small
+        # component pays for its parameters as an average one does.
+        smallness = np.minimum(state.stats.at.log_weight + np.log(k), 0).sum()
+        return score + smallness * (guide.n_parameters(k + 1) - guide.n_parameters(k)) / 2
 
     def notes(self, state: State) -> list[str]:
         least = self.min_count(state.guide, state.n_components)
