@@ -15,12 +15,9 @@ from ppmix.data.rows import Rows
 from ppmix.data.sources import Source, pieces
 from ppmix.data.table import column_name, matched
 from ppmix.distributions import NoiseBox
-from ppmix.engine import kernel, slabs
+from ppmix.engine import kernel
 from ppmix.engine.data_pass import DataPass
 from ppmix.guides import Components, Observation
-
-# A prediction reads its rows once, so it takes more of them than a fit to repay compiling.
-_MOST_EAGER_ROWS = 2**15
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -186,9 +183,7 @@ class Density:
     def each_row(self, rows: Rows, body: Callable[..., Any]) -> np.ndarray:
         at = self.components
         observation = Observation(at.mean.shape[1], at.precision.shape[-1], (), self.noise, None)
-        layout = slabs.EAGER if len(rows) <= _MOST_EAGER_ROWS else None
-        data = DataPass(rows, observation, layout, one_k=True)
-        return data.each_row(at, body, self.independent_tails)
+        return DataPass(rows, observation, one_k=True).each_row(at, body, self.independent_tails)
 
     def _partial_row(self, given: Mapping[Hashable, float]) -> np.ndarray:
         if not isinstance(given, Mapping):

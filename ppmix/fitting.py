@@ -108,7 +108,8 @@ def fit(
         if search == "prune" and max_components is None:
             bounds = bounds._replace(most=max(min(bounds.most, FIRST_K), bounds.fewest))
         rng = np.random.default_rng(seed)
-        driver = Driver(problem, objective, bounds, tol, max_iter, moves, rng, on_step)
+        escapes = search == "moves" and tol > 0
+        driver = Driver(problem, objective, bounds, tol, max_iter, moves, rng, on_step, escapes)
         outcome = _run(driver, readings, start)
 
     result = _result(outcome, driver, columns, classes, rows, missing, max_components)

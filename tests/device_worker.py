@@ -9,12 +9,12 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from support import blobs, with_holes
+from support import MANY, blobs, with_holes
 
 import ppmix
 from ppmix.engine import programs, slabs
 
-X, Z = blobs(9000)
+X, Z = blobs(MANY)
 HOLES = with_holes(X, 0.05)
 WEIGHT = np.random.default_rng(2).integers(3, size=len(X))
 LABELS = [("a", "b", "c")[z] if row < 20 else None for row, z in enumerate(Z)]
@@ -44,8 +44,7 @@ def several_devices():
         sharded = jax.device_put(X, over_rows())
     fit = ppmix.fit(sharded, **START)
     assert_same(fit, expected)
-    many = np.tile(X, (4, 1))
-    np.testing.assert_allclose(fit.score_samples(many), np.tile(fit.score_samples(X), 4))
+    np.testing.assert_allclose(fit.score_samples(X)[-9000:], fit.score_samples(X[-9000:]))
 
 
 def two_processes(process):

@@ -154,7 +154,7 @@ def test_one_gaussian_is_one_component(n, d, rng):
 
 def test_memory_does_not_grow_with_rows_times_k():
     x = blobs(400_000)[0]
-    ppmix.fit(x[:20_000], n_components=30, tol=0, max_iter=1).predict(x[:20_000])
+    ppmix.fit(x[:40_000], n_components=30, tol=0, max_iter=1).predict(x[:40_000])
     tracemalloc.start()
     ppmix.fit(x, n_components=30, tol=0, max_iter=2).predict(x)
     peak = tracemalloc.get_traced_memory()[1]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy.special import digamma, logsumexp
 from scipy.stats import multivariate_normal, multivariate_t
-from support import blobs, with_holes
+from support import MANY, blobs, with_holes
 
 import ppmix
 from ppmix import blocks
@@ -13,6 +13,7 @@ from ppmix.data.rows import Rows
 from ppmix.engine import compiled_math, geometry, kernel, programs, slabs
 from ppmix.engine.data_pass import DataPass
 from ppmix.guides import Components, Observation
+from ppmix.objectives.byy import harmony_assign
 
 K, D = 3, 5
 
@@ -44,6 +45,7 @@ def by_hand(x, weight, at):
 
 LAYOUTS = {
     "eager": slabs.EAGER,
+    "wide": slabs.WIDE,
     "compiled": programs.compiled_layout(),
     "mixed": programs.compiled_layout(),
     "accelerator": slabs.ACCELERATOR._replace(devices=programs.compiled_layout().devices),
@@ -55,6 +57,8 @@ ROUTES = [("expanded", False), ("centred", True), ("holes", False), ("holes", Tr
     ("layout", "size", "route", "student"),
     [
         *(("eager", size, *route) for size in (D, 1) for route in [*ROUTES, ("far holes", True)]),
+        ("wide", D, "centred", True),
+        ("wide", D, "holes", False),
         ("compiled", D, "centred", False),
         ("compiled", D, "holes", True),
         ("mixed", D, "holes", True),
@@ -69,6 +73,9 @@ def test_statistics(layout, size, route, student, rng, monkeypatch):
         x[:70] = np.where([0, 1, 0, 1, 0], np.nan, 49 + rng.standard_normal((70, D)))
     if route in ("centred", "far holes"):
         monkeypatch.setattr(geometry, "_MOST_CANCELLATION", 0)
+    if layout == "wide":
+        monkeypatch.setattr(geometry, "WIDE_COLUMNS", D)
+        monkeypatch.setattr(geometry, "_BAND", 2)
     root = rng.standard_normal((K, D, D))
     precision = blocks.from_dense(root @ root.mT / 10 + np.eye(D) / 4, size)
     at = Components.gaussian(np.array([0.2, 0.3, 0.5]), 50 + rng.standard_normal((K, D)), precision)
@@ -88,6 +95,23 @@ def test_statistics(layout, size, route, student, rng, monkeypatch):
     np.testing.assert_allclose(stats.second, blocks.from_dense(second, size), atol=1e-9)
     if student:
         np.testing.assert_allclose(stats.log_scale, log_scale, atol=1e-9)
+
+
+@pytest.mark.parametrize("gap", [1, 30])
+def test_wide_rows_with_signed_weights(gap, rng, monkeypatch):
+    """At the larger gap, each component skips the other's rows."""
+    d = geometry.WIDE_COLUMNS + 10
+    x, means = blobs(1200, gap * np.eye(2, d))[0], gap * np.eye(2, d)
+    root = np.eye(d) + rng.standard_normal((2, 1, d, d)) / 30
+    at = Components.gaussian(np.array([0.4, 0.6]), means, root @ root.mT)
+
+    def swept():
+        return DataPass(Rows(x), Observation(d, d, (), None, None))(at, harmony_assign)
+
+    wide = swept()
+    monkeypatch.setattr(geometry, "WIDE_COLUMNS", d + 1)
+    for name in ("value", "count", "pull", "first", "second"):
+        np.testing.assert_allclose(getattr(wide, name), getattr(swept(), name), atol=1e-8)
 
 
 def test_kept_features_do_not_outlive_their_origin(rng):
@@ -128,9 +152,9 @@ def test_a_second_fit_compiles_nothing():
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
-        fit(9000, 0)
+        fit(MANY, 0)
         first = len(compiled)
-        fit(12_345, 1, concentration=0.7, mean_precision=0.02)
+        fit(MANY + 3456, 1, concentration=0.7, mean_precision=0.02)
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert 0 < first <= 4

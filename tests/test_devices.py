@@ -62,6 +62,8 @@ def test_ctrl_c_does_not_wait_for_the_slabs():
     def work(number):
         begun.append(number)
         if number == 0:
+            # A signal that comes just before a wait is handled only after it.
+            release.wait(0.5)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         release.wait(60)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import gammaln
 from sklearn.mixture import BayesianGaussianMixture, GaussianMixture
-from support import blobs, exact_evidence, numpyro_elbo, with_holes
+from support import MANY, blobs, exact_evidence, numpyro_elbo, with_holes
 
 import ppmix
 from ppmix.models import dnw, flat, jeffreys, student_t
@@ -99,7 +99,7 @@ def _started_from(peer, x, z):
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize("covariance", ["full", "diag"])
-@pytest.mark.parametrize("n", [300, 9000])
+@pytest.mark.parametrize("n", [300, MANY])
 def test_vb_follows_scikit_learn(covariance, n):
     x, z = blobs(n, [[0, 0], [3, 0], [1, 3]])
     z[::3] = 0

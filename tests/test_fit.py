@@ -13,6 +13,7 @@ from support import TRIANGLE, blobs
 
 import ppmix
 from ppmix import progress
+from ppmix.engine.search import Search
 from ppmix.models import dnw, student_t
 
 X, Z = blobs()
@@ -115,6 +116,24 @@ def test_max_components_is_a_ceiling_and_is_lowered_to_the_rows():
 @pytest.mark.parametrize("init", [Z, np.array(list("abc"))[Z], TRIANGLE[::-1], TRIANGLE[:1]])
 def test_warm_starts_reach_the_same_fit(init):
     assert ppmix.fit(X, init=init).elbo == pytest.approx(ppmix.fit(X).elbo, abs=0.01)
+
+
+def test_a_given_k_is_searched_for_only_where_k_means_may_have_failed(monkeypatch):
+    searched = []
+    improve = Search.improve
+    monkeypatch.setattr(
+        Search, "improve", lambda search, **how: searched.append(k) or improve(search, **how)
+    )
+    for k in (2, 3, 4):
+        assert ppmix.fit(blobs()[0], n_components=k).n_components == k
+    assert searched == [2, 4]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_fit_is_the_best_of_its_path(seed):
+    x = blobs(30, 6 * np.eye(3, 5), seed)[0]
+    fit = ppmix.fit(x, objective="byy")
+    assert max(fit.path, key=fit.path.get) == fit.n_components
 
 
 def test_pruning_alone_tries_one_k():

@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from support import blobs
+from support import MANY, blobs
 
 import ppmix
 from ppmix.models import dirichlet, dnw, flat, jeffreys, student_t
@@ -59,10 +59,6 @@ def test_the_objective_never_falls_and_converged_means_converged(name, objective
 @every_cell
 def test_clear_clusters_are_found(name, objective):
     fit = reference(name, objective)
-    if (name, objective) == ("jeffreys", "mml"):
-        # The paper's Eq 25 charges a thin component of a few rows almost nothing, and keeps one.
-        assert (fit.counts > 10).sum() == 3
-        return
     assert fit.n_components == 3
     assert len(set(zip(Z, fit.predict(X)))) <= 4
     assert fit.weights.sum() + fit.noise_weight == pytest.approx(1)
@@ -97,7 +93,7 @@ def test_weights_equal_repeats_in_any_order_on_every_run(name, objective, rng):
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
-@pytest.mark.parametrize("n", [300, 9000])
+@pytest.mark.parametrize("n", [300, MANY])
 def test_a_seed_repeats_exactly_and_another_keeps_the_order(objective, n):
     x = blobs(n)[0]
     first, again, other = (ppmix.fit(x, objective=objective, seed=seed) for seed in (1, 1, 2))

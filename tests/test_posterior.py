@@ -117,6 +117,20 @@ def test_a_learned_scatter_does_not_narrow_one_gaussians_intervals():
     assert (sd(weighted(fit, x, "mean_field")[0]["covariances"][:, 0]) < 0.85 * wishart_sd).all()
 
 
+def test_a_learned_dof_does_not_pool_two_widths_in_the_intervals():
+    """Clusters far apart have the intervals of their own rows alone: the chi-square's."""
+    x, z = blobs(200, [[0], [40]], seed=2)
+    x[z == 0] *= 1.3
+    fit = ppmix.fit(x, n_components=2)
+    sds = np.array([x[z == j].std(ddof=1) for j in range(2)])
+    assert fit.covariances[0] / fit.covariances[1] < 0.9 * (sds[0] / sds[1]) ** 2
+    alone = sds[:, None] * np.sqrt(99 / stats.chi2(99).ppf([0.95, 0.05]))
+    np.testing.assert_allclose(fit.intervals(0.9).sds[:, 0], alone, rtol=0.025)
+    for how in ("linear_response", "laplace"):
+        drawn = np.sqrt(weighted(fit, x, how)[0]["covariances"][:, :, 0, 0])
+        np.testing.assert_allclose(np.quantile(drawn, [0.05, 0.95], axis=0).T, alone, rtol=0.03)
+
+
 def test_coordinates_beyond_the_coupled_ones_are_still_corrected():
     fit = ppmix.fit(with_holes(X, 0.4), n_components=1)
     guide = fit.declaration.guide

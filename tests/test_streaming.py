@@ -23,6 +23,7 @@ def many_pieces(monkeypatch):
     for module in (sources, files):
         monkeypatch.setattr(module, "PIECE_CELLS", 5000)
     monkeypatch.setattr(data_pass, "_MOST_KEPT_CELLS", 0)
+    monkeypatch.setattr(data_pass, "MOST_EAGER_ROWS", 8192)
 
 
 def write_parquet(path, frame):

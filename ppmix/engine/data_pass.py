@@ -11,15 +11,15 @@ import numpy as np
 from ppmix import blocks
 from ppmix.data.rows import Rows
 from ppmix.data.sources import PIECE_CELLS, Spread
-from ppmix.engine import kernel, programs, slabs
+from ppmix.engine import geometry, kernel, programs, slabs
 from ppmix.engine.job import Job
 from ppmix.engine.kernel import Sums
 from ppmix.engine.slabs import Kind, Layout, Maker, Slab
 from ppmix.guides import Components, Observation, Statistics
 from ppmix.objectives.base import Assign, soft_assign
 
-# Up to here, a whole fit on NumPy takes less time than compiling the pass would.
-MOST_EAGER_ROWS = 8192
+#: Up to here, NumPy adds less to a whole fit than compiling the pass would.
+MOST_EAGER_ROWS = 2**15
 # Streamed rows that take no more room than this (64 MB) are kept between sweeps.
 _MOST_KEPT_CELLS = 2**23
 
@@ -28,7 +28,7 @@ class DataPass:
     """Maps components to statistics, or to an output for each row.
 
     Args:
-        layout: by default, NumPy for few rows and JAX's devices for many.
+        layout: by default NumPy for few rows, or for wide ones on a CPU; otherwise JAX's devices.
         one_k: whether K will stay as it is, so that a program can be compiled for that K alone.
     """
 
@@ -42,7 +42,7 @@ class DataPass:
         few = len(rows) <= MOST_EAGER_ROWS
         self.rows = rows.take(np.arange(len(rows))) if few and rows.streamed else rows
         self.observation, self.one_k = observation, one_k
-        self.layout = layout or (slabs.EAGER if few else programs.compiled_layout())
+        self.layout = layout or _layout(len(rows), observation.block_size)
         self._origin: np.ndarray | None = None
 
     def __call__(
@@ -159,6 +159,14 @@ class DataPass:
         if Rows(held).streamed and len(held) * held.shape[1] > _MOST_KEPT_CELLS:
             return None
         return list(programs.map_on(self.layout, call, self._cut(self.layout)))
+
+
+def _layout(n_rows: int, block_size: int) -> Layout:
+    if n_rows <= MOST_EAGER_ROWS:
+        wide = block_size >= geometry.WIDE_COLUMNS and n_rows > slabs.WIDE_ROWS
+        return slabs.WIDE if wide else slabs.EAGER
+    layout, wide = programs.compiled_layout(), block_size > geometry.MOST_EXPANDED_COLUMNS
+    return slabs.WIDE if wide and layout.devices[0].platform == "cpu" else layout
 
 
 def _sum(one: Any, other: Any) -> Any:

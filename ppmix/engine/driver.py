@@ -12,7 +12,7 @@ from ppmix import blocks
 from ppmix.data.rows import Rows
 from ppmix.data.summary import SAMPLE_SIZE, Summary
 from ppmix.data.ties import copies
-from ppmix.engine.data_pass import MOST_EAGER_ROWS, DataPass
+from ppmix.engine.data_pass import DataPass
 from ppmix.engine.loop import Ascent, Loop
 from ppmix.engine.reading import Reading
 from ppmix.engine.search import Bounds, Search
@@ -54,6 +54,7 @@ class Driver:
     moves: bool  # whether to search by moves; pruning goes on either way
     rng: np.random.Generator
     on_step: Callable[[State], None]
+    escapes: bool = False  # whether to search after all, if a start leads to a saddle
     discounts_copies: bool = True
 
     def fit(self, readings: list[Reading], init: Init | None = None) -> Outcome:
@@ -76,6 +77,8 @@ class Driver:
             loop, k = search.loops[0], min(self.bounds.most, len(problem.sample))
             start = starts.partition(max(k, self.bounds.fewest)) if start is None else start
             ascent = loop.run(loop.enter(start), self.tol, self.max_iter)
+            if self.escapes and loop.reading.one_fits_all and self._is_saddle(ascent.state.stats):
+                return replace(self, moves=True).fit(readings, _like(ascent.state))
         confirmed = loop.reading.confirm(ascent.state.guide)
         if confirmed is None:
             return self.fit(readings, _like(ascent.state))
@@ -83,6 +86,11 @@ class Driver:
         path = search.path | {state.n_components: float(loop.score(state))}
         state = _in_canonical_order(state, problem.n_classes)
         return Outcome(ascent._replace(state=state), loop.reading, dict(sorted(path.items())))
+
+    def _is_saddle(self, stats: Statistics) -> bool:
+        """Whether clusters lie on each other, which sweeps take very long to undo."""
+        n_classes = self.problem.n_classes
+        return stats.n_distinct(n_classes) < np.count_nonzero(stats.count[n_classes:] > 0.5)
 
     @cached_property
     def _copies(self) -> float:
@@ -117,7 +125,7 @@ class Driver:
         problem = self.problem._replace(rows=discounted(rows, self._copies), sample=sample)
         found = replace(self, problem=problem, discounts_copies=False, tol=0.1).fit(readings, init)
         k = found.ascent.state.n_components
-        held = replace(self, bounds=Bounds(k, k, k), moves=False)
+        held = replace(self, bounds=Bounds(k, k, k), moves=False, escapes=False)
         outcome = held.fit([found.reading], _like(found.ascent.state))
         shift = outcome.path[k] - found.path[k]
         return outcome._replace(path={j: s + shift for j, s in found.path.items()} | outcome.path)
@@ -165,7 +173,7 @@ class Driver:
         observation = readings[0].any_guide.observation
         one_k = not self.moves and self.bounds.fewest == self.bounds.most
         data = sample = DataPass(rows, observation, one_k=one_k)
-        if self.moves and len(rows) > MOST_EAGER_ROWS:
+        if self.moves and len(rows) > 2 * SAMPLE_SIZE:
             sample = DataPass(rows.sample(SAMPLE_SIZE * 3 // 2, self.rng), observation)
         loops = [
             Loop(

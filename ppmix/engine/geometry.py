@@ -17,8 +17,10 @@ Moments = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 # Expanded squares lose about this factor of the 16 digits.
 _MOST_CANCELLATION = 1e6
-_MOST_EXPANDED_COLUMNS = 64
 _MOST_KEPT_FEATURES = 600
+#: `Wide` is NumPy's fastest form from the first number of columns, and a CPU's above the second.
+WIDE_COLUMNS, MOST_EXPANDED_COLUMNS = 36, 64
+_BAND, _NEGLIGIBLE = 64, 1e-18
 
 
 class Cells:
@@ -149,6 +151,37 @@ class Centred:
         return precision * offset if self.size == 1 else precision @ offset
 
 
+@dataclass(frozen=True)
+class Wide(Centred):
+    """For large full matrices, on NumPy. It skips a triangle's zeros, and rows without weight."""
+
+    def prepare(self, xp: Any, mean: Any, precision: Any) -> tuple[Any, ...]:
+        root = np.linalg.cholesky(precision[:, 0])
+        return mean, [root[:, j:, j : j + _BAND].copy() for j in range(0, self.size, _BAND)]
+
+    def measure(self, xp: Any, terms: tuple[Any, ...], cells: Cells) -> Measured:
+        (means, bands), x = terms, np.ascontiguousarray(cells.x.T)
+        distance, (offset, white) = np.empty((len(means), len(x))), np.empty((2, *x.shape))
+        for k, mean in enumerate(means):
+            np.subtract(x, mean, out=offset)
+            for j, band in zip(range(0, self.size, _BAND), bands):
+                np.matmul(offset[:, j:], band[k], out=white[:, j : j + _BAND])
+            distance[k] = np.vecdot(white, white)
+        return Measured(distance, (x, means))
+
+    def moments(self, xp: Any, measured: Measured, pull: Any, mass: Any) -> tuple[Any, ...]:
+        x, means = measured.basis
+        first, second = np.zeros(means.shape), np.zeros((*means.shape, self.size))
+        for k, counted in enumerate(np.abs(mass) > _NEGLIGIBLE * np.abs(mass).max()):
+            offset, weight = x[counted] - means[k], pull[k, counted]
+            first[k] = weight @ offset
+            offset *= np.sqrt(np.abs(weight))[:, None]
+            # NumPy computes only one triangle of a matrix times its own transpose.
+            signed = offset if weight.min(initial=0) >= 0 else offset * np.sign(weight)[:, None]
+            np.matmul(signed.T, offset, out=second[k])
+        return pull.sum(1), first, second
+
+
 Geometry = Expanded | Centred
 
 
@@ -157,7 +190,9 @@ def is_near(mean: np.ndarray, precision: np.ndarray) -> bool:
     return np.vecdot(mean * mean, blocks.diagonal(precision)).max() < _MOST_CANCELLATION
 
 
-def choose(k: int, d: int, size: int, near: bool) -> Geometry:
+def choose(k: int, d: int, size: int, near: bool, compiled: bool) -> Geometry:
     """The fastest form for complete rows that keeps enough digits."""
-    few_features = size == 1 or d <= min(_MOST_EXPANDED_COLUMNS, 8 * max(k, 2))
+    if size >= WIDE_COLUMNS and not compiled:
+        return Wide(size)
+    few_features = size == 1 or d <= min(MOST_EXPANDED_COLUMNS, 8 * max(k, 2))
     return Expanded(size) if few_features and near else Centred(size)

@@ -45,7 +45,7 @@ class Job:
         near = origin is not None and self._measure_from(origin)
         if not near:
             near = self._measure_from(components.weight @ components.mean / components.weight.sum())
-        self.complete = geometry.choose(self.k, d, size, near)
+        self.complete = geometry.choose(self.k, d, size, near, layout.compiled)
         self.prepared: dict[Kind, tuple[Plan, Terms]] = {}
 
     def _measure_from(self, origin: np.ndarray) -> bool:
@@ -71,7 +71,9 @@ class Job:
         if kind is Kind.COMPLETE:
             return geometry.Centred(1) if self.independent_tails else self.complete
         if kind is Kind.ONE_PATTERN:
-            return incomplete.OnePattern(size, self.complete)
+            # A marginal precision is singular, and `Wide` needs a root.
+            wide = isinstance(self.complete, geometry.Wide)
+            return incomplete.OnePattern(size, geometry.Centred(size) if wide else self.complete)
         return incomplete.IncompleteDiagonal(1) if size == 1 else incomplete.ManyPatterns(size)
 
     def _prepare(self, kind: Kind) -> tuple[Plan, Terms]:

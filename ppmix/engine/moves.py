@@ -15,7 +15,7 @@ from ppmix.guides import Components, Statistics
 
 # The best cut of a Gaussian explains 2 / pi of its variance, give or take this over sqrt(rows).
 _CUT_ERROR = 0.34
-_CLEAR_SPLIT = 3.0
+CLEAR_SPLIT = 3.0
 _MOST_MISFITS = 256
 
 
@@ -70,9 +70,15 @@ class Moves:
 
     def joint_splits(self, most: int, least: int = 0) -> list[Components]:
         """Several components cut at once: all that are clearly two, or the `least` likeliest."""
-        n_clear = sum(edit.merit > _CLEAR_SPLIT for edit in self._splits)
+        n_clear = sum(edit.merit > CLEAR_SPLIT for edit in self._splits)
         chosen = self._splits[: min(max(n_clear, least), most)]
         return [self._apply(chosen)] if len(chosen) > 1 else []
+
+    def least_gap(self) -> float:
+        """From one component to the nearest other's mean, in its own standard deviations."""
+        at = self.at
+        squares = np.array([blocks.quadratic(at.precision, at.mean - mean) for mean in at.mean])
+        return float(np.sqrt(squares[~np.eye(len(squares), dtype=bool)].min()))
 
     def births(self, data: DataPass) -> list[Components]:
         """New components among the worst explained of all rows, where a rare cluster would be."""

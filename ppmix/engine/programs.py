@@ -118,7 +118,8 @@ def run(plan: Plan, terms: Terms, slab: Slab, layout: Layout, *, summed: bool) -
 def place(slab: Slab, layout: Layout) -> Slab:
     """The slab sharded over the devices; for NumPy, as its one chunk, with room for a memo."""
     if not slab.compiled:
-        return slab._replace(chunks=_chunk(slab.chunks, 0)._replace(memo={}))
+        memo: Any = None if layout is slabs.WIDE else {}
+        return slab._replace(chunks=_chunk(slab.chunks, 0)._replace(memo=memo))
     with jax.enable_x64(True):
         return slab._replace(chunks=jax.device_put(slab.chunks, _sharding(layout.devices)))
 
@@ -130,8 +131,8 @@ def _threads(process: int) -> ThreadPoolExecutor:
 
 
 def map_on(layout: Layout, work: Callable[[_In], _Out], items: Iterable[_In]) -> Iterator[_Out]:
-    """`map`, on every core where the layout is compiled."""
-    return _in_parallel(work, items) if layout.compiled else map(work, items)
+    """`map`, on every core where the layout gains from it."""
+    return _in_parallel(work, items) if layout.threaded else map(work, items)
 
 
 def _in_parallel(work: Callable[[_In], _Out], items: Iterable[_In]) -> Iterator[_Out]:

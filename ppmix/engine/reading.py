@@ -35,7 +35,7 @@ class Reading:
         try:
             k = max(fixed_k or 2, 2)
             first = self._read(k)
-            self.one_fits_all = _is_closed(first) and _agree(first, self._read(k + 1))
+            self.one_fits_all = _is_closed(first) and self._holds_at(first, k + 1)
         except Exception:
             # A prior written out for each of its components runs at no other K.
             if fixed_k is None or (fixed_k > 1 and not self._guides):
@@ -63,9 +63,8 @@ class Reading:
         """
         k = len(guide.components().mean)
         if self.one_fits_all:
-            run = run_model(self.model, self.x, k, 0, guide.params())
-            again = _borne_out(guide, run)
-            if None in again or _site_names(run) != _accounted(list(guide.factors)):
+            again = _fits(guide, run_model(self.model, self.x, k, 0, guide.params()))
+            if again is None:
                 self.one_fits_all = False
                 return None
             factors = (replace(f, sites=other.sites) for f, other in zip(guide.factors, again))
@@ -83,12 +82,19 @@ class Reading:
         self._read(k)
         return None
 
+    @scoped()
+    def _holds_at(self, guide: Guide, k: int) -> bool:
+        """Whether the model has this prior and the same params at another K."""
+        run = run_model(self.model, self.x, k, 0)
+        _check_observation([self._first, run])
+        return _fits(guide, run) is not None and _same_params(self._first, run)
+
     @scoped()  # a distribution may compute a parameter when it is first asked for
     def _read(self, k: int) -> Guide:
         if k not in self._guides:
             runs = [run_model(self.model, self.x, k, probe) for probe in range(_N_PROBES)]
             _check_observation(runs)
-            first = runs[0]
+            first = self._first = runs[0]
             found = [_recognise(role, runs) for role in first.roles if role not in self._refuted]
             factors = [factor for factor in found if factor is not None]
             for name in first.params:
@@ -145,8 +151,16 @@ def _is_closed(guide: Guide) -> bool:
     return not any(isinstance(factor, General) for factor in guide.factors)
 
 
-def _agree(one: Guide, other: Guide) -> bool:
-    return _is_closed(other) and all(map(_same, one.factors, other.factors))
+def _fits(guide: Guide, run: Run) -> list[Any] | None:
+    """The factors as a run at another K shows them, if they are the same and all that it has."""
+    again = _borne_out(guide, run)
+    return None if None in again or _site_names(run) != _accounted(list(guide.factors)) else again
+
+
+def _same_params(one: Run, other: Run) -> bool:
+    """In their starts and their constraints."""
+    (ours, form), (theirs, other_form) = (jax.tree.flatten(run.params) for run in (one, other))
+    return form == other_form and all(map(np.array_equal, ours, theirs))  # type: ignore[operator]
 
 
 def _site_names(run: Run) -> set[str]:

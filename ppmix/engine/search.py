@@ -7,7 +7,7 @@ import numpy as np
 
 from ppmix.engine.data_pass import DataPass
 from ppmix.engine.loop import Ascent, Loop
-from ppmix.engine.moves import Moves
+from ppmix.engine.moves import CLEAR_SPLIT, Moves
 from ppmix.engine.starts import Starts
 from ppmix.guides import Components, Guide, Statistics
 
@@ -16,6 +16,7 @@ FIRST_K = 25
 _REAL_GAIN = 0.05
 _CLEAR_LOSS = 10.0
 _LIKELY_SPLIT = 1.5
+_APART = 4.5  # standard deviations
 
 
 class Bounds(NamedTuple):
@@ -88,6 +89,8 @@ class Search:
     def explore(self, starts: Starts) -> None:
         """Search from nothing."""
         n_rows, d = len(starts.sample), starts.sample.n_columns
+        if self.bounds.fewest == self.bounds.most and self._starts_well(starts):
+            return
         k = self.bounds.first_k(n_rows)
         self._descend(self._widened(self.attempt(starts.partition(k))))
         higher = (trial for k, trial in sorted(self.trials.items()) if k > self.best.k + 1)
@@ -101,10 +104,24 @@ class Search:
         if 1 < d < n_rows / 4:
             start = starts.partition(min(self.best.k + 3, k), whiten=True)
             self._descend(self.attempt(start, form=form), short=True)
-        if self.bounds.fewest == self.bounds.most or starts.n_classes:
+        if self.bounds.fewest < self.bounds.most and starts.n_classes:
             start = starts.partition(self.bounds.fewest)
             self.attempt(start, self.best.guide, self.best.form, _CAREFUL)
         self.improve(thorough=True)
+
+    def _starts_well(self, starts: Starts) -> bool:
+        """Try k-means at a given K: are its clusters apart, whole and all needed?"""
+        k = self.bounds.fewest
+        trial = self.attempt(starts.partition(k), effort=_CAREFUL)
+        for form in range(1, len(self.loops)):
+            self.attempt(trial.stats.at, form=form, effort=_CAREFUL)
+        if k == 1 or starts.n_classes:
+            return k == 1 and trial.guide.observation.noise is None
+        best, moves = self.best, self._moves(self.best)
+        if moves.least_gap() < _APART or moves.splits(1, CLEAR_SPLIT) or moves.births(self.data):
+            return False
+        fewer = self.attempt(moves.shrink(1, 0), best.guide, best.form)
+        return fewer.score < best.score - _CLEAR_LOSS
 
     def resume(self, start: Components | Statistics, like: Guide | None, form: int) -> None:
         """Search from a user's start, or from the best fit to a smaller sample."""
@@ -154,7 +171,7 @@ class Search:
                     first_k, stride = best.k - stride // 3, 0
 
     def finish(self, tol: float, max_iter: int) -> Trial:
-        """The best trial, run to the end. If its score falls on the way, the next one is run too."""
+        """The best trial, run to the end. If its score falls on the way, so is the next."""
         finished: list[Trial] = []
         while not any(self.best is trial for trial in finished):
             best = self.trials.pop(self.best.k)

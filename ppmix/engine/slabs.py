@@ -23,6 +23,7 @@ class Layout(NamedTuple):
     scratch_cells: int = 0  # a program splits a chunk whose largest array would be larger
     eager_rows: int = 0  # up to this many rows of one kind are not worth a program of their own
     devices: tuple[Any, ...] = ()  # none for NumPy
+    threaded: bool = True  # small NumPy operations hold the GIL, and gain nothing from threads
 
     @property
     def compiled(self) -> bool:
@@ -31,7 +32,9 @@ class Layout(NamedTuple):
 
 # An eager chunk is large, to spread NumPy's overhead. A CPU's keeps its features in cache. An
 # accelerator's fills it with one kernel launch, within 256 MB for each array.
-EAGER = Layout(chunk_rows=1024, common_rows=128)
+EAGER = Layout(chunk_rows=1024, common_rows=128, threaded=False)
+WIDE = EAGER._replace(threaded=True)
+WIDE_ROWS = 512  # enough to repay the adding of a chunk's K x d x d sums
 CPU = Layout(
     chunk_rows=256, common_rows=32, slab_cells=2**19, scratch_cells=40_000, eager_rows=8192
 )
@@ -127,7 +130,8 @@ def _stack(
         capacity = max(per_device, 1) * len(layout.devices)
     else:
         squares = width**2 if kind is Kind.MANY_PATTERNS else 0
-        length = int(np.clip(2**16 // (d + 4 * squares), 8, length))
+        fewest = WIDE_ROWS if layout.threaded and not squares else 8
+        length = int(np.clip(2**16 // (d + 4 * squares), fewest, length))
     n_chunks = -(-len(rows) // length)
     step = capacity
     if len(layout.devices) == 1 and layout.devices[0].platform == "cpu":

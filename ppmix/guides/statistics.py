@@ -65,6 +65,19 @@ class Statistics(NamedTuple):
         taken = Statistics._make(f[order] if isinstance(f, np.ndarray) else f for f in self)
         return taken._replace(at=self.at.take(order), share=share)
 
+    def n_distinct(self, n_classes: int) -> int:
+        """The unlabelled components that hold rows. Those that coincide count once."""
+        occupied = n_classes + np.flatnonzero(self.count[n_classes:] > 0.5)
+        if len(occupied) < 2:
+            return len(occupied)
+        at, count = self.at.take(occupied), self.count[occupied]
+        k, d = at.mean.shape
+        trace = at.precision.reshape(k, -1) @ blocks.inverse(at.precision).reshape(k, -1).T
+        gaps = (at.mean - at.mean[:, None]).reshape(k, k, -1, at.precision.shape[-1]).swapaxes(1, 2)
+        divergence = trace - d + np.vecdot(gaps @ at.precision, gaps).sum(1)
+        same = (divergence + divergence.T) * np.minimum(count, count[:, None]) < 2
+        return k - int(np.tril(same, -1).any(1).sum())
+
     def about(self, at: Components) -> "Statistics":
         """With the moments taken about other means."""
         first, second = shift_moments(self.pull, self.first, self.second, at.mean - self.at.mean)

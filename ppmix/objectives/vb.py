@@ -5,8 +5,7 @@ from math import lgamma
 
 import numpy as np
 
-from ppmix import blocks
-from ppmix.guides import Components, Statistics
+from ppmix.guides import Components
 from ppmix.objectives.base import Objective, State, Sweep, ascend, bic, half_log_rows
 
 
@@ -31,22 +30,8 @@ class VB(Objective):
         if guide.is_point or not guide.is_proper:
             return None
         # The guide covers one of the orders in which the clusters can be named.
-        n_clusters = _n_distinct(state.stats, n_classes) * guide.is_exchangeable
+        n_clusters = state.stats.n_distinct(n_classes) * guide.is_exchangeable
         return state.value + lgamma(n_clusters + 1) - guide.n_learned * half_log_rows(state)
-
-
-def _n_distinct(stats: Statistics, n_classes: int) -> int:
-    """The unlabelled components that hold rows. Those that coincide count once."""
-    occupied = n_classes + np.flatnonzero(stats.count[n_classes:] > 0.5)
-    if len(occupied) < 2:
-        return len(occupied)
-    at, count = stats.at.take(occupied), stats.count[occupied]
-    k, d = at.mean.shape
-    trace = at.precision.reshape(k, -1) @ blocks.inverse(at.precision).reshape(k, -1).T
-    gaps = (at.mean - at.mean[:, None]).reshape(k, k, -1, at.precision.shape[-1]).swapaxes(1, 2)
-    divergence = trace - d + np.vecdot(gaps @ at.precision, gaps).sum(1)
-    same = (divergence + divergence.T) * np.minimum(count, count[:, None]) < 2
-    return k - int(np.tril(same, -1).any(1).sum())
 
 
 def _centre(components: Components) -> Components:

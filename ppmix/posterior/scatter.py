@@ -50,7 +50,9 @@ def honest_guide(fit: "Fit") -> Guide:
     if guide is fit.declaration.guide:
         return guide
     # Refitting must not learn the others again: the draws hold them.
-    return _with_components(guide, learned={"scatter": guide.factor("components").learned["scatter"]})
+    return _with_components(
+        guide, learned={"scatter": guide.factor("components").learned["scatter"]}
+    )
 
 
 def freeing(fit: "Fit") -> FreeScatter | None:
