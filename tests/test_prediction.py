@@ -80,3 +80,14 @@ def test_columns_are_matched_by_name():
     assert list(filled.columns) == ["b", "a", "note"] and np.isnan(shuffled.loc[4, "a"])
     assert abs(filled.loc[4, "a"] - table.loc[4, "a"]) < 8
     pd.testing.assert_frame_equal(filled.drop(4), shuffled.drop(4))
+
+
+def test_a_series_is_matched_by_name():
+    table = pd.DataFrame(blobs()[0], columns=["a", "b"])
+    fit = ppmix.fit(table.a, n_components=3)
+    with pytest.raises(ValueError, match=r"lacks the fitted columns \['a'\]; it has \['b'\]"):
+        fit.predict(table.b)
+    for same in (table.a, table.a.rename(None), table.a.to_numpy()):
+        np.testing.assert_array_equal(fit.predict(same), fit.predict(table))
+    with pytest.raises(ValueError, match="single row"):
+        ppmix.fit(table, n_components=3).predict(table.iloc[0].rename("first"))

@@ -109,7 +109,9 @@ def _in_memory(x: Any, wanted: Names) -> Table:
     names = _names(x)
     if not wanted and names and hasattr(x, "column_names"):
         wanted = tuple(name for name in names if not str(name).startswith(PANDAS_INDEX))
-    if wanted and names and names != wanted and len(getattr(x, "shape", ())) != 1:
+    # Where several columns are wanted, a Series is likely a row, and its name the row's label.
+    is_row = len(getattr(x, "shape", ())) == 1 and len(wanted or ()) > 1
+    if wanted and names and names != wanted and not is_row:
         if absent := [name for name in wanted if name not in names]:
             raise ValueError(f"x lacks the fitted columns {absent}; it has {list(names)}.")
         x = {name: x[name] for name in wanted} if isinstance(x, Mapping) else _chosen(x, wanted)
