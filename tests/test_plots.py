@@ -45,6 +45,24 @@ def test_uncertain_and_outlying_rows_are_marked(ax):
     assert marked(ax, "x") == [[20, 20]]
 
 
+@pytest.mark.parametrize("noise", [False, True])
+def test_no_outlying_row_is_inside_an_ellipse_of_a_heavy_tail(ax, rng, noise):
+    x = blobs(1000, [[0, 0]], df=2)[0].clip(-9, 9)
+    x = np.r_[x, rng.uniform(-9, 9, (1000 * noise, 2))]
+    fit = ppmix.fit(x, ppmix.models.student_t(df=2, noise=noise), n_components=1)
+    plots.mixture(fit, x, ax=ax)
+    outer = Path(ax.lines[-1].get_xydata())
+    assert marked(ax, "x") == x[~outer.contains_points(x)].tolist() != []
+
+
+def test_the_histogram_of_few_rows_is_finer_than_their_clusters(ax):
+    x = ppmix.datasets.galaxies()
+    plots.mixture(ppmix.fit(x, n_components=6), x, ax=ax)
+    edges = np.unique(ax.patches[0].get_xy()[:, 0])
+    # The two large groups are at about 20,000 and 23,000 km/s.
+    assert ((edges > 20_000) & (edges < 23_000)).sum() >= 5
+
+
 def test_a_large_table_still_shows_its_outlier(ax, fit):
     plots.mixture(fit, np.r_[blobs(40_000)[0], [[30, 30]]], ax=ax)
     assert [30, 30] in marked(ax, "x")

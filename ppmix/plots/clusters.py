@@ -29,8 +29,8 @@ def mixture(
     """A density for one column, ellipses for two, and every pair for more.
 
     Ellipses hold 50% and 95% of each component. A ring marks a row whose component has a
-    probability under 0.8. A cross marks noise, and a row beyond where 99.9% of every component
-    would lie if it were Gaussian.
+    probability under 0.8. A cross marks a row outside the 95% of every component, if it is also
+    noise or beyond where 99.9% of each would lie if it were Gaussian. Marks go by all columns.
 
     Args:
         x: the rows to draw, fitted or new. Of more than 10,000, a sample and the strangest show.
@@ -104,15 +104,28 @@ class _Points:
             drawn = np.union1d(strangest, sample)
         every = x if isinstance(x, np.ndarray) else x[sample]
         x = np.asarray(x[drawn], dtype=float)
-        chances, kept = fit.predict_proba(x), fit.density.columns.kept
-        whole, nearest = fit.impute(x)[:, kept], np.full(len(x), np.inf)
-        for mean, covariance in zip(fit.means[:, kept], fit.covariances[:, kept][:, :, kept]):
-            white = np.linalg.solve(np.linalg.cholesky(covariance), (whole - mean).T)
-            nearest = np.minimum(nearest, (white**2).sum(0))
-        n_seen = np.maximum((~np.isnan(x[:, kept])).sum(1), 1)
+        chances = fit.predict_proba(x)
         component = chances.argmax(1)
-        outlying = (stats.chi2.sf(nearest, n_seen) < _OUTLYING) | (component == fit.n_components)
+        outlying = _outlying(fit, x, is_noise=component == fit.n_components)
         return cls(every, x, component, (chances.max(1) < _CERTAIN) & ~outlying, outlying)
+
+
+def _outlying(fit: Fit, x: np.ndarray, is_noise: np.ndarray) -> np.ndarray:
+    kept = fit.density.columns.kept
+    whole, n_seen = fit.impute(x)[:, kept], np.maximum((~np.isnan(x[:, kept])).sum(1), 1)
+    nearest, outside = np.full(len(x), np.inf), np.ones(len(x), bool)
+    for j, covariance in enumerate(fit.covariances[:, kept][:, :, kept]):
+        white = np.linalg.solve(np.linalg.cholesky(covariance), (whole - fit.means[j, kept]).T)
+        squared = (white**2).sum(0)
+        nearest = np.minimum(nearest, squared)
+        outside &= _squared_distance(fit, j, n_seen).cdf(squared) > max(_ELLIPSES)
+    # A Student-t's own 99.9% would not do: its tails grow until they cover the outliers.
+    return outside & (is_noise | (stats.chi2.sf(nearest, n_seen) < _OUTLYING))
+
+
+def _squared_distance(fit: Fit, j: int, d: Any) -> Any:
+    """The law of a row's squared Mahalanobis distance from component j, over d columns."""
+    return stats.chi2(d) if fit.df is None else stats.f(d, fit.df[j], scale=d)
 
 
 @dataclass(frozen=True)
@@ -163,8 +176,8 @@ class _Picture:
         law = stats.norm(mean, scale) if fit.df is None else stats.t(fit.df, mean, scale)
         parts = fit.weights * law.pdf(grid[:, None])
         if values.size:
-            bins = self._bins(values, column, fit.weights @ scale)
-            ax.hist(values, bins.tolist(), density=True, color="0.85", histtype="stepfilled")
+            bins = self._bins(values, column, stats.hmean(scale, weights=fit.weights)).tolist()
+            ax.hist(values, bins, density=True, color="0.88", ec="0.6", histtype="stepfilled")
         total = parts.sum(1)
         kept = fit.density.columns.kept.tolist()
         if (noise := fit.density.noise) and column in kept:
@@ -180,9 +193,9 @@ class _Picture:
 
     def _bins(self, values: np.ndarray, column: int, scale: float) -> np.ndarray:
         """Edges that suit a cluster's width, a whole number of steps apart in a rounded column."""
-        width = max(
-            3.5 * scale * (len(values) / self.fit.n_components) ** (-1 / 3), np.ptp(values) / 200
-        )
+        scott = 3.5 * (len(values) / self.fit.n_components) ** (-1 / 3)
+        # On few rows, Scott's rule alone would put a cluster in two or three bins.
+        width = max(scale * min(scott, 2 / 3), np.ptp(values) / 200)
         step = 0 if self.fit.resolution is None else self.fit.resolution[column]
         width = step * max(round(width / step), 1) if step else width
         return values.min() - step / 2 + width * np.arange(np.ptp(values) // width + 2)
@@ -197,8 +210,8 @@ class _Picture:
             scale = np.sqrt(covariance.diagonal())
             lag = np.arccos(np.clip(covariance[0, 1] / (scale.prod() or 1), -1, 1))
             outline = scale * np.cos(angle[:, None] + [0, lag])
+            squared = _squared_distance(fit, j, 2)
             for share, width in _ELLIPSES.items():
-                squared = stats.chi2(2) if fit.df is None else stats.f(2, fit.df[j], scale=2)
                 curve = fit.means[j, pair] + np.sqrt(squared.ppf(share)) * outline
                 line = Line2D(
                     *curve.T, color=colour * [0.75, 0.75, 0.75, 1], linewidth=width, zorder=3
