@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 from skimage import io
 
@@ -106,6 +107,15 @@ def test_a_damaged_tiff(tmp_path):
         ppmix.segment(tmp_path / "damaged.tif")
 
 
+@pytest.mark.parametrize("kept", [4, -20])
+def test_a_cut_tiff_of_floats(kept, tmp_path):
+    path = tmp_path / "cut.tif"
+    tifffile.imwrite(path, RGB / 255, photometric="rgb", compression="zlib")
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(ValueError, match=r"cut\.tif is not an image.*damaged"):
+        ppmix.segment(path)
+
+
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -154,6 +164,30 @@ def test_the_command_fails_in_one_line_and_changes_nothing(arguments, message, f
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def run_command(*words):
+    """In a process of its own, because libtiff writes past `sys.stderr`."""
+    code = "import sys; from ppmix.cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", code, "segment", *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("compression", ["tiff_lzw", "jpeg"])
+def test_the_command_fails_in_one_line_on_a_damaged_tiff(compression, tmp_path):
+    path = tmp_path / "cut.tif"
+    Image.fromarray(RGB).save(path, compression=compression)
+    path.write_bytes(path.read_bytes()[: -20 if compression == "jpeg" else 60])
+    (line,) = run_command(path).stderr.splitlines()
+    assert line.startswith("ppmix: error:") and "damaged" in line
+
+
+def test_the_command_passes_on_warnings_about_an_image_that_it_can_read(tmp_path):
+    path = tmp_path / "cut.tif"
+    Image.fromarray(GREY).save(path, compression="tiff_lzw")
+    path.write_bytes(path.read_bytes()[:-2])
+    done = run_command(path)
+    assert done.stdout.startswith("2 segments") and "ppmix: warning:" in done.stderr
 
 
 def test_the_command_names_the_missing_extra():

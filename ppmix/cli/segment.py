@@ -1,7 +1,12 @@
 """Segment an image, and draw the boundaries over it."""
 
+import os
+import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from ppmix.cli.options import add_model_arguments, chosen_model, drafts
 
@@ -52,7 +57,8 @@ def run(arguments: Namespace) -> None:
     from ppmix.image.picture import as_picture, write_image
 
     with drafts([arguments.output, arguments.labels], [arguments.image]) as (drawing, label_file):
-        picture = as_picture(arguments.image)
+        with _quiet_on_failure():
+            picture = as_picture(arguments.image)
         labels = segment(
             picture,
             chosen_model(arguments),
@@ -81,3 +87,19 @@ def run(arguments: Namespace) -> None:
 def _check_format(option: str, path: Path | None, formats: tuple[str, ...]) -> None:
     if path is not None and path.suffix.lower() not in formats:
         raise ValueError(f"{option} writes {', '.join(formats)}, not {path.name!r}.")
+
+
+@contextmanager
+def _quiet_on_failure() -> Iterator[None]:
+    """Hold back standard error until the block succeeds. libtiff writes to it from C."""
+    with TemporaryFile("w+", errors="replace") as held:
+        original = os.dup(2)
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)
+        held.seek(0)
+        sys.stderr.write(held.read())

@@ -11,6 +11,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from skimage import color, io
 
 _STRIP_PIXELS = 2**17
+_DAMAGED = "it may be damaged or cut short"
 
 
 @dataclass(frozen=True)
@@ -90,12 +91,18 @@ def _read(path: Path) -> np.ndarray:
         except UnidentifiedImageError:
             if path.suffix.lower() not in (".tif", ".tiff"):
                 raise ValueError(f"{path} is not an image. Give a PNG, JPEG or TIFF.") from None
-        except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        except Image.DecompressionBombError as error:
             raise ValueError(f"{path} cannot be read as an image: {error}") from None
+        except (OSError, SyntaxError, ValueError) as error:
+            raise ValueError(f"{path} cannot be read as an image: {_DAMAGED} ({error}).") from None
     try:  # Pillow has no mode for a TIFF of floating-point colours.
         pixels = io.imread(path)
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{path} is not an image that can be read: {error}") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # each codec has an error type of its own
+        raise ValueError(
+            f"{path} is not an image that can be read: {_DAMAGED} ({error})."
+        ) from None
     if not pixels.size:
         raise ValueError(f"{path} is not an image that can be read: the TIFF is empty or damaged.")
     return pixels
