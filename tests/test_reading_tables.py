@@ -94,6 +94,14 @@ def test_decimal_commas_are_not_taken_for_separators(read, top):
     assert read("a,b\n1,5\n2,25\n").x.tolist() == [[1, 5], [2, 25]]
 
 
+def test_decimal_commas_in_every_cell_below_a_title(read):
+    assert read("Title\na;b\n1,5;2,5\n1,1;2,7\n").x.tolist() == [[1.5, 2.5], [1.1, 2.7]]
+
+
+def test_a_comma_in_every_name_is_not_taken_for_a_separator(read):
+    assert read("name;v\nLee, A;1,5\nBo, B;2,5\n").x.tolist() == [[1.5], [2.5]]
+
+
 def test_a_missing_cell_does_not_make_a_header_of_the_first_row(read):
     assert len(read("NA,79\n" + BODY).x) == 273
 
@@ -113,6 +121,7 @@ REFUSED = {
     "numbered columns": ("0,1\n" + BODY, "--header or --no-header"),
     "years": ("country,2019,2021\nA,1.5,2.5\nB,1.1,2.7\n", "--header or --no-header"),
     "one column with commas": ("v\n1,5\n2,5\n", "--separator"),
+    "thousands and decimals in every line": ("a;b\n1.234,5;2,5\n1.000,5;3,5\n", "--separator"),
     "open quote": ('a,b\n1.5,x\n2.5,"y\n3.5,z\n', "quote"),
     "title with a comma": ("Old Faithful, 1990\n\n" + CLEAN, "--skip 2"),
     "units": (f"{HEADER}\nmin,min\n{BODY}", "line 2.*'min'"),

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from itertools import islice, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import duckdb
 import numpy as np
@@ -87,12 +87,7 @@ def _text(database: Any, scratch: Path, arguments: Namespace) -> Sheet:
     text = _TextFile(database, scratch, arguments)
     sheet = text.read(arguments.skip)
     row = _row_of_words(sheet)
-    if (
-        row is None
-        or not sheet.has_header
-        or arguments.skip is not None
-        or arguments.header is not None
-    ):
+    if row is None or not sheet.has_header or (arguments.skip, arguments.header) != (None, None):
         return sheet
     line = sheet.line_of(row)  # type: ignore[misc]
     # A spreadsheet pads a title with separators, so that it passes for a header with one name.
@@ -128,6 +123,13 @@ def _may_be_numbered_names(cells: list[str], below: list[list[str]]) -> bool:
     return bool((steps > 0).all()) and (any if (steps == 1).all() else all)(fractions)
 
 
+class _Sniffed(NamedTuple):
+    separator: str
+    lines_above: int
+    has_header: bool
+    columns: list[dict[str, str]]
+
+
 class _TextFile:
     """A private copy in UTF-8 with plain line ends, so a pipe or any encoding can be read twice."""
 
@@ -140,22 +142,20 @@ class _TextFile:
         given = arguments.separator and arguments.separator.replace(r"\t", "\t")
         if given and len(given) != 1:
             raise ValueError(f"--separator must be one character, not {given!r}.")
-        marks: tuple[str, str] = (given, ".") if given else self._marks()
-        self.separator, self.decimal = marks
+        self.separator, self.decimal = (given, ".") if given else self._marks()
 
     def _marks(self) -> tuple[str, str]:
-        """The separator and decimal mark under which DuckDB finds the most columns of fractions.
-
-        It has to be told to try a decimal comma, or it may cut each number in two.
-        """
-        known = {"null_padding": True, "skip": self.arguments.skip}
-        separator, _, _, columns = self._sniff(**known)
-        tried = {(separator, "."): columns}
-        for other in ";\t":
+        """The separator and decimal mark under which DuckDB finds the most columns of fractions."""
+        skip = self.arguments.skip
+        first = self._sniff(skip=skip, null_padding=True)
+        tried = {(first.separator, "."): first}
+        # Even when told of a decimal comma, it may cut at commas unless it is given a separator.
+        for other in ";\t" if first.separator == "," else first.separator:
             with suppress(duckdb.InvalidInputException):
-                if len(columns := self._sniff(**known, delim=other, decimal_separator=",")[3]) > 1:
-                    tried[other, ","] = columns
-        return max(tried, key=lambda marks: sum(c["type"] == "DOUBLE" for c in tried[marks]))
+                retry = self._sniff(skip=skip, delim=other, decimal_separator=",")
+                if len(retry.columns) > 1:
+                    tried[other, ","] = retry
+        return max(tried, key=lambda m: sum(c["type"] == "DOUBLE" for c in tried[m].columns))
 
     def read(self, skip: int | None) -> Sheet:
         form = {"delim": self.separator, "quote": '"', "escape": '"', "comment": ""}
@@ -213,7 +213,8 @@ class _TextFile:
         # Below a single name, 1,5 may be one number.
         may_be_one_column = len(first) == 2 and not re.search("[.,]", "".join(first))
         for _, cells in takewhile(lambda record: record[0] < first_line, self._records(0)):
-            may_be_header = not has_header and (may_be_one_column or len(cells) > 1)
+            has_names = len(cells) > 1 or re.search(r"[;\t|]", cells[0])
+            may_be_header = not has_header and (may_be_one_column or has_names)
             if may_be_header or (len(cells) > has_header and all(map(_NUMBER.fullmatch, cells))):
                 raise ValueError(self._uneven(0) or "Pass --skip with the lines above the table.")
 
@@ -237,12 +238,12 @@ class _TextFile:
         except (LookupError, EOFError) as error:
             raise ValueError(f"Cannot read {source}: {error}.") from None
 
-    def _sniff(self, **known: Any) -> tuple[str, int, bool, list[Any]]:
+    def _sniff(self, **known: Any) -> _Sniffed:
         known = {name: value for name, value in known.items() if value is not None}
         options = "".join(f", {name} = ${name}" for name in known)
         query = f"SELECT Delimiter, SkipRows, HasHeader, Columns FROM sniff_csv($path{options})"
         known["path"] = glob.escape(str(self.path))
-        return self.database.execute(query, known).fetchall()[0]
+        return _Sniffed(*self.database.execute(query, known).fetchall()[0])
 
     def _records(self, skip: int, blank: bool = False) -> Iterator[tuple[int, list[str]]]:
         """Line numbers with their cells, for the header and for messages."""
@@ -264,10 +265,8 @@ class _TextFile:
             return None
         usual = widths.most_common(1)[0][0]
         start = next(line for line, cells in self._records(skip) if len(cells) == usual)
-        odd = [
-            islice((r for r in self._records(s) if len(r[1]) != usual), 1) for s in (start, skip)
-        ]
-        line, cells = next(record for records in odd for record in records)
+        # An odd line above the table may be a title, so those within it come first.
+        line, cells = next(r for s in (start, skip) for r in self._records(s) if len(r[1]) != usual)
         return (
             f"Line {line}, {self.separator.join(cells)!r:.60}, has {len(cells)} cell"
             f"{'s' * (len(cells) > 1)}, but most lines have {usual}. Mend or delete it. If the "
