@@ -60,6 +60,7 @@ SAME = {
     "title": "Old Faithful\n" + CLEAN,
     "title and blank line": "Old Faithful\n\n" + CLEAN,
     "padded title": "Old Faithful,\n,\n" + CLEAN,
+    "dashes for units": f"{HEADER}\n-,-\n{BODY}",
     "sep line": "sep=;\n" + german(CLEAN),
     "all at once": "\ufeff" + ("Geysir\n\n" + german(CLEAN) + "\n").replace("\n", "\r\n"),
 }
@@ -124,7 +125,8 @@ REFUSED = {
     "thousands and decimals in every line": ("a;b\n1.234,5;2,5\n1.000,5;3,5\n", "--separator"),
     "open quote": ('a,b\n1.5,x\n2.5,"y\n3.5,z\n', "quote"),
     "title with a comma": ("Old Faithful, 1990\n\n" + CLEAN, "--skip 2"),
-    "units": (f"{HEADER}\nmin,min\n{BODY}", "line 2.*'min'"),
+    "units": (f"{HEADER}\nmin,min\n{BODY}", "line 2.*'min'.*units"),
+    "some units": (f"{HEADER}\n-,min\n{BODY}", "line 2.*'min'.*units"),
     "total": (CLEAN + "948.677,19284\n", "Row 273 .*total"),
     "thousands or decimals": ('v\n"9,172"\n"9,350"\n', "--decimal"),
     "spaces": (CLEAN.replace(",", " "), "--separator"),
@@ -179,6 +181,8 @@ def test_marks_in_numbers(read, cells, options, expected):
         ("n", lambda i: i + 1, True),
         ("CustomerID", lambda i: i * 7919 % 10007, True),
         ("patient_id", lambda i: i // 3, True),
+        ("row", lambda i: "" if i == 9 else 3 * i, True),
+        ("participant", lambda i: 101 + i + i // 10, True),
         ("velocity", lambda i: i * i, False),
         ("acid", lambda i: i % 7, False),
         ("heat_index", lambda i: i % 40, False),
@@ -190,6 +194,33 @@ def test_identifiers_are_left_out_unless_asked_for(read, name, value, is_left_ou
     assert chosen.x.shape[1] == 3 - is_left_out
     assert ("identifier" in str(chosen)) == is_left_out
     assert read(text, "--columns", f"{name or 'x0'},waiting").x[5].tolist() == [value(5), 55]
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "is_left_out"),
+    [
+        ("visit date", 45352, True),
+        ("BirthDate", 9000.5, True),
+        ("DATE", 20240301, True),
+        ("created_at", 1709251200, True),
+        ("salary", 45352, False),
+        ("candidate", 45352, False),
+        ("sales_to_date", 45352, False),
+        ("days since date", 3, False),
+    ],
+)
+def test_dates_written_as_numbers_are_left_out_unless_asked_for(read, name, first, is_left_out):
+    lines = (f"{first + 100 * (i % 30)},{line}" for i, line in enumerate(LINES))
+    text = "\n".join([f"{name},{HEADER}", *lines])
+    chosen = read(text)
+    assert chosen.x.shape[1] == 3 - is_left_out
+    assert ("looks like dates" in str(chosen)) == is_left_out
+    assert read(text, "--columns", name).x[0].tolist() == [first]
+
+
+def test_only_dashes_below_the_header_are_passed_over(read):
+    assert "Skipped line 2" in str(read(SAME["dashes for units"]))
+    assert len(read(with_line(0, "NA,NA")).x) == len(read(with_line(1, "-,-")).x) == 272
 
 
 def test_other_formats_and_paths(read, tmp_path):

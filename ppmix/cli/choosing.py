@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ppmix.result import Fit
 
 _FEWEST_FOR_PATTERNS = 8  # fewer rows may count up, or add up, by chance
+_FEWEST_FOR_GAPS = 30
 # These names mark an identifier whatever the values; the next, only over distinct whole numbers.
 _ID_NAME = re.compile(r"(?i:^id([\W_]|$)|(^|[\W_])(g?u{0,2}id|identifier)$)|[a-z](ID|Id)$")
 _COUNTER_NAME = re.compile(
@@ -22,6 +23,11 @@ _COUNTER_NAME = re.compile(
     r"|(^|[\W_])(no|nr|num|number|idx|key|code|serial)\.?$",
     re.IGNORECASE,
 )
+_DATE_NAME = re.compile(
+    r"\b((?<!\bto )date|datetime|timestamp|birthdate|birthday|dob|fecha|\w*datum"
+    r"|(created|updated) (at|on))\b"
+)
+_EARLIEST_DATE = 10_000  # 1927 in a spreadsheet's days; 20240301 and Unix times are larger
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,7 @@ class Choice:
 
 
 def choose(sheet: Sheet, names: Sequence[str] | None, spoken_for: Mapping[Any, str]) -> Choice:
-    """The columns that were named, or else every numeric one that is no identifier."""
+    """The columns that were named, or else every numeric one that is no identifier or date."""
     named = sheet.columns_named(names)
     for column in named:
         if column in spoken_for:
@@ -120,9 +126,13 @@ def _matrix(sheet: Sheet, used: list[Column]) -> np.ndarray:
         if sum(other.name == column.name for other in used) > 1:
             raise ValueError(f"Two of the columns to use are named {column.name!r}; rename one.")
         if (wrong := column.words | np.isinf(column.numbers)).any():
+            row = int(wrong.argmax())
+            may_be_units = row == 0 and all(np.isnan(other.numbers[0]) for other in used)
             raise ValueError(
-                f"{sheet.describe(column, int(wrong.argmax()))}, which is not a finite number. "
-                "Correct it, empty the cell if it is missing, or leave the column out."
+                f"{sheet.describe(column, row)}, which is not a finite number. Correct it, empty "
+                "the cell if it is missing, or leave the column out."
+                + " If that row gives units, delete it."
+                * may_be_units
             )
     x = np.stack([column.numbers for column in used], axis=1)
     x = x if sheet.filled.all() else x[sheet.filled]
@@ -147,8 +157,11 @@ def _unfit(sheet: Sheet, column: Column) -> str | None:
         if not column.words.any():
             return "it is empty"
         return f"it is text, such as {sheet.cell(column, int(column.words.argmax()))!r:.40}"
-    if _is_identifier(column, column.numbers[sheet.filled], sheet.has_header):
+    values = column.numbers[~np.isnan(column.numbers)]
+    if _is_identifier(column, values, sheet.has_header):
         return "it looks like a row number or an identifier (--columns can include it)"
+    if _is_date(column.name, values):
+        return "it looks like dates written as numbers (--columns can include it)"
     return None
 
 
@@ -158,5 +171,12 @@ def _is_identifier(column: Column, values: np.ndarray, has_header: bool) -> bool
     if not (np.isfinite(values).all() and (values == np.round(values)).all()):
         return False
     suggestive = _COUNTER_NAME.search(column.name) or (has_header and not column.is_named)
-    consecutive = len(values) >= _FEWEST_FOR_PATTERNS and np.ptp(values) == len(values) - 1
-    return bool(suggestive or consecutive) and len(np.unique(values)) == len(values)
+    # Deleted rows leave gaps in a count. Many measurements as dense as this would repeat a value.
+    n = len(values)
+    counts = n >= _FEWEST_FOR_PATTERNS and np.ptp(values) < (2 * n if n >= _FEWEST_FOR_GAPS else n)
+    return bool(suggestive or counts) and len(np.unique(values)) == n
+
+
+def _is_date(name: str, values: np.ndarray) -> bool:
+    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return bool(_DATE_NAME.search(words) and np.median(values) >= _EARLIEST_DATE)

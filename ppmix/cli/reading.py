@@ -96,7 +96,8 @@ def _text(database: Any, scratch: Path, arguments: Namespace) -> Sheet:
         return text.read(line - 1)
     raise ValueError(
         f"{sheet.describe(next(c for c in sheet.columns if c.is_numeric), row)}, and that line "
-        f"has no number. If it is the header, pass --skip {line - 1}; otherwise delete it."
+        f"has no number. If it is the header, pass --skip {line - 1}. If it gives units, delete "
+        "it; otherwise correct it."
     )
 
 
@@ -109,6 +110,13 @@ def _row_of_words(sheet: Sheet) -> int | None:
         if not np.isnan([column.numbers[row] for column in numeric]).any():
             break
     return None
+
+
+def _starts_with_dashes(sheet: Sheet) -> bool:
+    """Whether row 1 is a line of units that gives none, which would count as missing cells."""
+    if not sheet.filled[:1].any() or any(not np.isnan(c.numbers[0]) for c in sheet.columns):
+        return False
+    return all(sheet.cell(column, 0) in (None, "", "-", "--") for column in sheet.columns)
 
 
 def _may_be_numbered_names(cells: list[str], below: list[list[str]]) -> bool:
@@ -191,6 +199,9 @@ class _TextFile:
             raise ValueError(self._uneven(skip or 0) or problem) from None
         if next(self._records(0))[0] < first_line:
             sheet.notes.append(f"Skipped what is above line {first_line}.")
+        if has_header and _starts_with_dashes(sheet):
+            sheet.filled[0] = False
+            sheet.notes.append(f"Skipped line {line_of(0)}, which has only dashes.")
         return sheet
 
     def _checked_header(self, detected: bool, line: int, cells: list[str]) -> bool:
