@@ -7,11 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, DensityMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from ppmix import fitting
+from ppmix.data.table import as_weights, is_missing
 from ppmix.models.named import named_model
 from ppmix.objectives import Objective
 
@@ -142,16 +144,13 @@ class MixtureClassifier(ClassifierMixin, _Mixture):
         rows = self._rows(X, reset=True)
         if y is None:
             raise ValueError("MixtureClassifier requires y to be passed, but the target y is None.")
-        y = column_or_1d(y, warn=True)
-        if len(y) != len(rows):
-            raise ValueError(f"y has {len(y)} rows, but X has {len(rows)}.")
-        known = ~self._is_unlabelled(y)
+        known, given = self._labelled(y, len(rows))
         if not known.any():
             raise ValueError("No row of y has a class. To cluster, use MixtureModel.")
-        given = np.array(y[known].tolist()) if y.dtype == object and not known.all() else y[known]
         check_classification_targets(given)
         self.classes_ = np.unique(given)
-        labels, k = np.where(known, y.astype(object), np.array(None)), len(self.classes_)
+        labels, k = np.full(len(rows), None), len(self.classes_)
+        labels[known] = given
         return self._fit(rows, labels=labels, sample_weight=sample_weight, n_components=k)
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -168,8 +167,31 @@ class MixtureClassifier(ClassifierMixin, _Mixture):
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
 
-    def _is_unlabelled(self, y: np.ndarray) -> np.ndarray:
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy on the rows that have a class."""
+        predicted = self.predict(X)
+        known, given = self._labelled(y, len(predicted))
+        if not known.any():
+            raise ValueError("No row of y has a class to score against.")
+        weight = as_weights(sample_weight, len(known))
+        weight = None if weight is None else weight[known]
+        return float(accuracy_score(given, predicted[known], sample_weight=weight))
+
+    def _labelled(self, y: Any, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
+        """Which rows have a class, and their classes."""
+        is_list = isinstance(y, list | tuple)  # where one name would turn a marker into text
+        y = column_or_1d(np.array(y, object) if is_list else y, warn=True)
+        if len(y) != n_rows:
+            raise ValueError(f"y has {len(y)} rows, but X has {n_rows}.")
+        known = ~np.fromiter(map(is_missing, y), bool) if y.dtype == object else y == y
         marker = self.unlabelled
-        if marker != marker:
-            return np.array([label is None or label != label for label in y.tolist()], bool)
-        return np.array([label is None or label == marker for label in y.tolist()], bool)
+        if marker is None or not is_missing(marker):
+            for row in (row for row in np.flatnonzero(~known) if y[row] is not None):
+                raise ValueError(
+                    f"y contains NaN, in row {row}. If such rows have no class, pass "
+                    "unlabelled=np.nan."
+                )
+        if not is_missing(marker):
+            known[known] = y[known] != marker
+        is_mixed = y.dtype == object and (is_list or not known.all())
+        return known, np.array(y[known].tolist()) if is_mixed else y[known]

@@ -65,3 +65,36 @@ def test_unlabelled_rows_inform_the_classes(marker):
 def test_minus_one_is_a_class_unless_it_is_the_marker():
     x, z = blobs()
     assert MixtureClassifier().fit(x, z - 1).score(x, z - 1) > 0.99
+
+
+@pytest.mark.parametrize(
+    ("marker", "container"),
+    [
+        (-1, list),
+        (np.nan, list),
+        (np.nan, lambda y: pd.Series(y, dtype="string")),
+        (pd.NA, pd.Series),
+    ],
+)
+def test_a_marker_among_names_is_no_class(marker, container):
+    x, z = blobs()
+    y = container(["abc"[j] if i % 2 else marker for i, j in enumerate(z)])
+    assert MixtureClassifier(unlabelled=marker).fit(x, y).classes_.tolist() == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("dtype", [float, object, "string"])
+def test_empty_labels_without_a_marker_name_the_argument(dtype):
+    x, z = blobs()
+    y = pd.Series(z).astype(dtype).mask(np.arange(300) == 7)
+    with pytest.raises(ValueError, match=r"row 7.*unlabelled=np\.nan"):
+        MixtureClassifier().fit(x, y)
+
+
+@pytest.mark.parametrize("marker", [-1, np.nan, None])
+def test_the_score_leaves_out_unlabelled_rows(marker):
+    x, z = blobs()
+    y = np.where(np.arange(300) % 2, z, marker)
+    classifier = MixtureClassifier(unlabelled=marker).fit(x, y)
+    assert classifier.score(x, y) == 1
+    y[1] = (y[1] + 1) % 3
+    assert classifier.score(x, y, 1 + 50 * (np.arange(300) == 1)) == pytest.approx(149 / 200)

@@ -175,7 +175,7 @@ def as_labels(labels: Any, n_rows: int, what: str = "labels") -> tuple[list[Hash
         codes[known] = inverse
         return distinct.tolist(), codes
     try:
-        classes = [label for label in dict.fromkeys(values) if not _is_missing(label)]
+        classes = [label for label in dict.fromkeys(values) if not is_missing(label)]
     except TypeError as error:
         raise TypeError(f"{what} must be hashable, one for each row ({error}).") from None
     if all(isinstance(c, str) for c in classes) or all(isinstance(c, Real) for c in classes):
@@ -235,7 +235,7 @@ def one_per_row(values: Any, n_rows: int, what: str) -> np.ndarray:
     return array
 
 
-def _is_missing(cell: Any) -> bool:
+def is_missing(cell: Any) -> bool:
     # Comparing pandas' NA gives NA, which has no truth value.
     same = cell == cell
     return cell is None or not isinstance(same, bool | np.bool_) or not same
@@ -248,7 +248,7 @@ def _numbers(cells: np.ndarray, what: str) -> np.ndarray:
         raise TypeError(f"{what} holds {cells.dtype} values; convert them to real numbers.")
     numbers = np.full(len(cells), np.nan)
     for row, cell in enumerate(cells):
-        if _is_missing(cell):
+        if is_missing(cell):
             continue
         if isinstance(cell, str | bytes | complex) or not hasattr(cell, "__float__"):
             kind = "text" if isinstance(cell, str | bytes) else f"a {type(cell).__name__}"
