@@ -81,6 +81,35 @@ def test_labels_weights_and_the_columns_left_out(command):
     np.testing.assert_array_equal(written["u"], x[:, 0])
 
 
+def test_an_earlier_runs_scores_are_not_fitted(command):
+    command("fit", FAITHFUL, "-k", "2", "-o", "once.csv")
+    command("fit", "once.csv", "-k", "2", "-o", "twice.csv")
+    assert "Columns used: eruptions, waiting\n" in command("fit", "twice.csv", "-k", "2").out
+    write("t.csv", [["cluster", "probability"], *blobs(30)[0]])
+    assert "Columns used: cluster, probability\n" in command("fit", "t.csv", "-k", "2").out
+
+
+@pytest.mark.filterwarnings("default:.*classes")
+def test_a_measurement_given_as_labels_draws_a_warning(command):
+    write("t.csv", [["a", "b"], *blobs(30)[0]])
+    printed = command("fit", "t.csv", "--label", "b", "-k", "2", status=1)
+    assert "warning: The label column 'b' has 30 classes in 30" in printed.err
+
+
+def test_usage_puts_the_file_before_options_that_would_take_it_for_a_name(capsys):
+    with pytest.raises(SystemExit):
+        main(["fit", "--columns", "waiting", FAITHFUL])
+    assert capsys.readouterr().err.startswith("usage: ppmix fit FILE [options]\n")
+
+
+def test_predict_says_how_to_use_renamed_columns(command):
+    command("fit", FAITHFUL, "-k", "2", "--save", "f.ppmix")
+    write("new.csv", [["wait", "length"], [50, 2.0]])
+    assert "--columns" in command("predict", "f.ppmix", "new.csv", status=1).err
+    (row,) = rows_of(command("predict", "f.ppmix", "new.csv", "--columns", "length,wait").out)
+    assert float(row["log_density"]) == ppmix.load("f.ppmix").score_samples([[2.0, 50]])[0]
+
+
 def test_a_written_table_holds_no_formula_and_loses_no_column(command, tmp_path):
     x, z = blobs(30)
     table = zip(-abs(x[:, 0]), ["@SUM(A1)"] * 30, ["007"] * 30, np.array(["=1+1", "+a", "-b"])[z])
@@ -103,6 +132,9 @@ def test_a_written_table_holds_no_formula_and_loses_no_column(command, tmp_path)
         (["fit", "t.csv", "-o", "old.csv", "--plot", "p.doc"], ".png"),
         (["fit", "t.csv", "-o", "old.csv", "-k", "99"], "distinct rows"),
         (["fit", "t.csv", "--columns", "c"], "no column 'c'"),
+        (["fit", "t.csv", "--columns", "a,a"], "--columns names 'a' twice"),
+        (["fit", "t.csv", "--skip", "99"], "no rows below line 99"),
+        (["fit", "t.csv", "--separator", "tab"], r"\t for a tab"),
         (["fit", "t.csv", "--weight", "b"], "a weight must be"),
         (["predict", "t.csv", "t.csv", "-o", "old.csv"], "not a saved fit"),
     ],

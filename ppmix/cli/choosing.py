@@ -10,6 +10,7 @@ from unicodedata import normalize
 import numpy as np
 
 from ppmix.cli.sheet import Column, Sheet
+from ppmix.cli.writing import SCORES
 
 if TYPE_CHECKING:
     from ppmix.result import Fit
@@ -54,9 +55,11 @@ class Choice:
 
 
 def choose(sheet: Sheet, names: Sequence[str] | None, spoken_for: Mapping[Any, str]) -> Choice:
-    """The columns that were named, or else every numeric one that is no identifier or date."""
+    """The columns that were named, or else every one that looks like a measurement."""
     named = sheet.columns_named(names)
     for column in named:
+        if named.count(column) > 1:
+            raise ValueError(f"--columns names {column.name!r} twice.")
         if column in spoken_for:
             raise ValueError(f"Column {column.name!r} is in --columns and {spoken_for[column]}.")
     left_out = {}
@@ -67,7 +70,7 @@ def choose(sheet: Sheet, names: Sequence[str] | None, spoken_for: Mapping[Any, s
     used = named or [column for column in sheet.columns if column not in left_out]
     if not used:
         reasons = "; ".join(f"{column.name!r}: {why}" for column, why in left_out.items())
-        hint = " If spaces separate the cells, pass --separator ' '." * (len(left_out) == 1)
+        hint = " If that is several cells, pass --separator, such as ' '." * (len(left_out) == 1)
         raise ValueError(f"No column of numbers is left to use ({reasons:.400}).{hint}")
     return Choice(_matrix(sheet, used), used, left_out, sheet.notes)
 
@@ -76,7 +79,13 @@ def choose_like(fit: "Fit", sheet: Sheet, names: Sequence[str] | None) -> Choice
     """The columns that a fit was made on: by name where both have names, otherwise in order."""
     fitted, d = [str(name) for name in fit.columns or ()], fit.means.shape[1]
     if not names and fitted and (sheet.has_header or all(map(sheet.find, fitted))):
-        used = [sheet.column(name) for name in fitted]
+        try:
+            used = [sheet.column(name) for name in fitted]
+        except ValueError as error:
+            raise ValueError(
+                f"{error} The fit needs {fitted}; if they have other names here, list those in "
+                "that order with --columns."
+            ) from None
         left_out = {column: "not in the fit" for column in sheet.columns if column not in used}
         return Choice(_matrix(sheet, used), used, left_out, sheet.notes)
     every = [column.name for column in sheet.columns]
@@ -105,6 +114,13 @@ def labels(sheet: Sheet, column: Column) -> np.ndarray:
         raise ValueError(f"The label column {column.name!r} is empty.")
     if all(re.fullmatch(r"-?(0|[1-9]\d*)(\.0*)?", name) for name in classes):
         classes = {name: int(name.partition(".")[0]) for name in classes}
+    n_labelled = np.count_nonzero(text != "")
+    if len(classes) > max(20, n_labelled / 5):
+        warnings.warn(
+            f"The label column {column.name!r} has {len(classes):,} classes in {n_labelled:,} "
+            "labelled rows. Is it a measurement or an identifier?",
+            stacklevel=1,
+        )
     alike: dict[str, Any] = {}
     for name in sorted(set(classes.values())):
         first = alike.setdefault(normalize("NFKC", str(name)).casefold().rstrip("."), name)
@@ -127,7 +143,8 @@ def _matrix(sheet: Sheet, used: list[Column]) -> np.ndarray:
             raise ValueError(f"Two of the columns to use are named {column.name!r}; rename one.")
         if (wrong := column.words | np.isinf(column.numbers)).any():
             row = int(wrong.argmax())
-            may_be_units = row == 0 and all(np.isnan(other.numbers[0]) for other in used)
+            is_first = row == 0 and sheet.has_header and column.is_numeric
+            may_be_units = is_first and all(np.isnan(other.numbers[0]) for other in used)
             raise ValueError(
                 f"{sheet.describe(column, row)}, which is not a finite number. Correct it, empty "
                 "the cell if it is missing, or leave the column out."
@@ -157,6 +174,8 @@ def _unfit(sheet: Sheet, column: Column) -> str | None:
         if not column.words.any():
             return "it is empty"
         return f"it is text, such as {sheet.cell(column, int(column.words.argmax()))!r:.40}"
+    if re.sub(r"_\d+$", "", column.name) in SCORES and all(map(sheet.find, SCORES)):
+        return "it is the output of an earlier run (--columns can include it)"
     values = column.numbers[~np.isnan(column.numbers)]
     if _is_identifier(column, values, sheet.has_header):
         return "it looks like a row number or an identifier (--columns can include it)"

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s FILE [options]"  # after --columns, FILE would be taken for a name
     add_table_arguments(parser)
     parser.add_argument(
         "--exclude", nargs="+", action="extend", metavar="NAME", help="columns to leave out"

@@ -10,6 +10,7 @@ from ppmix.cli.options import add_table_arguments, drafts
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s FIT FILE [options]"
     parser.add_argument("fit", type=Path, metavar="FIT", help="from ppmix fit --save, or fit.save")
     add_table_arguments(parser)
     parser.add_argument(

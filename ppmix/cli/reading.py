@@ -149,8 +149,12 @@ class _TextFile:
             raise ValueError(f"--skip must be at least 0, not {arguments.skip}.")
         given = arguments.separator and arguments.separator.replace(r"\t", "\t")
         if given and len(given) != 1:
-            raise ValueError(f"--separator must be one character, not {given!r}.")
-        self.separator, self.decimal = (given, ".") if given else self._marks()
+            raise ValueError(rf"--separator must be one character, or \t for a tab, not {given!r}.")
+        with self.path.open(encoding="utf-8") as lines:
+            if arguments.skip and not any(map(str.strip, islice(lines, arguments.skip, None))):
+                raise ValueError(f"{arguments.file} has no rows below line {arguments.skip}.")
+        marks: tuple[str, str] = (given, ".") if given else self._marks()
+        self.separator, self.decimal = marks
 
     def _marks(self) -> tuple[str, str]:
         """The separator and decimal mark under which DuckDB finds the most columns of fractions."""

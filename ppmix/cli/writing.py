@@ -11,6 +11,7 @@ from ppmix.cli.sheet import Column, Sheet
 if TYPE_CHECKING:
     from ppmix.result import Fit
 
+SCORES = ("cluster", "probability", "log_density")
 _SEPARATORS = {".csv": ",", ".txt": ",", "": ",", ".tsv": "\t", ".parquet": None}
 
 
@@ -35,7 +36,7 @@ def write_scores(sheet: Sheet, fit: "Fit", x: Any, path: Path) -> None:
     cluster = "($classes)[best + 1]"
     cells = [_cell(column, separator is not None) for column in sheet.columns]
     cells += [cluster if whole or not separator else _inert(cluster), "chance", "density"]
-    header = _distinct([c.name for c in sheet.columns] + ["cluster", "probability", "log_density"])
+    header = _distinct([*(column.name for column in sheet.columns), *SCORES])
     if separator:
         guard = f"SELECT {_inert('name')} FROM unnest($names) AS header(name)"
         header = [name for (name,) in sheet.database.execute(guard, {"names": header}).fetchall()]
