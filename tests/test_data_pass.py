@@ -10,7 +10,7 @@ from support import MANY, blobs, with_holes
 import ppmix
 from ppmix import blocks
 from ppmix.data.rows import Rows
-from ppmix.engine import compiled_math, geometry, kernel, programs, slabs
+from ppmix.engine import compiled_math, data_pass, geometry, kernel, programs, slabs
 from ppmix.engine.data_pass import DataPass
 from ppmix.guides import Components, Observation
 from ppmix.objectives.byy import harmony_assign
@@ -112,6 +112,16 @@ def test_wide_rows_with_signed_weights(gap, rng, monkeypatch):
     monkeypatch.setattr(geometry, "WIDE_COLUMNS", d + 1)
     for name in ("value", "count", "pull", "first", "second"):
         np.testing.assert_allclose(getattr(wide, name), getattr(swept(), name), atol=1e-8)
+
+
+def test_a_long_search_moves_to_the_compiled_pass(monkeypatch):
+    monkeypatch.setattr(data_pass, "_MOST_EAGER_WORK", 4000)
+    at = Components.gaussian(np.ones(1), np.zeros((1, 2)), np.eye(2)[None, None])
+    data = DataPass(Rows(blobs(3000)[0]), Observation(2, 2, (), None, None))
+    first = data(at)
+    assert not data.layout.compiled
+    np.testing.assert_allclose(data(at).second, first.second, rtol=1e-13)
+    assert data.layout.compiled
 
 
 def test_kept_features_do_not_outlive_their_origin(rng):

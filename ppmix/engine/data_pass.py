@@ -18,8 +18,10 @@ from ppmix.engine.slabs import Kind, Layout, Maker, Slab
 from ppmix.guides import Components, Observation, Statistics
 from ppmix.objectives.base import Assign, soft_assign
 
-#: Up to here, NumPy adds less to a whole fit than compiling the pass would.
+#: Up to here, NumPy adds less to a usual fit than compiling the pass would.
 MOST_EAGER_ROWS = 2**15
+# A long search compiles after all, once rows x K has added up to about the cost of doing so.
+_MOST_EAGER_WORK, _FEWEST_COMPILED_ROWS = 3 * 10**7, 2048
 # Streamed rows that take no more room than this (64 MB) are kept between sweeps.
 _MOST_KEPT_CELLS = 2**23
 
@@ -44,11 +46,14 @@ class DataPass:
         self.observation, self.one_k = observation, one_k
         self.layout = layout or _layout(len(rows), observation.block_size)
         self._origin: np.ndarray | None = None
+        may_compile = layout is None and few and len(rows) >= _FEWEST_COMPILED_ROWS
+        self._eager_work_left = _MOST_EAGER_WORK if may_compile else np.inf
 
     def __call__(
         self, components: Components, assign: Assign = soft_assign, parameter: Any = None
     ) -> Statistics:
         """One sweep."""
+        self._spend(len(self.rows) * len(components.mean))
         parts = self.rows.everywhere(lambda: self._own_statistics(components, assign, parameter))
         stats = reduce(_added, [part for own in parts for part in own])
         if stats.at is not components:
@@ -57,6 +62,13 @@ class DataPass:
             return stats
         rounding = blocks.from_diagonal(steps**2 / 12, self.observation.block_size)
         return stats._replace(second=stats.second + stats.pull[:, None, None, None] * rounding)
+
+    def _spend(self, work: int) -> None:
+        self._eager_work_left -= work
+        if self._eager_work_left < 0:
+            self.layout = _layout(MOST_EAGER_ROWS + 1, self.observation.block_size)
+            self._eager_work_left = np.inf
+            vars(self).pop("_kept", None)
 
     def _own_statistics(self, at: Components, assign: Assign, parameter: Any) -> list[Statistics]:
         """Those of this process's complete rows, and of its others."""

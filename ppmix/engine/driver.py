@@ -90,7 +90,7 @@ class Driver:
     def _is_saddle(self, stats: Statistics) -> bool:
         """Whether clusters lie on each other, which sweeps take very long to undo."""
         n_classes = self.problem.n_classes
-        return stats.n_distinct(n_classes) < np.count_nonzero(stats.count[n_classes:] > 0.5)
+        return stats.n_distinct(n_classes) < int((stats.count[n_classes:] > 0.5).sum())
 
     @cached_property
     def _copies(self) -> float:

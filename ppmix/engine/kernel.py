@@ -180,7 +180,9 @@ def probabilities(xp: Any, plan: Plan, terms: Terms, chunk: Chunk) -> Any:
 
 def most_probable(xp: Any, plan: Plan, terms: Terms, chunk: Chunk) -> Any:
     logits = _score(xp, plan, terms, chunk).logits
-    # This is argmax, which XLA does not vectorise.
+    if xp is np:
+        return logits.argmax(0)
+    # XLA does not vectorise argmax.
     numbers = np.arange(len(logits), dtype=float)[:, None]
     return xp.where(logits < logits.max(0), np.inf, numbers).min(0).astype(int)
 
