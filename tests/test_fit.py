@@ -136,6 +136,18 @@ def test_the_fit_is_the_best_of_its_path(seed):
     assert max(fit.path, key=fit.path.get) == fit.n_components
 
 
+@pytest.mark.parametrize("model", [ppmix.models.dnw(), ppmix.models.student_t()])
+def test_overlapping_clusters_converge_in_a_fraction_of_the_plain_sweeps(model):
+    x = blobs(4000, [[0, 0], [2, 0]])[0]
+    options = {"n_components": 2, "init": [[1, -0.5], [1.1, 0.5]]}
+    fit, plain = (
+        ppmix.fit(x, model, **options),
+        ppmix.fit(x, model, **options, tol=0, max_iter=1500),
+    )
+    assert fit.elbo > plain.elbo - 0.01
+    assert fit.n_iter < np.count_nonzero(plain.history < plain.elbo - 0.01) / 3
+
+
 def test_pruning_alone_tries_one_k():
     fit = ppmix.fit(X, dnw(0.25), search="prune", max_components=8)
     assert list(fit.path) == [fit.n_components]

@@ -1,6 +1,7 @@
 """The one loop: step an objective to convergence, dropping components that starve."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,15 +10,18 @@ import numpy as np
 from ppmix import blocks
 from ppmix.engine.ordering import arranged
 from ppmix.engine.reading import Reading
+from ppmix.engine.secants import Secants
 from ppmix.guides import Components, Guide, Statistics
 from ppmix.objectives.base import Objective, State, Sweep
 
-# Progress is judged over this many accepted steps: one cycle of the extrapolation.
+# Progress is judged over this many accepted steps.
 _WINDOW = 3
 # A trial stops once this many windows at its present pace would not reach its rival.
 _PATIENCE = 8
 # Extrapolating steps that gain more nats a row than this may jump to another optimum.
 _CRAWL = 1e-3
+# The extrapolation starts afresh this often, since its metric is that of where it began.
+_FRAME_STEPS = 50
 
 
 class Ascent(NamedTuple):
@@ -56,21 +60,17 @@ class Loop:
         A `tol` of 0 takes plain steps until the history holds `max_iter`.
         """
         state, history = ascent.state, list(ascent.history)
-        accepted, trail, reach = [state.value], [state.stats], 4.0
-        target = None
+        accepted, secants, target = [state.value], None, None
         while len(history) < max_iter:
             if self._starved(state.stats, state.guide) is not None:
                 return self.run(self.enter(state.stats, state.guide), tol, max_iter, rival)
-            crawling = (
-                tol and len(trail) == 3 and np.ptp(accepted[-2:]) < _CRAWL * state.stats.total
-            )
+            crawls = len(accepted) > 1 and np.ptp(accepted[-2:]) < _CRAWL * state.stats.total
+            if secants and secants.n_seen >= _FRAME_STEPS:
+                secants = None
+            if tol and self.objective.extrapolates and crawls:
+                secants = secants or Secants(state)
             before = state
-            if crawling and self.objective.extrapolates:
-                state, reach = self._extrapolated(state, trail, reach)
-                trail = [state.stats]
-            else:
-                state = self._step(state)
-                trail = [*trail[-2:], state.stats]
+            state = self._step(state) if secants is None else self._extrapolated(state, secants)
             if (
                 tol
                 and self.objective.extrapolates
@@ -109,22 +109,23 @@ class Loop:
         weakest = self.n_classes + int(stats.count[self.n_classes :].argmin())
         return weakest if stats.count[weakest] <= self.objective.min_count(guide, k) else None
 
-    def _extrapolated(
-        self, state: State, trail: list[Statistics], reach: float
-    ) -> tuple[State, float]:
-        """A step from further along the last two (SQUAREM), unless it loses."""
-        stats, length = _extrapolate(trail, reach)
-        if length <= 1:
-            return self._step(state), reach
-        if min(stats.share.min(), stats.pull.min()) >= 0:
-            try:
-                with np.errstate(invalid="ignore", divide="ignore"):
-                    trial = self._step(State(state.guide, stats))
+    def _extrapolated(self, state: State, secants: Secants) -> State:
+        """A step from where the last ones point to, unless it loses."""
+        plain = secants.n_seen < 2 or (secants.holds_tails and secants.n_seen % _WINDOW == 0)
+        for reach in () if plain else (1, 0.25):
+            stats = secants.proposal(reach)
+            if min(stats.share.min(), stats.pull.min()) < 0:
+                continue
+            with suppress(np.linalg.LinAlgError), np.errstate(invalid="ignore", divide="ignore"):
+                trial = self._step(State(state.guide, stats))
                 if trial.value >= state.value:
-                    return trial, reach * 4 if length == reach else reach
-            except np.linalg.LinAlgError:
-                pass
-        return self._step(state), max(length / 4, 2.0)
+                    secants.observe(stats, trial)
+                    return trial
+        if not plain:
+            secants.pairs.clear()
+        trial = self._step(state)
+        secants.observe(state.stats, trial)
+        return trial
 
 
 def _is_rounding(before: State, after: State) -> bool:
@@ -143,24 +144,3 @@ def _settled(values: list[float], tol: float) -> bool:
     ):
         return True
     return len(values) > _WINDOW and np.ptp(values[-1 - _WINDOW :]) < tol
-
-
-def _extrapolate(trail: list[Statistics], reach: float) -> tuple[Statistics, float]:
-    last = trail[2]
-    names = ("count", "share", "mass", "pull", "first", "second")
-    old, middle = (stats.about(last.at) for stats in trail[:2])
-    paces = {n: getattr(middle, n) - getattr(old, n) for n in names}
-    bends = {n: getattr(last, n) - getattr(middle, n) - paces[n] for n in names}
-
-    def size(change: dict[str, np.ndarray]) -> float:
-        """In the Fisher metric, which no unit enters."""
-        precision = last.at.precision
-        stretch = precision @ change["second"]
-        squares = (stretch * stretch.mT).sum((1, 2, 3)) / 2 + change["mass"] ** 2
-        return float(
-            ((squares + blocks.quadratic(precision, change["first"])) / (last.count + 1)).sum()
-        )
-
-    length = min(np.sqrt(abs(size(paces)) / max(size(bends), 1e-300)), reach)
-    moved = {n: getattr(old, n) + 2 * length * paces[n] + length**2 * bends[n] for n in names}
-    return last._replace(**moved, log_scale=None, curvature=None), length

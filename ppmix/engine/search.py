@@ -41,7 +41,7 @@ class Effort(NamedTuple):
     tol_per_row: float
 
 
-_GLANCE, _ROUGH, _CAREFUL = Effort(2, 0.5, 1e-3), Effort(12, 0.5, 1e-3), Effort(150, 0.02, 1e-6)
+_GLANCE, _ROUGH, _CAREFUL = Effort(2, 0.5, 1e-3), Effort(12, 0.5, 1e-3), Effort(150, 0.02, 1e-5)
 
 
 class Trial(NamedTuple):
@@ -201,7 +201,8 @@ class Search:
             affordable = 20 * _own_parameters(best.guide) * np.log(best.stats.total + 1)
             starts = moves.shrinks(2, np.inf) if thorough else moves.shrinks(1, affordable)
             if starts and (at_once := min(best.k // 12, best.k - fewest)) > 1:
-                starts.insert(0, moves.shrink(at_once, _own_parameters(best.guide)))
+                several = moves.shrink(at_once, _own_parameters(best.guide))
+                starts = [several] * (len(several.mean) < best.k - 1) + starts
         elif kind == "strides":
             starts = moves.joint_splits(most - best.k, stride)
         elif kind == "splits" and best.k < most_tried:
