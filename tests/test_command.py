@@ -166,7 +166,7 @@ def test_help_imports_no_numerical_library(tmp_path):
 
 
 def test_the_command_keeps_its_compiled_programs(tmp_path):
-    np.save("x.npy", blobs(20_000)[0])
+    np.save("x.npy", blobs(40_000)[0])
     done = python(tmp_path, "-m", "ppmix", "fit", "x.npy", "-k", "3")
-    assert "3 Gaussian components on 20,000 x 2" in done.stdout
-    assert list(tmp_path.rglob("ppmix/compiled/*"))
+    assert "3 Gaussian components on 40,000 x 2" in done.stdout
+    assert list(tmp_path.rglob("ppmix/compiled/*program*"))

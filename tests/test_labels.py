@@ -95,3 +95,12 @@ def test_the_posterior_over_k_follows_its_prior():
     assert keen[4] / keen[3] == pytest.approx(1e3 * np.exp(fit.path[4] - fit.log_evidence))
     with pytest.raises(ValueError, match="needs the evidence"):
         ppmix.fit(X, objective="map", n_components=3).k_posterior()
+
+
+@pytest.mark.parametrize("objective", ["vb", "map", "mml", "byy"])
+def test_a_class_with_fewer_rows_than_parameters_keeps_a_weight(objective):
+    x, z = blobs(150, 6 * np.eye(3, 4))
+    kept = (z < 2) | (np.cumsum(z == 2) <= 3)
+    fit = ppmix.fit(x[kept], objective=objective, labels=z[kept])
+    assert 0.01 < fit.weights[2] < 0.05
+    assert np.mean(fit.predict(x) == z) > 0.95

@@ -51,8 +51,11 @@ def test_no_outlying_row_is_inside_an_ellipse_of_a_heavy_tail(ax, rng, noise):
     x = np.r_[x, rng.uniform(-9, 9, (1000 * noise, 2))]
     fit = ppmix.fit(x, ppmix.models.student_t(df=2, noise=noise), n_components=1)
     plots.mixture(fit, x, ax=ax)
-    outer = Path(ax.lines[-1].get_xydata())
-    assert marked(ax, "x") == x[~outer.contains_points(x)].tolist() != []
+    # The line is a polygon inside the ellipse. Stretched so, its sides touch the ellipse.
+    corners, centre = ax.lines[-1].get_xydata(), fit.means[0]
+    around = centre + (corners - centre) / np.cos(np.pi / (len(corners) - 1))
+    beyond, outside = ({*map(tuple, x[~Path(p).contains_points(x)])} for p in (around, corners))
+    assert set() < beyond <= {*map(tuple, marked(ax, "x"))} <= outside
 
 
 def test_the_histogram_of_few_rows_is_finer_than_their_clusters(ax):

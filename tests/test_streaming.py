@@ -185,3 +185,11 @@ def test_a_users_model_works_without_loading_the_rows(monkeypatch):
 def test_a_prior_computed_from_streamed_rows_is_refused(model, site):
     with pytest.raises(ValueError, match=f"Site '{site}' is computed from x.*before the fit"):
         ppmix.fit(Again(X), model, **QUICK)
+
+
+def test_draws_and_their_diagnosis_are_those_of_the_rows_in_memory():
+    fit = ppmix.fit(Again(X), n_components=3)
+    streamed, held = (fit.diagnose(x, draws=100) for x in (Again(X), X))
+    assert streamed.khat == pytest.approx(held.khat)
+    streamed, held = (fit.to_arviz(x, draws=5).log_likelihood["x"] for x in (Again(X), X))
+    np.testing.assert_allclose(streamed, held)

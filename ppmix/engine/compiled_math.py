@@ -5,10 +5,13 @@ Both end on a division, which keeps XLA from computing them again for each use o
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.lax import bitcast_convert_type as as_bits_of
 
+#: XLA's matrix product is fastest on a multiple of this many columns.
+TILE = 8 if jax.__version_info__ >= (0, 11) else 4
 _ONE, _ROOT_HALF, _TWO_TO_52 = np.array([1, 0.5**0.5, 2.0**52]).view(np.int64).tolist()
 # ln 2 in two parts, the first so short that its multiples are exact.
 _LN2_HEAD, _LN2_TAIL = 0.693145751953125, 1.42860682030941723212e-6

@@ -142,6 +142,11 @@ class DataPass:
         batches = self.rows.batches()
         return any(self.rows.everywhere(lambda: any(np.isnan(b.x.min()) for b in batches)))
 
+    @cached_property
+    def labelled(self) -> np.ndarray:
+        label = self.rows.label
+        return np.zeros(0) if label is None else np.bincount(label + 1, self.rows.weights)[1:]
+
     def _job(self, components: Components, *how: Any, **options: Any) -> Job:
         job = Job(
             self.observation, self.layout, self.one_k, self._origin, components, *how, **options

@@ -99,9 +99,8 @@ class Expanded:
         return Measured(terms[0] @ features, features)
 
     def moments(self, xp: Any, measured: Measured, pull: Any, mass: Any) -> tuple[Any, ...]:
-        if xp is not np and len(measured.basis) > 16:
-            # XLA's product is faster on whole tiles of eight than on fewer columns.
-            pull = xp.pad(pull, ((0, -len(pull) % 8), (0, 0)))
+        if xp is not np:
+            pull = xp.pad(pull, ((0, -len(pull) % xp.TILE), (0, 0)))
         return (measured.basis @ pull.T,)
 
     def scratch(self, k: int, d: int, n_holes: int) -> int:

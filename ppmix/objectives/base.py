@@ -38,6 +38,10 @@ class Sweep(Protocol):
     def has_missing(self) -> bool:
         """Whether any cell is missing."""
 
+    @property
+    def labelled(self) -> np.ndarray:
+        """The weight of each class's labelled rows."""
+
 
 class State(NamedTuple):
     """A point of the ascent. After a start or a move, only `stats` is fitted to the rows."""

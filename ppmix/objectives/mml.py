@@ -21,7 +21,10 @@ class MML(Objective):
 
     def step(self, state: State, sweep: Sweep) -> State:
         k, guide = state.n_components, state.guide
-        tilt = _tilt(guide, k)
+        tilt, labelled = _tilt(guide, k), sweep.labelled
+        # A class is known to exist, so its parameters may cost it at most half its labelled rows.
+        of_classes = tilt.log_weight[: len(labelled)]
+        np.maximum(of_classes, 1 - _concentration(guide) - labelled / 2, out=of_classes)
         n_coded = k * (not guide.factor("weights").is_flat)
         n_coded += guide.n_parameters(k) * (not guide.factor("components").is_flat)
         precision_cost = n_coded * half_log_rows(state)
@@ -38,9 +41,7 @@ class MML(Objective):
         return ascend(state, guide.mode(state.stats, tilt), sweep, fisher)
 
     def min_count(self, guide: Guide, k: int) -> float:
-        weights = guide.factor("weights")
-        concentration = weights.concentration.min() if isinstance(weights, Dirichlet) else 1
-        return max(guide.min_count, 1.0, 1 - concentration - _tilt(guide, k).log_weight[0])
+        return max(guide.min_count, 1.0, 1 - _concentration(guide) - _tilt(guide, k).log_weight[0])
 
     def score(self, state: State, sweep: Sweep, n_classes: int) -> float:
         guide = state.guide
@@ -68,6 +69,11 @@ class MML(Objective):
             f"MML cannot keep small clusters here: each needs more than {least:.0f} of the "
             f"{state.stats.total:.0f} rows. Use objective='vb', or covariance='diag'."
         ]
+
+
+def _concentration(guide: Guide) -> float:
+    weights = guide.factor("weights")
+    return float(weights.concentration.min()) if isinstance(weights, Dirichlet) else 1.0
 
 
 def _tilt(guide: Guide, k: int) -> Tilt:

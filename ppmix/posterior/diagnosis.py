@@ -23,6 +23,7 @@ _HEAVY_OVERLAP = 0.1
 _MANY = 100  # parameters
 # Weights this even move no estimate, whatever the shape of their tail.
 _EVEN = 0.95
+_ROUGH = 0.3
 _CHAINS, _RHAT_LIMIT, _FEWEST_EFFECTIVE = 4, 1.01, 400
 
 
@@ -85,7 +86,7 @@ def diagnose(fit: "Fit", x: Any, posterior: str, draws: int | None, seed: Any) -
     return Diagnosis(
         posterior=how,
         ok=passed and fit.converged,
-        verdict=_verdict(how, passed, fit.converged),
+        verdict=_verdict(how, passed, fit.converged, figures.get("efficiency", 1.0)),
         advice=tuple(_advice(fit, how, passed, overlap)),
         converged=fit.converged,
         overlap=overlap,
@@ -115,13 +116,18 @@ def _overlap(fit: "Fit", rows: Rows) -> np.ndarray:
     return shared / np.maximum(shared.sum(1, keepdims=True), 0.5)
 
 
-def _verdict(how: str, passed: bool, converged: bool) -> str:
+def _verdict(how: str, passed: bool, converged: bool, efficiency: float) -> str:
     if not converged:
         return "The fit did not converge, so do not rely on it or on its draws yet."
     if how == "nuts":
         if passed:
             return "The chains agree and mix well. Use their draws."
         return "The chains disagree, mix slowly or diverge. Do not rely on their draws yet."
+    if passed and efficiency < _ROUGH:
+        return (
+            "The draws cover the posterior around this fit, but match its shape only roughly. "
+            "Confirm the intervals that matter with fit.to_arviz(x, posterior='nuts')."
+        )
     if passed:
         return "The draws are close to the posterior around this fit. Use them."
     if how == "mean_field":
