@@ -18,7 +18,8 @@ STRUCTURES = ("full", "tied", "diag", "spherical")
 _MCLUST = """
 suppressMessages(library(mclust)); set.seed(0)
 x <- as.matrix(read.table("x")); new <- as.matrix(read.table("new"))
-took <- system.time(fit <- Mclust(x, G = 1:%d, verbose = FALSE))[["elapsed"]]
+forms <- if (ncol(x) > 10) c("EII", "VII", "EEI", "VEI", "EVI", "VVI", "EEE", "EEV", "VVV")
+took <- system.time(fit <- Mclust(x, G = 1:20, modelNames = forms, verbose = FALSE))[["elapsed"]]
 density <- dens(new, modelName = fit$modelName, parameters = fit$parameters, logarithm = TRUE)
 cat(fit$G, took, mean(density), fit$classification)
 """
@@ -73,12 +74,11 @@ def has_mclust():
 
 
 def mclust(x, new):
-    """All of mclust's structures, ranked by BIC."""
-    most = 20 if x.shape[1] <= 10 else 9  # its default: 20 takes many minutes at d = 30
+    """mclust's structures, ranked by BIC. Above 10 columns, five that take minutes are left out."""
     with tempfile.TemporaryDirectory() as folder:
         np.savetxt(Path(folder, "x"), x)
         np.savetxt(Path(folder, "new"), new)
-        Path(folder, "fit.R").write_text(_MCLUST % most)
+        Path(folder, "fit.R").write_text(_MCLUST)
         printed = subprocess.check_output(["Rscript", "fit.R"], cwd=folder, text=True)
     k, seconds, held_out, *labels = map(float, printed.split())
     return Result(int(k), seconds, held_out, np.array(labels, dtype=int))
