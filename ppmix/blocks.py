@@ -8,6 +8,9 @@ between components or between blocks has length 1 on that axis.
 from functools import cache
 
 import numpy as np
+from scipy.linalg.lapack import dpotri
+
+_LARGE = 48  # from this size on, a call for each block costs less than a general inverse
 
 
 @cache
@@ -70,8 +73,17 @@ def inverse(blocks: np.ndarray) -> np.ndarray:
     """The inverse of each symmetric block."""
     if blocks.shape[-1] == 1:
         return 1 / blocks
+    if blocks.shape[-1] >= _LARGE:
+        return np.vectorize(_inverse_by_cholesky, signature="(n,n)->(n,n)")(blocks)
     # Pivoting is not blind to the columns' units, so they are taken out first.
     scale = blocks.diagonal(axis1=-2, axis2=-1) ** -0.5
     scale = scale[..., :, None] * scale[..., None, :]
     inverted = np.linalg.inv(blocks * scale)
     return (inverted + inverted.mT) * (0.5 * scale)
+
+
+def _inverse_by_cholesky(matrix: np.ndarray) -> np.ndarray:
+    upper = dpotri(np.linalg.cholesky(matrix).T, overwrite_c=True)[0]
+    whole = upper + upper.T
+    np.fill_diagonal(whole, upper.diagonal())
+    return whole

@@ -231,3 +231,17 @@ def test_a_total_that_was_set_aside_still_fills_in_a_missing_part():
     table = np.column_stack([x, x.sum(1)])
     table[30:, 0] = np.nan
     np.testing.assert_allclose(finds(table, z).impute(table)[:, 0], x[:, 0], atol=1e-9)
+
+
+def test_an_outlier_does_not_take_one_of_a_given_k():
+    rng = np.random.default_rng(3)
+    z = rng.integers(0, 5, 100)
+    x = rng.normal(size=(100, 40)) + 3 * rng.normal(size=(5, 40))[z]
+    x[:2] += 15 * rng.normal(size=(2, 40))
+    assert ppmix.fit(x, n_components=5).counts.min() > 10
+
+
+def test_far_fewer_rows_than_columns_converge():
+    x, z = blobs(12, [np.zeros(100), np.full(100, 2)])
+    fit = ppmix.fit(x, max_iter=300)
+    assert fit.converged and fit.predict(x).tolist() == z.tolist()

@@ -148,6 +148,20 @@ def test_overlapping_clusters_converge_in_a_fraction_of_the_plain_sweeps(model):
     assert fit.n_iter < np.count_nonzero(plain.history < plain.elbo - 0.01) / 3
 
 
+def test_a_long_extrapolated_ascent_never_falls(rng):
+    x = rng.standard_t(8, size=(2000, 2)) + rng.normal(size=(2, 2))[np.arange(2000) % 2]
+    fit = ppmix.fit(x, n_components=4, init=x[:4], search="prune")
+    assert fit.n_iter > 40 and np.diff(fit.history).min() > -1e-8
+
+
+def test_a_plateau_with_spare_components_is_crossed():
+    rng = np.random.default_rng(4)
+    d, k = rng.choice([2, 5]), rng.integers(1, 5)
+    x = rng.normal(size=(2000, d)) + 5 * rng.normal(size=(k, d))[rng.integers(0, k, 2000)]
+    fit = ppmix.fit(x, n_components=k + 3)
+    assert fit.elbo > ppmix.fit(x, n_components=k + 3, init=fit, tol=1e-7).elbo - 1
+
+
 def test_pruning_alone_tries_one_k():
     fit = ppmix.fit(X, dnw(0.25), search="prune", max_components=8)
     assert list(fit.path) == [fit.n_components]

@@ -7,11 +7,12 @@ import numpyro.distributions as dist
 import pytest
 from numpyro.distributions import constraints
 from own_models import CENTRE, SCATTER, SHORT, X, dirichlet, example, normal_gamma, observe, routes
-from support import numpyro_elbo
+from support import blobs, numpyro_elbo
 
 import ppmix
 from ppmix.engine.reading import Reading
 from ppmix.models import dnw, student_t
+from ppmix.posterior.scatter import honest_guide
 
 Y = X[:, 0]
 PRIOR = {"concentration": 1.0, "mean": CENTRE, "mean_precision": 0.1, "dof": 4.0}
@@ -210,3 +211,29 @@ BAD = {
 def test_a_bad_model_is_refused_by_name(message):
     with pytest.raises(ValueError, match=message):
         ppmix.fit(Y, BAD[message], init=SHORT)
+
+
+def learned_wishart(bounds):
+    def model(x, k):
+        dof = numpyro.param("dof", bounds(k)[0] + 1, constraint=constraints.interval(*bounds(k)))
+        scatter = numpyro.param("scatter", 4 * np.eye(2), constraint=constraints.positive_definite)
+        with numpyro.plate("components", k):
+            precisions = numpyro.sample("precisions", dist.Wishart(dof, rate_matrix=scatter))
+            prior = dist.MultivariateNormal(np.zeros(2), precision_matrix=0.01 * precisions)
+            means = numpyro.sample("means", prior)
+        observe(x, dirichlet(k), dist.MultivariateNormal(means, precision_matrix=precisions))
+
+    return model
+
+
+def test_a_bound_that_depends_on_k_holds_at_the_k_that_is_found():
+    x = blobs(300, 10 * np.arange(5)[:, None] * [1, -1])[0]
+    fit = ppmix.fit(x, learned_wishart(lambda k: (2.0, min(20.0, 4 + 48 / k))))
+    assert fit.n_components == 5
+    assert fit.hyper_parameters["dof"] == pytest.approx(13.6)
+
+
+def test_the_draws_keep_a_learned_dof_within_its_bounds():
+    fit = ppmix.fit(blobs(120, [[0, 0], [9, 0]])[0], learned_wishart(lambda k: (100.0, 200.0)))
+    assert fit.hyper_parameters["dof"] > 110
+    assert honest_guide(fit).factor("components").dof == pytest.approx(100)

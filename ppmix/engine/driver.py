@@ -77,7 +77,7 @@ class Driver:
             loop, k = search.loops[0], min(self.bounds.most, len(problem.sample))
             start = starts.partition(max(k, self.bounds.fewest)) if start is None else start
             ascent = loop.run(loop.enter(start), self.tol, self.max_iter)
-            if self.escapes and loop.reading.one_fits_all and self._is_saddle(ascent.state.stats):
+            if self.escapes and loop.reading.one_fits_all and self._is_saddle(ascent):
                 return replace(self, moves=True).fit(readings, _like(ascent.state))
         confirmed = loop.reading.confirm(ascent.state.guide)
         if confirmed is None:
@@ -87,10 +87,11 @@ class Driver:
         state = _in_canonical_order(state, problem.n_classes)
         return Outcome(ascent._replace(state=state), loop.reading, dict(sorted(path.items())))
 
-    def _is_saddle(self, stats: Statistics) -> bool:
-        """Whether clusters lie on each other, which sweeps take very long to undo."""
-        n_classes = self.problem.n_classes
-        return stats.n_distinct(n_classes) < int((stats.count[n_classes:] > 0.5).sum())
+    def _is_saddle(self, ascent: Ascent) -> bool:
+        """Whether it has settled with clusters on top of each other."""
+        stats, n_classes = ascent.state.stats, self.problem.n_classes
+        occupied = int((stats.count[n_classes:] > 0.5).sum())
+        return ascent.converged and stats.n_distinct(n_classes) < occupied
 
     @cached_property
     def _copies(self) -> float:

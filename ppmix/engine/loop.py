@@ -16,6 +16,7 @@ from ppmix.objectives.base import Objective, State, Sweep
 
 # Progress is judged over this many accepted steps.
 _WINDOW = 3
+_QUICK_STEPS = 8
 # A trial stops once this many windows at its present pace would not reach its rival.
 _PATIENCE = 8
 # Extrapolating steps that gain more nats a row than this may jump to another optimum.
@@ -54,10 +55,11 @@ class Loop:
             stats = arranged(stats, guide, compare=not self.reading.one_fits_all)
         return Ascent(self._step(State(guide, stats)))
 
-    def run(self, ascent: Ascent, tol: float, max_iter: int, rival: float = -np.inf) -> Ascent:
+    def run(self, ascent: Ascent, tol: float, max_iter: int, rival: float | None = None) -> Ascent:
         """Step until a window gains less than `tol`, or the score cannot reach `rival`.
 
-        A `tol` of 0 takes plain steps until the history holds `max_iter`.
+        Without a rival, a slow ascent must gain up to ten times less. A `tol` of 0 takes plain
+        steps until the history holds `max_iter`.
         """
         state, history = ascent.state, list(ascent.history)
         accepted, secants, target = [state.value], None, None
@@ -82,9 +84,11 @@ class Loop:
             if state.pending or not tol:
                 continue
             accepted.append(state.value)
-            if _settled(accepted, tol):
+            # A slow ascent may be on a plateau, with more to come than its last steps show.
+            slowness = np.clip(len(history) / _QUICK_STEPS, 1, 10) if rival is None else 1
+            if _settled(accepted, tol / slowness):
                 return Ascent(state, tuple(history), True)
-            if len(accepted) > 2 and rival > -np.inf:
+            if len(accepted) > 2 and rival is not None and rival > -np.inf:
                 target = rival - self.score(state) + state.value if target is None else target
                 recent = accepted[-1 - _WINDOW :]
                 patience = _PATIENCE if len(recent) > _WINDOW else 3 * _PATIENCE

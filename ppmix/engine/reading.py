@@ -63,7 +63,7 @@ class Reading:
         """
         k = len(guide.components().mean)
         if self.one_fits_all:
-            again = _fits(guide, run_model(self.model, self.x, k, 0, guide.params()))
+            again = self._unchanged(guide, run_model(self.model, self.x, k, 0, guide.params()))
             if again is None:
                 self.one_fits_all = False
                 return None
@@ -87,7 +87,16 @@ class Reading:
         """Whether the model has this prior and the same params at another K."""
         run = run_model(self.model, self.x, k, 0)
         _check_observation([self._first, run])
-        return _fits(guide, run) is not None and _same_params(self._first, run)
+        return self._unchanged(guide, run) is not None and _same_leaves(
+            [p.value for p in self._first.params.values()], [p.value for p in run.params.values()]
+        )
+
+    def _unchanged(self, guide: Guide, run: Run) -> list[Any] | None:
+        """The factors as a run at another K shows them, unless a site or a bound differs."""
+        again = _borne_out(guide, run)
+        bounds = ([p.constraint for p in one.params.values()] for one in (self._first, run))
+        same = None not in again and _site_names(run) == _accounted(list(guide.factors))
+        return again if same and _same_leaves(*bounds) else None
 
     @scoped()  # a distribution may compute a parameter when it is first asked for
     def _read(self, k: int) -> Guide:
@@ -151,15 +160,8 @@ def _is_closed(guide: Guide) -> bool:
     return not any(isinstance(factor, General) for factor in guide.factors)
 
 
-def _fits(guide: Guide, run: Run) -> list[Any] | None:
-    """The factors as a run at another K shows them, if they are the same and all that it has."""
-    again = _borne_out(guide, run)
-    return None if None in again or _site_names(run) != _accounted(list(guide.factors)) else again
-
-
-def _same_params(one: Run, other: Run) -> bool:
-    """In their starts and their constraints."""
-    (ours, form), (theirs, other_form) = (jax.tree.flatten(run.params) for run in (one, other))
+def _same_leaves(one: Any, other: Any) -> bool:
+    (ours, form), (theirs, other_form) = jax.tree.flatten(one), jax.tree.flatten(other)
     return form == other_form and all(map(np.array_equal, ours, theirs))  # type: ignore[operator]
 
 

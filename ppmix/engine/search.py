@@ -118,6 +118,9 @@ class Search:
         if k == 1 or starts.n_classes:
             return k == 1 and trial.guide.observation.noise is None
         best, moves = self.best, self._moves(self.best)
+        # A split cannot be seen in fewer rows, and so few may be outliers.
+        if best.stats.count.min() < 3 * starts.sample.n_columns + 10:
+            return False
         if moves.least_gap() < _APART or moves.splits(1, CLEAR_SPLIT) or moves.births(self.data):
             return False
         fewer = self.attempt(moves.shrink(1, 0), best.guide, best.form)

@@ -68,7 +68,7 @@ class Secants:
         count, pull, share, mass, first, second, log_shape = parts
         mass, scale, root = mass * self.scale, self.scale[:, None, None, None], self.inverse_root
         second = second.reshape(stats.second.shape) * (scale * 2**0.5) + self._spherical(mass)
-        at = stats.at
+        second, at = root @ second @ root.mT, stats.at
         if self.moves_df:
             shape = at.shape * np.exp(np.clip(log_shape / self.df_scale, -1, 1))
             at = at._replace(shape=shape, rate=shape)
@@ -79,7 +79,8 @@ class Secants:
             share=stats.share + share,
             mass=stats.mass + mass,
             first=stats.first + blocks.apply(root, first.reshape(k, d)) * self.scale[:, None],
-            second=stats.second + root @ second @ root.mT,
+            # Each extrapolation would multiply what rounding leaves of an asymmetry.
+            second=stats.second + (second + second.mT) / 2,
             log_scale=None,
             curvature=None,
         )

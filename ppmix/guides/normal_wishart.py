@@ -201,6 +201,19 @@ class NormalWishart(Factor):
             )
         return replace(new, **changes)
 
+    def leap(self, stats: Statistics, factors: tuple[Factor, ...]) -> tuple[Factor, ...]:
+        """MacKay's update of a diagonal scatter, since the H-step crawls with few rows a column."""
+        how, q = self.learned.get("scatter"), self.q
+        if how is None or q.dof is None or len(how.shape) == 2:
+            return factors
+        rows, diagonal = q.dof - self.dof, blocks.diagonal(self.scatter)
+        if self.size == 1 or rows.mean() > self.size:
+            return factors
+        explained = (q.dof - diagonal * blocks.diagonal(q.precision)).sum(0) / rows.sum()
+        scatter = np.maximum(self.scatter * np.clip(explained, 0.25, 4), how.intercept)
+        bolder = replace(self, scatter=scatter).posterior(stats)
+        return tuple(bolder if factor is self else factor for factor in factors)
+
     def scaled(self, factor: np.ndarray) -> Self:
         """With each T times its `factor`, and the covariance of the means as it was."""
         q = self.q

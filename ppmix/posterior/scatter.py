@@ -92,7 +92,8 @@ def _excess_dof(guide: Guide, counts: np.ndarray) -> float:
     rows = counts.sum() / k * (seen.n_columns if 1 in seen.pooled else 1)
     best = prior_rows / (prior_rows + rows)
     pooling = best * max((k - 1) * entries - 2, 0) / (k * entries)
-    return prior_rows - rows * pooling / (1 - pooling) if best - pooling > _NEGLIGIBLE else 0.0
+    excess = prior_rows - rows * pooling / (1 - pooling) if best - pooling > _NEGLIGIBLE else 0.0
+    return min(excess, float(factor.dof) - factor.learned["dof"].low)
 
 
 def _with_components(guide: Guide, **changes: Any) -> Guide:
