@@ -3,11 +3,9 @@
 import warnings
 from collections.abc import Hashable
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from ppmix import models
 from ppmix.arguments import check_choice, check_count, check_numbers
@@ -20,6 +18,7 @@ from ppmix.data.summary import summarise
 from ppmix.data.table import Table, as_labels, as_table, as_weights
 from ppmix.declaration import Declaration
 from ppmix.engine.driver import Driver, Init, Outcome, Problem
+from ppmix.engine.programs import one_blas_thread
 from ppmix.engine.reading import Reading
 from ppmix.engine.search import FIRST_K, Bounds
 from ppmix.engine.stand_in import stand_in
@@ -94,8 +93,7 @@ def fit(
     most_tried = _memory_limit(model, rows.n_columns, n_components or 2)
     missing = rows.refuse_extremes(table.names)
 
-    # The host's matrices are small, and idle BLAS threads would spin on the cores of the pass.
-    with _thread_pools().limit(limits=1, user_api="blas"), reporting(progress) as on_step:
+    with one_blas_thread(), reporting(progress) as on_step:
         problem, columns = _problem(rows, table.names, model, len(classes), missing)
         bounds = _bounds(problem, n_components, max_components, most_tried)
         fixed = bounds.fewest == bounds.most
@@ -116,11 +114,6 @@ def fit(
     if tol and not result.converged:
         warnings.warn(f"The fit {result.stop_reason}.", ConvergenceWarning, stacklevel=2)
     return result
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
 
 
 def _checked_model(model: Any) -> ModelFn:

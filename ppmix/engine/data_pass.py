@@ -1,6 +1,7 @@
 """The one data pass: the only code that sees N."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, reduce
 from operator import call
@@ -98,7 +99,8 @@ class DataPass:
             else:
                 out[index[index >= 0] - first] = part[np.flatnonzero(index >= 0)]
 
-        list(job.run(self._sources(once=True), store, summed=False))
+        with programs.one_blas_thread() if self.layout is slabs.WIDE else nullcontext():
+            list(job.run(self._sources(once=True), store, summed=False))
         out = result[None]
         return np.minimum(out, job.k, out=out) if body is kernel.most_probable else out
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from threadpoolctl import ThreadpoolController
 
 from ppmix.engine import compiled_math, slabs
 from ppmix.engine.incomplete import OnePattern
@@ -128,6 +129,16 @@ def place(slab: Slab, layout: Layout) -> Slab:
 def _threads(process: int) -> ThreadPoolExecutor:
     """Keyed by process, because threads do not survive a fork."""
     return ThreadPoolExecutor(N_CORES, thread_name_prefix="ppmix")
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+def one_blas_thread() -> Any:
+    """A context for the pass, which fills every core: BLAS's own threads would spin on them."""
+    return _blas().limit(limits=1)
 
 
 def map_on(layout: Layout, work: Callable[[_In], _Out], items: Iterable[_In]) -> Iterator[_Out]:
