@@ -19,6 +19,7 @@ from saved_fits import KINDS, LABELS, WEIGHTS, FixedWeights, X, Z, conjugate, ge
 from support import blobs
 
 import ppmix
+from ppmix.data.table import as_table
 from ppmix.engine.tracing import scoped
 from ppmix.guides.factor import FACTORS
 from ppmix.storage.records import RECORDS
@@ -48,11 +49,11 @@ def left_out(kind):
     return {k: v for k, v in KINDS[kind].items() if k in ("model", "labels", "sample_weight")}
 
 
-def log_joint(fit):
+def log_joint(fit, x=X):
     """Of `fit.model`, at the guide's central values."""
     with scoped():
         return float(
-            jax.jit(lambda at: log_density(fit.model, (X,), {}, at)[0])(
+            jax.jit(lambda at: log_density(fit.model, (x,), {}, at)[0])(
                 fit.declaration.guide.values()
             )
         )
@@ -237,6 +238,9 @@ def test_format_1_still_opens(kind):
     np.testing.assert_allclose(fit.score_samples(rows), expected["score_samples"], rtol=1e-10)
     assert [str(name) for name in fit.predict(rows)] == expected["predict"]
     assert fit.declaration.guide.penalty() == pytest.approx(expected["penalty"], rel=1e-9)
+    # A built-in prior that changed would leave users' saved fits without their model.
+    fitted_rows = as_table(KINDS[kind]["x"]).values
+    assert log_joint(fit, fitted_rows) == pytest.approx(expected["log_joint"], rel=1e-9)
     assert fit.n_components == 3 and fit.stop_reason in fit.summary()
 
 
