@@ -186,7 +186,7 @@ def measure(name, cases, args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="")
-    parser.add_argument("--large", type=int, default=10_000)
+    parser.add_argument("--large", type=int, default=20_000)
     parser.add_argument("--patience", type=float, default=5)
     parser.add_argument("--clock", choices=CLOCKS, default="wall", help="cpu omits the command's")
     args = parser.parse_args()
