@@ -133,7 +133,7 @@ def student(args):
 def missing(args):
     complete = our_sweep(N, 8, 10, args)
     print(f"  {our_sweep(N, 8, 10, args, missing=0.2) / complete:.1f} times a complete sweep")
-    for n in 20_000, 80_000:
+    for n in 40_000, 160_000:
         our_sweep(n, 30, 10, args, missing=0.2, sweeps=10)
 
 

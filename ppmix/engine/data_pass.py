@@ -65,6 +65,9 @@ class DataPass:
         return stats._replace(second=stats.second + stats.pull[:, None, None, None] * rounding)
 
     def _spend(self, work: int) -> None:
+        if MOST_EAGER_ROWS // 4 < len(self.rows) <= MOST_EAGER_ROWS and self.has_missing:
+            # NumPy is far slower at completing rows, which here outweighs their many programs.
+            work *= 1 + self.rows.n_columns**2 // 40
         self._eager_work_left -= work
         if self._eager_work_left < 0:
             self.layout = _layout(MOST_EAGER_ROWS + 1, self.observation.block_size)
