@@ -90,8 +90,7 @@ class Driver:
     def _is_saddle(self, ascent: Ascent) -> bool:
         """Whether it has settled with clusters on top of each other."""
         stats, n_classes = ascent.state.stats, self.problem.n_classes
-        occupied = int((stats.count[n_classes:] > 0.5).sum())
-        return ascent.converged and stats.n_distinct(n_classes) < occupied
+        return ascent.converged and stats.n_distinct(n_classes) < len(stats.occupied(n_classes))
 
     @cached_property
     def _copies(self) -> float:

@@ -117,10 +117,11 @@ class Search:
             self.attempt(trial.stats.at, form=form, effort=_CAREFUL)
         if k == 1 or starts.n_classes:
             return k == 1 and trial.guide.observation.noise is None
-        best, moves = self.best, self._moves(self.best)
+        best = self.best
         # A split cannot be seen in fewer rows, and so few may be outliers.
         if best.stats.count.min() < 3 * starts.sample.n_columns + 10:
             return False
+        moves = self._moves(best)
         if moves.least_gap() < _APART or moves.splits(1, CLEAR_SPLIT) or moves.births(self.data):
             return False
         fewer = self.attempt(moves.shrink(1, 0), best.guide, best.form)
@@ -205,7 +206,8 @@ class Search:
             starts = moves.shrinks(2, np.inf) if thorough else moves.shrinks(1, affordable)
             if starts and (at_once := min(best.k // 12, best.k - fewest)) > 1:
                 several = moves.shrink(at_once, _own_parameters(best.guide))
-                starts = [several] * (len(several.mean) < best.k - 1) + starts
+                if len(several.mean) < best.k - 1:
+                    starts.insert(0, several)
         elif kind == "strides":
             starts = moves.joint_splits(most - best.k, stride)
         elif kind == "splits" and best.k < most_tried:

@@ -7,7 +7,6 @@ objective's natural gradient. So vectors are whitened by the Fisher metric, whic
 from collections import deque
 
 import numpy as np
-from scipy.special import zeta
 
 from ppmix import blocks
 from ppmix.guides import FixedTails, GammaTails, Statistics
@@ -31,9 +30,7 @@ class Secants:
         #: Whether some of the tails' parameters are left to plain steps.
         self.holds_tails = not (tails is None or self.moves_df or isinstance(tails, FixedTails))
         if self.moves_df:
-            shape = stats.at.shape
-            bend = stats.curvature + stats.mass * shape * (1 - shape * zeta(2, shape))
-            self.df_scale = np.sqrt(np.abs(bend) + 1)
+            self.df_scale = np.sqrt(np.abs(stats.tail_bend()) + 1)
         # The other counts follow the mass, so they have no weight in an inner product.
         self.n_followers = 2 * len(stats.count) + len(stats.share)
         n_pairs = int(np.clip(_MOST_NUMBERS // stats.second.size, 1, _MOST_PAIRS))

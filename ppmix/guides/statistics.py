@@ -6,6 +6,7 @@ Matrices are (K, B, b, b) blocks; see `ppmix.blocks`. Everything is in the data'
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import zeta
 
 from ppmix import blocks
 
@@ -65,9 +66,18 @@ class Statistics(NamedTuple):
         taken = Statistics._make(f[order] if isinstance(f, np.ndarray) else f for f in self)
         return taken._replace(at=self.at.take(order), share=share)
 
+    def tail_bend(self) -> np.ndarray:
+        """(K,) the likelihood's curvature in ln shape, with the latent scales integrated out."""
+        shape = self.at.shape
+        return self.curvature + self.mass * shape * (1 - shape * zeta(2, shape))
+
+    def occupied(self, n_classes: int) -> np.ndarray:
+        """The unlabelled components that hold rows."""
+        return n_classes + np.flatnonzero(self.count[n_classes:] > 0.5)
+
     def n_distinct(self, n_classes: int) -> int:
-        """The unlabelled components that hold rows. Those that coincide count once."""
-        occupied = n_classes + np.flatnonzero(self.count[n_classes:] > 0.5)
+        """How many are `occupied`, if those that coincide count once."""
+        occupied = self.occupied(n_classes)
         if len(occupied) < 2:
             return len(occupied)
         at, count = self.at.take(occupied), self.count[occupied]

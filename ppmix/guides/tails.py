@@ -168,7 +168,7 @@ class GammaTails(Factor):
         shape, point = stats.at.shape, self.is_point
         before = self._tails(stats, shape, point, stats.at.rate)
         slope = self._slope(stats, before)
-        bend = stats.curvature + stats.mass * shape * (1 - shape * zeta(2, shape))
+        bend = stats.tail_bend()
         bend += slope - (self.shape_prior[0] - point)
         q = self._tails(stats, _newton(shape, slope, bend), point)
         if self.rate_prior is None or point:

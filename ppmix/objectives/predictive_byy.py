@@ -17,7 +17,6 @@ from scipy.special import zeta
 from ppmix import blocks
 from ppmix.arguments import check_choice
 from ppmix.guides import Components, Guide, NormalWishart, Statistics, wishart
-from ppmix.guides.normal_wishart import Belief
 from ppmix.objectives.base import State, Sweep, plain_gaussians, soft_assign
 from ppmix.objectives.byy import BYY
 from ppmix.objectives.dirichlet_byy import YingYangWeights
@@ -96,9 +95,8 @@ def _evaluate(guide: Guide, weights: YingYangWeights, mean: np.ndarray, sweep: S
     spread = prior.scatter + second + (second - both.second[k:]) / rows
     # A starved component under a weak prior has no best scatter, so its excess is held up.
     scatter = spread * rows / np.maximum(rows - d, 0.25)
-    precision = rows * blocks.inverse(scatter)
-    log_det = wishart.multi_digamma(dof, d) + d * wishart.LOG_2 - blocks.log_det(scatter)[:, 0]
-    belief = Belief(mean, None, precision, log_det[:, None], dof[:, None])
+    belief = prior.belief(mean, None, dof[:, None], scatter)
+    precision, log_det = belief.precision, belief.log_det[:, 0]
     guide = weights.placed_in(replace(guide, factors=(weights_factor, replace(prior, q=belief))))
 
     at = guide.components()
