@@ -149,7 +149,7 @@ class Density:
         if at.shape is not None and not self.independent_tails:
             distance = np.vecdot(offset, force) + np.vecdot(shift, force[:, rest])
             new = new._replace(shape=at.shape + known.sum() / 2, rate=at.rate + distance / 2)
-        noise = self.noise and NoiseBox(self.noise.low[rest], self.noise.high[rest])
+        noise = self.noise and self.noise.given(row[self.columns.kept])
         if noise:
             new = new._replace(log_noise=float(np.log(chances[-1])))
         return Density(new, self.columns.given(row), noise, self.independent_tails)

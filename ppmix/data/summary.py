@@ -6,16 +6,17 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from ppmix.data.kmeans import anchors, centres, kmeans
+from ppmix.data.cuts import partition
+from ppmix.data.kmeans import anchors
 from ppmix.data.moments import moments
 from ppmix.data.rows import Rows
 from ppmix.data.table import column_name
 from ppmix.data.ties import rounding_steps
 
 SAMPLE_SIZE = 4096
-_PILOT_CLUSTERS = 12
 _FLOOR = 1e-4
 _WIDEST = 1e11
+_MOST_WILD = 0.05  # of a column's values, on each side
 
 
 class Summary(NamedTuple):
@@ -30,6 +31,7 @@ class Summary(NamedTuple):
     floor: np.ndarray  # a variance far below any cluster's, always positive
     resolution: np.ndarray  # the step of the grid that a column lies on, or 0
     observed: np.ndarray | float = 1.0  # the share of a column's cells that are not missing
+    bulk: np.ndarray | None = None  # (2, d) low and high without the wild values; None if none is
 
 
 def summarise(rows: Rows, names: tuple[Hashable, ...] | None = None) -> tuple[Summary, Rows]:
@@ -45,9 +47,12 @@ def summarise(rows: Rows, names: tuple[Hashable, ...] | None = None) -> tuple[Su
         np.sort(sample.x, axis=0)[(~np.isnan(sample.x)).sum(0) // 2, range(len(low))]
     )
     x = filled(sample.x, middle) - middle
-    spread = _spread(x, sample.weights, nominal, resolution**2 / 12, rng)
+    spread = _spread(sample.x - middle, sample.weights, nominal, resolution**2 / 12)
     floor = np.minimum(_FLOOR * spread, _grain(sample.x, x / np.sqrt(spread)))
+    bulk = np.transpose([_bulk(*column) for column in zip(sample.x.T, low, high)])
     summary = Summary(total, centre, variance, low, high, spread, floor, resolution, observed)
+    if not np.array_equal(bulk, [low, high]):
+        summary = summary._replace(bulk=bulk)
     _refuse_placeholders(summary, names)
     return summary, sample
 
@@ -69,25 +74,37 @@ def _refuse_placeholders(summary: Summary, names: tuple[Hashable, ...] | None) -
 
 
 def _spread(
-    x: np.ndarray,
-    weight: np.ndarray,
-    variance: np.ndarray,
-    rounding: np.ndarray,
-    rng: np.random.Generator,
+    x: np.ndarray, weight: np.ndarray, variance: np.ndarray, rounding: np.ndarray
 ) -> np.ndarray:
-    """The variance within a typical k-means cluster: blind to outliers and to distant clusters."""
-    k = min(_PILOT_CLUSTERS, len(x) // 5)
-    spread, negligible = variance, 1e-24 * np.median(x * x, axis=0)
-    for _ in range(2 if k > 1 else 0):
-        label = kmeans(x / np.sqrt(spread), weight, k, rng)
-        within = centres((x - centres(x, weight, label)[label]) ** 2, weight, label)
-        size = np.bincount(label, weight)
-        typical = np.quantile(within, 0.5, axis=0, weights=size, method="inverted_cdf")
-        typical = np.where(typical > negligible, typical, size @ within / size.sum())
-        # The pilot cuts true clusters into pieces, which are narrower the fewer the columns.
-        typical = np.maximum(typical * k ** (1 / x.shape[1]), rounding)
-        spread = np.where(typical > negligible, np.minimum(typical, variance), variance)
-    return spread
+    """The variance within a typical part of the rows: blind to outliers and to distant clusters."""
+    label = partition(x, weight, rounding)
+    if label.max() == 0:
+        return variance
+    members = (label == np.arange(label.max() + 1)[:, None]) * weight
+    seen = ~np.isnan(x)
+    size = members @ seen + 1e-300
+    x = np.nan_to_num(x)
+    mean = members @ x / size
+    within = members @ ((x - mean[label]) * seen) ** 2 / size
+    negligible = 1e-24 * np.median(x * x, axis=0)
+    typical = np.quantile(within, 0.5, axis=0, weights=size, method="inverted_cdf")
+    typical = np.where(typical > negligible, typical, np.average(within, 0, size))
+    typical = np.maximum(typical, rounding)
+    return np.where(typical > negligible, np.minimum(typical, variance), variance)
+
+
+def _bulk(column: np.ndarray, low: float, high: float) -> tuple[float, float]:
+    """A column's range, less the few values beyond a gap as wide as the rest of it."""
+    values = np.unique(np.r_[low, column[~np.isnan(column)], high])
+    gaps, few = np.diff(values), int(_MOST_WILD * len(values) + 0.5)
+    if not few:
+        return low, high
+    above = np.flatnonzero(gaps[-few:] > values[-few - 1 : -1] - values[few])
+    below = np.flatnonzero(gaps[:few] > values[-few - 1] - values[1 : few + 1])
+    return (
+        values[below[-1] + 1] if below.size else low,
+        values[above[0] - few - 1] if above.size else high,
+    )
 
 
 def _grain(x: np.ndarray, scaled: np.ndarray) -> np.ndarray:

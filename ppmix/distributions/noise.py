@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 # The share of each column's mass that lies outside the box.
 _OUTSIDE = 0.01
 
@@ -11,23 +13,62 @@ class NoiseBox(NamedTuple):
 
     In each column 1% of the mass lies outside, falling off as 1 / distance^2. A new row beyond
     the range of the fitted ones is then noise, not a member of the nearest cluster.
+
+    An `outer` box takes `outer_share` of the mass. It reaches a few wild values, which would
+    otherwise spread the noise too thinly to explain any other row.
     """
 
     low: Any
     high: Any
+    outer: "NoiseBox | None" = None
+    outer_share: Any = 0.5
+
+    @property
+    def centre(self) -> Any:
+        """(d,) the middle of the inner box."""
+        return (self.low + self.high) / 2
 
     def log_density(self, xp: Any, x: Any) -> Any:
         """Of (..., d) rows, with NaN cells integrated out. `xp` is numpy or jax.numpy."""
         width = self.high - self.low
         seen = ~xp.isnan(x)
-        x = xp.where(seen, x, self.low)
-        beyond = xp.maximum(xp.maximum(self.low - x, x - self.high), 0) / width
+        cells = xp.where(seen, x, self.low)
+        beyond = xp.maximum(xp.maximum(self.low - cells, cells - self.high), 0) / width
         falloff = xp.log(1 + beyond * (2 * (1 - _OUTSIDE) / _OUTSIDE))
-        return xp.where(seen, xp.log((1 - _OUTSIDE) / width) - 2 * falloff, 0).sum(-1)
+        inner = xp.where(seen, xp.log((1 - _OUTSIDE) / width) - 2 * falloff, 0).sum(-1)
+        if self.outer is None:
+            return inner
+        outer = self.outer.log_density(xp, x)
+        return xp.logaddexp(xp.log1p(-self.outer_share) + inner, xp.log(self.outer_share) + outer)
 
     def quantile(self, xp: Any, u: Any) -> Any:
-        """The rows whose cells have the cumulative probabilities `u`."""
+        """The rows whose cells have the cumulative probabilities `u`, so uniform `u` give draws.
+
+        Where there is an outer box, the first cell's number also chooses the box.
+        """
+        if self.outer is not None:
+            first, share = u[..., :1], self.outer_share
+            reused = xp.where(first < share, first / share, (first - share) / (1 - share))
+            u = xp.concatenate([reused, u[..., 1:]], axis=-1)
+            inner = NoiseBox(self.low, self.high).quantile(xp, u)
+            return xp.where(first < share, self.outer.quantile(xp, u), inner)
         edge = xp.maximum(xp.minimum(u, 1 - u), 1e-12)
         inward = xp.where(edge < _OUTSIDE / 2, _OUTSIDE / 2 - _OUTSIDE**2 / (4 * edge), 0)
         inward = (inward + xp.maximum(edge - _OUTSIDE / 2, 0)) / (1 - _OUTSIDE)
         return self.low + xp.where(u < 0.5, inward, 1 - inward) * (self.high - self.low)
+
+    def given(self, row: np.ndarray) -> "NoiseBox":
+        """The density of the cells that are NaN in a (d,) row, given the others."""
+        rest = np.isnan(row)
+        inner = NoiseBox(self.low[rest], self.high[rest])
+        if self.outer is None:
+            return inner
+        ratio = np.exp(self.outer.log_density(np, row) - self.log_density(np, row))
+        share = float(np.clip(self.outer_share * ratio, 1e-15, 1 - 1e-15))
+        return inner._replace(outer=self.outer.given(row), outer_share=share)
+
+    def in_columns(self, d: int) -> "NoiseBox":
+        """With bounds that are (d,) arrays of their own."""
+        low, high = (np.full(d, np.asarray(bound, dtype=float)) for bound in self[:2])
+        outer = None if self.outer is None else self.outer.in_columns(d)
+        return NoiseBox(low, high, outer, float(self.outer_share))

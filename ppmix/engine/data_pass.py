@@ -93,7 +93,7 @@ class DataPass:
         result: dict[None, np.ndarray] = {}
 
         def store(slab: Slab, part: np.ndarray) -> None:
-            if body in (kernel.log_joint, kernel.probabilities):
+            if body in (kernel.log_joint, kernel.probabilities, kernel.distances):
                 part = job.unpadded(part.T).T
             # The first thread to finish sets it.
             out = result.setdefault(None, np.empty((n, *part.shape[1:]), part.dtype))

@@ -75,7 +75,7 @@ class Driver:
         else:
             search = self._search(readings, self._all_rows())
             loop, k = search.loops[0], min(self.bounds.most, len(problem.sample))
-            start = starts.partition(max(k, self.bounds.fewest)) if start is None else start
+            start = starts.by_kmeans(max(k, self.bounds.fewest)) if start is None else start
             ascent = loop.run(loop.enter(start), self.tol, self.max_iter)
             if self.escapes and loop.reading.one_fits_all and self._is_saddle(ascent):
                 return replace(self, moves=True).fit(readings, _like(ascent.state))
@@ -186,7 +186,7 @@ class Driver:
             )
             for reading in readings
         ]
-        return Search(loops, data, sample, self.problem.summary.spread, self.bounds)
+        return Search(loops, data, sample, self.problem.summary.resolution**2 / 12, self.bounds)
 
 
 def _like(state: State) -> Init:

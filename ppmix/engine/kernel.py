@@ -170,6 +170,10 @@ def log_joint(xp: Any, plan: Plan, terms: Terms, chunk: Chunk) -> Any:
     return _score(xp, plan, terms, chunk).logits.T
 
 
+def distances(xp: Any, plan: Plan, terms: Terms, chunk: Chunk) -> Any:
+    return plan.geometry.measure(xp, terms.geometry, _cells(xp, terms, chunk)).distance.T
+
+
 def log_density(xp: Any, plan: Plan, terms: Terms, chunk: Chunk) -> Any:
     return soft_assign(xp, _score(xp, plan, terms, chunk).logits)[2]
 
@@ -198,5 +202,5 @@ def completed(xp: Any, plan: Plan, terms: Terms, chunk: Chunk) -> Any:
     guesses = offsets + terms.geometry[0] + terms.origin[:, None]
     guess = (responsibility[: len(guesses), None] * guesses).sum(0).T
     if terms.noise is not None:
-        guess = guess + responsibility[-1][:, None] * (terms.noise.low + terms.noise.high) / 2
+        guess = guess + responsibility[-1][:, None] * terms.noise.centre
     return xp.where(xp.isnan(chunk.x), guess, chunk.x)

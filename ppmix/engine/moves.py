@@ -1,5 +1,6 @@
 """Proposals that change K. They only guess: the objective judges each after a short ascent."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -8,15 +9,17 @@ from scipy.spatial.distance import cdist
 from scipy.special import entr
 
 from ppmix import blocks
+from ppmix.data.cuts import best_cut
 from ppmix.data.summary import filled
 from ppmix.engine import kernel
 from ppmix.engine.data_pass import DataPass
 from ppmix.guides import Components, Statistics
 
-# The best cut of a Gaussian explains 2 / pi of its variance, give or take this over sqrt(rows).
-_CUT_ERROR = 0.34
-CLEAR_SPLIT = 3.0
+# A cut's merit is its z less the most that chance gives.
+CLEAR_SPLIT, LIKELY_SPLIT = 0.0, -1.0
 _MOST_MISFITS = 256
+# Rows are looked at for clumps around so many anchors, first at the distance of so many neighbours.
+_ANCHORS, _NEIGHBOURS = 1024, 8
 
 
 class _Edit(NamedTuple):
@@ -33,16 +36,19 @@ class Moves:
     """The moves from one state, judged on a sample of the rows."""
 
     def __init__(
-        self, stats: Statistics, sample: DataPass, spread: np.ndarray, n_classes: int
+        self, stats: Statistics, sample: DataPass, rounding: np.ndarray, n_classes: int
     ) -> None:
-        self.at, self.total, self.spread, self.n_classes = stats.at, stats.total, spread, n_classes
+        self.at, self.total = stats.at, stats.total
+        self.sample, self.rounding, self.n_classes = sample, rounding, n_classes
         self.count = np.maximum(stats.count, 1e-3)
         self.rows = sample.rows
         self.weight = self.rows.weights * (stats.total / self.rows.weights.sum())
         self.logits = sample.each_row(self.at, kernel.log_joint).T
-        self.logits = np.maximum(self.logits - self.logits.max(0), -1e9)
+        top = self.logits.max(0)
+        self.logits = np.maximum(self.logits - top, -1e9)
         self.odds = np.exp(np.maximum(self.logits, -300))
         self.responsibility = self.odds / self.odds.sum(0)
+        self.log_density = top + np.log(self.odds.sum(0))
         self.covariance = blocks.inverse(self.at.precision) * _guard(self.at.precision)
 
     def shrinks(self, how_many: int, most_loss: float) -> list[Components]:
@@ -110,6 +116,84 @@ class Moves:
         ]
         return [self._apply([edit]) for edit in edits]
 
+    def clumps(self) -> list[Components]:
+        """A narrow component where the rows are far denser than the fit expects.
+
+        A clump of m rows gains about the sum of ln q(x) - ln p(x) - 1 over them, where p is the
+        fit's density and q that of a component of weight m / N on them.
+        """
+        complete = np.flatnonzero(~np.isnan(self.rows.x).any(1))
+        if len(complete) < 4 * _NEIGHBOURS:
+            return []
+        x, weight = self.rows.x[complete], self.rows.weights[complete]
+        d, log_density = x.shape[1], self.log_density[complete]
+        # Distances are in the components' average shape, whatever their sizes.
+        sizes = np.exp(blocks.log_det(self.covariance).sum(1) / d)
+        shape = np.tensordot(self.count / sizes, self.covariance, 1)[None]
+        white = self._whitened(x - np.median(x, axis=0), shape[0])
+        blur = blocks.diagonal(blocks.inverse(shape))[0] @ self.rounding / d
+
+        anchors = np.linspace(0, len(x) - 1, min(len(x), _ANCHORS)).astype(int)
+        squares = np.vecdot(white, white)
+        distance = white[anchors] @ (-2 * white.T)
+        distance += squares
+        distance.partition(_NEIGHBOURS, axis=1)
+        reach = np.maximum(distance[:, _NEIGHBOURS] + squares[anchors], 1e-300) + d * blur
+        surprise = -d / 2 * np.log(reach) - log_density[anchors]
+
+        edits = []
+        for anchor in anchors[np.argsort(-surprise)[:_NEIGHBOURS]]:
+            offset = white - white[anchor]
+            square = np.vecdot(offset, offset)
+            near = np.argsort(square)[: len(x) // 4]
+            m = np.cumsum(weight[near])
+            mean = np.cumsum(weight[near, None] * offset[near], axis=0) / m[:, None]
+            scatter = np.cumsum(weight[near] * square[near]) - m * np.vecdot(mean, mean)
+            variance = np.maximum(scatter / (m * d), 1e-300) + blur
+            log_q = np.log(m / self.rows.weights.sum()) - blocks.log_det(shape).sum() / 2
+            log_q -= d / 2 * np.log(2 * np.pi * np.e * variance)
+            gain = m * (log_q - 1) - np.cumsum(weight[near] * log_density[near])
+            last = _NEIGHBOURS - 1 + int(gain[_NEIGHBOURS - 1 :].argmax())
+            inside = near[: last + 1]
+            centre = np.average(x[inside], 0, weight[inside])[None]
+            rows = self.weight[complete[inside]].sum(keepdims=True)
+            edits.append(_Edit(gain[last], (), rows, centre, variance[last] * shape))
+        best = max(edits, key=lambda edit: edit.merit)
+        price = (d + 2) * np.log(self.rows.weights.sum() + 1) / 2
+        return [self._apply([best])] if best.merit > price else []
+
+    def reassignments(self, prior_rows: float) -> list[Statistics]:
+        """Each row in the component that predicts it best once the row is left out.
+
+        With few rows for its columns, a covariance bends to each of its own rows, and no sweep
+        lets one go. Leaving a row out undoes that. With nu rows behind the covariance and the
+        leverage h = distance / nu, the term -distance / 2 of a log density becomes
+        (nu - 1) / 2 ln(1 - h) for the row's own component, and -(nu + 1) / 2 ln(1 + h) for others.
+        """
+        at, k, size = self.at, len(self.count), self.at.precision.shape[-1]
+        nu = self.count + prior_rows if at.dof is None else at.dof + size - 1
+        is_sample = self.rows.weights.sum() < 0.999 * self.total
+        if is_sample or size == 1 or size**2 < nu.min():
+            return []
+        distance = self.sample.each_row(at, kernel.distances).T
+        nu, count, excess = nu[:, None], self.count[:, None], at.excess[:, None]
+        held = self.responsibility[:k] * np.minimum(self.weight, 1)
+        leverage = np.maximum(distance, 0) / nu
+        own = (nu - 1) / 2 * np.log1p(-np.minimum(leverage * (1 + 1 / count), 1 - 1e-9))
+        other = -(nu + 1) / 2 * np.log1p(leverage * count / (count + 1))
+        logits = self.logits.copy()
+        if at.shape is None:
+            logits[:k] += (distance + excess) / 2
+        else:
+            power = at.shape[:, None] + at.mean.shape[1] / 2
+            logits[:k] += power * np.log1p((distance + excess) / (2 * at.rate[:, None]))
+            own, other = (-power * np.log1p(-term / at.rate[:, None]) for term in (own, other))
+        logits[:k] += held * own + (1 - held) * other
+        label = logits.argmax(0)
+        if (self.responsibility[label, np.arange(len(label))] > 0.1).all():
+            return []
+        return [DataPass(replace(self.rows, label=label), self.sample.observation)(at)]
+
     @cached_property
     def _shrinks(self) -> list[_Edit]:
         return sorted([*self._merges(), *self._deletions()], key=lambda edit: -edit.merit)
@@ -172,23 +256,15 @@ class Moves:
         return sorted(filter(None, edits), key=lambda edit: -edit.merit)
 
     def _split(self, j: int, members: np.ndarray) -> _Edit | None:
-        """The best cut along the long axis, the axis of least kurtosis, or a column."""
+        """The component's two halves, by the best cut of the rows that it explains best."""
         if len(members) < 4:
             return None
-        x, weight = filled(self.rows.x[members], self.at.mean[j]), self.weight[members]
-        weight = weight / weight.sum()
-        centre = weight @ x
-        x = x - centre
-        white, scaled = self._whitened(x, self.covariance[j]), x / np.sqrt(self.spread)
-        left, strength, _ = np.linalg.svd(scaled * np.sqrt(weight)[:, None], full_matrices=False)
-        views = [left[:, :2] / np.sqrt(weight)[:, None], x[:, np.argsort(-weight @ scaled**2)[:8]]]
-        if len(x) > 4 * x.shape[1]:
-            fourth = white.T * (weight * (white**2).sum(1)) @ white
-            views.append(white @ np.linalg.eigh(fourth)[1][:, :1])
-        explained, side = _best_cut(np.concatenate(views, axis=1), weight)
-        if not side.any() or strength[0] == 0:
+        cut = best_cut(self.rows.x[members], self.rows.weights[members], self.rounding)
+        if cut is None:
             return None
-        sides = np.stack([side, ~side]) * weight
+        x = filled(self.rows.x[members], self.at.mean[j]) - self.at.mean[j]
+        sides = np.stack([cut.side == 0, cut.side == 1]) * self.weight[members]
+        sides /= sides.sum()
         if self.rows.label is not None and j < self.n_classes:
             # The class stays with most of its labelled rows.
             sides = sides[np.argsort(-sides @ (self.rows.label[members] == j))]
@@ -200,8 +276,8 @@ class Moves:
         covariance = (scatter * _guard(scatter) + size * self.covariance[j]) / (
             len(x) * share + size
         )[:, None, None, None]
-        merit = (explained - 2 / np.pi) * np.sqrt(max(len(x) - x.shape[1], 1)) / _CUT_ERROR
-        return _Edit(merit, (j,), self.count[j] * share, centre + mean, covariance)
+        rows = self.count[j] * share
+        return _Edit(cut.z - cut.chance_z, (j,), rows, self.at.mean[j] + mean, covariance)
 
     @staticmethod
     def _whitened(x: np.ndarray, covariance: np.ndarray) -> np.ndarray:
@@ -239,20 +315,3 @@ class Moves:
 def _guard(matrices: np.ndarray) -> np.ndarray:
     """A factor that keeps a covariance across very distant clusters positive definite."""
     return 1 + 1e-11 * blocks.identity(matrices.shape[-1])
-
-
-def _best_cut(views: np.ndarray, weight: np.ndarray) -> tuple[float, np.ndarray]:
-    """The largest share of a column's variance that one cut explains, and the rows below it."""
-    views = views - weight @ views
-    order = np.argsort(views, axis=0)
-    ranked, ranked_weight = np.take_along_axis(views, order, 0), weight[order]
-    below = np.cumsum(ranked_weight, axis=0)[:-1]
-    between = np.cumsum(ranked * ranked_weight, axis=0)[:-1] ** 2 / np.maximum(
-        below * (1 - below), 1e-12
-    )
-    explained = between / np.maximum(weight @ views**2, 1e-300)
-    # A column of two values is cut perfectly, and says nothing.
-    explained[:, (np.diff(ranked, axis=0) > 0).sum(0) < 2] = 0
-    row, column = np.unravel_index(explained.argmax(), explained.shape)
-    side = views[:, column] <= ranked[row, column]
-    return float(explained[row, column]), side & ~side.all()

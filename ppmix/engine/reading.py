@@ -12,7 +12,7 @@ from ppmix.engine.tracing import ModelFn, Run, base_constraint, made_up, run_mod
 from ppmix.general import General, with_general
 from ppmix.guides import Factor, Guide, Observation
 from ppmix.guides.factor import FACTORS, Learned, param_value
-from ppmix.guides.trace import TOLERANCE, close
+from ppmix.guides.trace import TOLERANCE, agree, changed
 
 _N_PROBES = 3
 # Fitted matrices are less well conditioned than probes.
@@ -87,15 +87,18 @@ class Reading:
         """Whether the model has this prior and the same params at another K."""
         run = run_model(self.model, self.x, k, 0)
         _check_observation([self._first, run])
-        return self._unchanged(guide, run) is not None and _same_leaves(
-            [p.value for p in self._first.params.values()], [p.value for p in run.params.values()]
+        # A param of ones may have one for each component.
+        starts = (
+            [1.0 if (p.value == 1).all() else p.value for p in one.params.values()]
+            for one in (self._first, run)
         )
+        return self._unchanged(guide, run) is not None and _same_leaves(*starts)
 
     def _unchanged(self, guide: Guide, run: Run) -> list[Any] | None:
         """The factors as a run at another K shows them, unless a site or a bound differs."""
         again = _borne_out(guide, run)
         bounds = ([p.constraint for p in one.params.values()] for one in (self._first, run))
-        same = None not in again and _site_names(run) == _accounted(list(guide.factors))
+        same = None not in again and _site_names(run) == _site_names(self._first)
         return again if same and _same_leaves(*bounds) else None
 
     @scoped()  # a distribution may compute a parameter when it is first asked for
@@ -185,14 +188,7 @@ def _same(one: Factor | None, other: Factor, tolerance: float = TOLERANCE) -> bo
 
 def _changed(one: Factor, other: Factor, tolerance: float = TOLERANCE) -> list[str]:
     """The hyper-parameters in which two factors of one type differ."""
-    theirs = other.hyper_parameters()
-    return [k for k, v in one.hyper_parameters().items() if not _close(v, theirs[k], tolerance)]
-
-
-def _close(one: Any, other: Any, tolerance: float) -> bool:
-    if one is None or other is None or np.shape(one) != np.shape(other):
-        return one is other
-    return close(np.asarray(one, dtype=float), np.asarray(other, dtype=float), tolerance)
+    return changed(one.hyper_parameters(), other.hyper_parameters(), tolerance)
 
 
 def _check_observation(runs: list[Run]) -> None:
@@ -236,6 +232,10 @@ def _learning(
         map(np.ndim, bounds)
     ):
         return None
+    if len(names) > 1 and (start == 1).all():
+        how = Learned(site, start.shape, 1.0, 0.0, float(bounds[0]), float(bounds[1]))
+        found = [factor.follow(how, start + move, other) for move, other in zip(moves, moved)]
+        return found[0] if all(found) else None
     if len(names) != 1 or (name := names.pop()) in factor.learned:
         return None
     value = np.asarray(getattr(factor, name), dtype=float)
@@ -251,7 +251,7 @@ def _learning(
     rises = param_value(getattr(moved[0], name) - value, start.shape) / moves[0]
     slope = float(f"{rises.flat[0]:.8g}")
     linear = all(
-        _close(getattr(other, name), value + slope * embed(move), 1e-7)
+        agree(getattr(other, name), value + slope * embed(move), 1e-7)
         for other, move in zip(moved, moves)
     )
     intercept = value - slope * embed(start)

@@ -7,15 +7,15 @@ import numpy as np
 
 from ppmix.engine.data_pass import DataPass
 from ppmix.engine.loop import Ascent, Loop
-from ppmix.engine.moves import CLEAR_SPLIT, Moves
+from ppmix.engine.moves import CLEAR_SPLIT, LIKELY_SPLIT, Moves
 from ppmix.engine.starts import Starts
 from ppmix.guides import Components, Guide, Statistics
+from ppmix.objectives.base import prior_rows
 
 FIRST_K = 25
 # A move must gain this many nats to count as another optimum.
 _REAL_GAIN = 0.05
 _CLEAR_LOSS = 10.0
-_LIKELY_SPLIT = 1.5
 _APART = 4.5  # standard deviations
 
 
@@ -72,7 +72,7 @@ class Search:
     loops: list[Loop]  # one for each candidate form of the model
     data: DataPass
     sample: DataPass  # on which moves are proposed
-    spread: np.ndarray
+    rounding: np.ndarray  # (d,) the variance that rounding hides
     bounds: Bounds
     trials: dict[int, Trial] = field(default_factory=dict)  # the best at each K
 
@@ -88,31 +88,31 @@ class Search:
 
     def explore(self, starts: Starts) -> None:
         """Search from nothing."""
-        n_rows, d = len(starts.sample), starts.sample.n_columns
-        if self.bounds.fewest == self.bounds.most and self._starts_well(starts):
+        fewest, most, most_tried = self.bounds
+        parts = starts.by_cuts(most_tried)
+        if fewest == most and self._starts_well(starts, parts):
             return
-        k = self.bounds.first_k(n_rows)
-        self._descend(self._widened(self.attempt(starts.partition(k))))
+        k = self.bounds.first_k(len(starts.sample))
+        self._descend(self.attempt(parts), short=len(parts.count) < k)
+        # Cuts do not see clusters that overlap.
+        if len(parts.count) < k:
+            self._descend(self.attempt(starts.by_kmeans(k)))
         higher = (trial for k, trial in sorted(self.trials.items()) if k > self.best.k + 1)
-        above, form = next(higher, self.trials[max(self.trials)]), 0
+        above = next(higher, self.trials[max(self.trials)])
         for other in range(1, len(self.loops)):
             trial = self.attempt(above.stats.at, form=other)
             if trial.score > above.score - _CLEAR_LOSS:
                 self._descend(trial, short=True)
-                form = other
-        # Whitened rows show the gap between long parallel clusters.
-        if 1 < d < n_rows / 4:
-            start = starts.partition(min(self.best.k + 3, k), whiten=True)
-            self._descend(self.attempt(start, form=form), short=True)
-        if self.bounds.fewest < self.bounds.most and starts.n_classes:
-            start = starts.partition(self.bounds.fewest)
+        if fewest < most and starts.n_classes:
+            start = starts.by_kmeans(fewest)
             self.attempt(start, self.best.guide, self.best.form, _CAREFUL)
         self.improve(thorough=True)
 
-    def _starts_well(self, starts: Starts) -> bool:
-        """Try k-means at a given K: are its clusters apart, whole and all needed?"""
+    def _starts_well(self, starts: Starts, parts: Statistics) -> bool:
+        """Try one start at a given K: are its clusters apart, whole and all needed?"""
         k = self.bounds.fewest
-        trial = self.attempt(starts.partition(k), effort=_CAREFUL)
+        start = parts if len(parts.count) == k else starts.by_kmeans(k)
+        trial = self.attempt(start, effort=_CAREFUL)
         for form in range(1, len(self.loops)):
             self.attempt(trial.stats.at, form=form, effort=_CAREFUL)
         if k == 1 or starts.n_classes:
@@ -122,7 +122,9 @@ class Search:
         if best.stats.count.min() < 3 * starts.sample.n_columns + 10:
             return False
         moves = self._moves(best)
-        if moves.least_gap() < _APART or moves.splits(1, CLEAR_SPLIT) or moves.births(self.data):
+        if moves.least_gap() < _APART or moves.splits(1, CLEAR_SPLIT):
+            return False
+        if moves.births(self.data) or moves.clumps() or moves.reassignments(prior_rows(best.guide)):
             return False
         fewer = self.attempt(moves.shrink(1, 0), best.guide, best.form)
         return fewer.score < best.score - _CLEAR_LOSS
@@ -149,7 +151,7 @@ class Search:
             for k in (self.best.k + step for step in (0, 1, -1, 2)):
                 if k in self.path:
                     self._settle(self.trials[k])
-        kinds = ["births", "strides", "shrinks", "splits", "forms"]
+        kinds = ["reassignments", "births", "strides", "shrinks", "splits", "clumps", "forms"]
         record, first_k = -np.inf, self.best.k
         while (best := self._settled_best()).score > record + _REAL_GAIN:
             record, moves = best.score, self._moves(best)
@@ -195,12 +197,14 @@ class Search:
 
     def _proposals(
         self, kind: str, best: Trial, moves: Moves, stride: int, thorough: bool
-    ) -> list[tuple[Components, int]]:
+    ) -> list[tuple[Components | Statistics, int]]:
         """Starts, each with a form. Long shots are left out unless `thorough`."""
         fewest, most, most_tried = self.bounds
         starts: list[Components] = []
         if kind == "forms" and thorough:
             return [(best.stats.at, form) for form in range(len(self.loops)) if form != best.form]
+        if kind == "reassignments":
+            return [(start, best.form) for start in moves.reassignments(prior_rows(best.guide))]
         if kind == "shrinks" and best.k > fewest:
             affordable = 20 * _own_parameters(best.guide) * np.log(best.stats.total + 1)
             starts = moves.shrinks(2, np.inf) if thorough else moves.shrinks(1, affordable)
@@ -211,33 +215,29 @@ class Search:
         elif kind == "strides":
             starts = moves.joint_splits(most - best.k, stride)
         elif kind == "splits" and best.k < most_tried:
-            starts = moves.splits(3, -np.inf) if thorough else moves.splits(1, _LIKELY_SPLIT)
+            starts = moves.splits(3, -np.inf) if thorough else moves.splits(1, LIKELY_SPLIT)
         elif kind == "births" and best.k < most_tried:
             starts = moves.births(self.data)
+        elif kind == "clumps" and best.k < most_tried:
+            starts = moves.clumps()
         return [(start, best.form) for start in starts]
 
-    def _widened(self, trial: Trial) -> Trial:
-        """Add components while many of them clearly hold several clusters."""
-        while trial.k < self.bounds.most:
-            starts = self._moves(trial).joint_splits(self.bounds.most_tried - trial.k)
-            if not starts:
-                break
-            wider = self.attempt(starts[0], trial.guide, trial.form)
-            if wider.k <= trial.k or wider.score < trial.score:
-                break
-            trial = wider
-        return trial
-
     def _descend(self, trial: Trial, short: bool = False) -> None:
-        """Remove components down to the fewest, or until the score has clearly turned down."""
+        """Remove components down to the fewest. A short descent ends at its first clear peak.
+
+        A long one goes on in strides, since the score may have a higher peak at a lower K.
+        """
         peak = trial
         while trial.k > self.bounds.fewest:
             peak = max(peak, trial, key=lambda t: (t.k <= self.bounds.most, t.score))
             turned = peak.k <= self.bounds.most and peak.k - trial.k >= (1 if short else 3)
-            if turned and trial.score < peak.score - _CLEAR_LOSS and (short or trial.k > 10):
+            turned = turned and trial.score < peak.score - _CLEAR_LOSS
+            if turned and short:
                 return
+            hurried = trial.k > 10 and (turned or trial.k > 3 * self.bounds.most)
             at_once = max(min(trial.k // 4, trial.k - self.bounds.fewest), 1)
-            start = self._moves(trial).shrink(at_once, _own_parameters(trial.guide))
+            harmless = np.inf if hurried else _own_parameters(trial.guide)
+            start = self._moves(trial).shrink(at_once, harmless)
             lower = self.attempt(start, trial.guide, trial.form, _GLANCE)
             # While the score rises, the next level does the converging.
             if lower.score < trial.score and lower.score > peak.score - 5 * _CLEAR_LOSS:
@@ -265,7 +265,7 @@ class Search:
             self.trials[trial.k] = trial
 
     def _moves(self, trial: Trial) -> Moves:
-        return Moves(trial.stats, self.sample, self.spread, self.loops[0].n_classes)
+        return Moves(trial.stats, self.sample, self.rounding, self.loops[0].n_classes)
 
 
 def _own_parameters(guide: Guide) -> int:

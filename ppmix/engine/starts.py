@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ppmix import blocks
+from ppmix.data.cuts import partition
 from ppmix.data.kmeans import centres, isolation, kmeans
 from ppmix.data.rows import Rows
 from ppmix.data.summary import Summary, filled
@@ -13,6 +14,7 @@ from ppmix.guides import Components, Observation, Statistics
 
 _TRIMMED_SHARE = 0.15
 _NOISE_WEIGHT = 0.05
+_FEWEST_ROWS = 4  # in a part that starts a component of its own
 
 
 @dataclass(frozen=True)
@@ -26,19 +28,29 @@ class Starts:
     robust: bool  # keep outliers from capturing the seeds
     rng: np.random.Generator
 
-    def partition(self, k: int, whiten: bool = False) -> Statistics:
-        """The statistics of k-means clusters, after one cluster for each labelled class.
-
-        Distances are in units of the spread within clusters, or else of the whole covariance.
-        """
+    def by_cuts(self, most: int) -> Statistics:
+        """The statistics of the parts that cuts find, after one cluster for each labelled class."""
         sample, n_classes = self.sample, self.n_classes
-        x = (filled(sample.x, self.summary.centre) - self.summary.centre) / np.sqrt(
-            self.summary.spread
-        )
-        if whiten:
-            covariance = x.T * sample.weights @ x / sample.weights.sum()
-            values, vectors = np.linalg.eigh(covariance)
-            x = x @ vectors / np.sqrt(np.maximum(values, 1e-12 * max(values[-1], 1)))
+        label = np.full(len(sample), -1) if sample.label is None else sample.label.copy()
+        free = np.flatnonzero(label < 0)
+        if most == n_classes or not free.size:
+            return self.from_labels(sample, n_classes)
+        part = partition(sample.x[free], sample.weights[free], self.summary.resolution**2 / 12)
+        size = np.bincount(part + 1, sample.weights[free])[1:]
+        n_own = int(np.clip(np.sum(size >= _FEWEST_ROWS), 1, most - n_classes))
+        rank = np.argsort(np.argsort(-size, kind="stable"))
+        # Stray rows start together, as the noise or as one broad component.
+        label[free] = np.where(part < 0, -1, n_classes + np.minimum(rank, n_own)[part])
+        k = n_classes + n_own
+        if self.observation.noise is None and n_own < len(size):
+            k = min(k + 1, most)
+            label = np.minimum(label, k - 1)
+        return self.from_labels(replace(sample, label=label), k)
+
+    def by_kmeans(self, k: int) -> Statistics:
+        """The same for k-means clusters, in units of the spread within clusters."""
+        sample, n_classes, centre = self.sample, self.n_classes, self.summary.centre
+        x = (filled(sample.x, centre) - centre) / np.sqrt(self.summary.spread)
         label = np.full(len(x), -1) if sample.label is None else sample.label.copy()
         free = np.flatnonzero(label < 0)
         if self.robust and len(free) * (1 - _TRIMMED_SHARE) > max(k, 20):

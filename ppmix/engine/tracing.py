@@ -13,7 +13,7 @@ from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
 from ppmix import blocks
-from ppmix.distributions import Mixture, NoiseBox, as_mixture, unwrap
+from ppmix.distributions import Mixture, as_mixture, unwrap
 from ppmix.guides import Observation
 from ppmix.guides.trace import Latent, Site, Trace
 
@@ -275,6 +275,6 @@ def _observation(trace: Trace, mixture: Mixture) -> Observation:
     def columns(values: Any) -> np.ndarray:
         return np.broadcast_to(np.asarray(values, dtype=float), (d,)).copy()
 
-    noise = None if mixture.noise is None else NoiseBox(*map(columns, mixture.noise))
+    noise = None if mixture.noise is None else mixture.noise.in_columns(d)
     resolution = None if mixture.resolution is None else columns(mixture.resolution)
     return Observation(d, precisions.shape[-1], pooled, noise, resolution)

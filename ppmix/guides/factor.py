@@ -152,6 +152,13 @@ class Factor(ABC):
         """Whether `learn` can fit the field `name` when it follows a param in this way."""
         return False
 
+    def follow(self, how: Learned, value: np.ndarray, moved: "Factor") -> Self | None:
+        """The factor set to learn a param of ones that multiplies several fields, if it can.
+
+        `moved` is the factor that the model gives where the param has `value`.
+        """
+        return None
+
     def leap(self, stats: Statistics, factors: tuple["Factor", ...]) -> tuple["Factor", ...]:
         """After an update, a bolder one for any of the factors. It is undone if it loses."""
         return factors

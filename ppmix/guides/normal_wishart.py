@@ -13,9 +13,11 @@ from ppmix import blocks
 from ppmix.guides import normal_wishart_sites, wishart
 from ppmix.guides.factor import Factor, Learned, Tilt, emit, emit_point, register
 from ppmix.guides.statistics import Statistics
-from ppmix.guides.trace import Trace
+from ppmix.guides.trace import Trace, changed
 
 _LOG_2PI = float(np.log(2 * np.pi))
+# A component may take a narrowing if its variance is below this share of the typical one.
+_NARROW = 0.25
 
 
 @cache
@@ -31,6 +33,7 @@ class Belief(NamedTuple):
     precision: np.ndarray  # (K', B', b, b) E T
     log_det: np.ndarray  # (K', B') E ln|T|
     dof: np.ndarray | None  # (K', B'); None at a point
+    narrowing: np.ndarray | None = None  # (K,) each component's own; None if all are 1
 
 
 @register
@@ -41,6 +44,9 @@ class NormalWishart(Factor):
     Full covariances are one block. Diagonal ones are d blocks of size 1, spherical ones share
     those blocks, and tied ones share a block between the components. Improper priors are limits:
     a mean_precision of 0, or None for a flat mean.
+
+    A model may multiply both `scatter` and `mean_precision` by a (K,) param, the narrowing. It stays
+    1, except for components far narrower than the rest, which a shared scatter would dissolve.
     """
 
     roles = ("components",)
@@ -61,31 +67,44 @@ class NormalWishart(Factor):
     def size(self) -> int:
         return self.scatter.shape[-1]
 
+    @property
+    def narrowing(self) -> np.ndarray | None:
+        return None if self.q is None else self.q.narrowing
+
+    def own_prior(self, narrowing: np.ndarray | None) -> tuple[Any, np.ndarray]:
+        """Each component's mean precision and scatter under a narrowing."""
+        if narrowing is None:
+            return self.mean_precision, self.scatter
+        return self.mean_precision * narrowing, self.scatter * narrowing[:, None, None, None]
+
     def posterior(self, stats: Statistics) -> Self:
         if self.is_flat:
             return self.mode(stats)
-        mean, mean_precision, scatter = self._combine(stats)
+        narrowing = self._narrowing_for(stats)
+        mean, mean_precision, scatter = self._combine(stats, narrowing)
         # An improper prior and too few rows leave no posterior, so a starved dof is held up.
         dof = self.dof + self._pool(stats.mass)
         dof = dof if self.normalised else np.maximum(dof, self.size)
         certainty = None if self.mean_precision is None else mean_precision
-        return replace(self, q=self.belief(mean, certainty, dof, scatter))
+        q = self.belief(mean, certainty, dof, scatter)
+        return replace(self, q=q._replace(narrowing=narrowing))
 
     def belief(self, mean: Any, mean_precision: Any, dof: Any, scatter: Any) -> Belief:
         """From a posterior's parameters."""
         log_det = wishart.multi_digamma(dof, self.size) + self.size * wishart.LOG_2
         log_det = log_det - blocks.log_det(scatter)
         precision = dof[..., None, None] * blocks.inverse(scatter)
-        return Belief(mean, mean_precision, precision, log_det, dof)
+        return Belief(mean, mean_precision, precision, log_det, dof, self.narrowing)
 
     def mode(self, stats: Statistics, tilt: Tilt | None = None) -> Self:
-        mean, _, scatter = self._combine(stats)
+        narrowing = self._narrowing_for(stats)
+        mean, _, scatter = self._combine(stats, narrowing)
         # Too few rows leave no mode, so they are made up, whatever an objective adds to their mass.
         lacking = np.maximum(0.25 - self.dof - self._rows_at_mode(stats.count, tilt), 0)
         rows = np.maximum(self.dof + self._rows_at_mode(stats.mass, tilt) + lacking, 0.25)
         log_det = self.size * np.log(rows) - blocks.log_det(scatter)
         precision = rows[..., None, None] * blocks.inverse(scatter)
-        return replace(self, q=Belief(mean, None, precision, log_det, None))
+        return replace(self, q=Belief(mean, None, precision, log_det, None, narrowing))
 
     def has_joint_mode(self, stats: Statistics, tilt: Tilt | None = None) -> bool:
         # With too few rows, the density rises for ever as the scatter and the covariances grow.
@@ -98,13 +117,45 @@ class NormalWishart(Factor):
         edge = self.size + 1 if self.inverted and not tilt else -self.size - 1
         return edge + self._pool(rows + extra)
 
-    def _combine(self, stats: Statistics) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _narrowing_for(self, stats: Statistics) -> np.ndarray | None:
+        """Which components have a narrowing is decided as an ascent begins, by their evidence."""
+        if self.q is not None or "narrowing" not in self.learned:
+            return self.narrowing
+        shift = stats.first / np.maximum(stats.pull, 1e-100)[:, None]
+        within = stats.second - blocks.outer(stats.first, shift, self.size)
+        trace = (within * blocks.inverse(self.scatter)).sum((1, 2, 3))
+        own = self.dof * trace / (np.maximum(stats.mass - 1, 1) * shift.shape[1])
+        typical = np.quantile(own, 0.5, weights=stats.count + 1e-9, method="inverted_cdf")
+        # Rows that coincide have no width to learn.
+        has_width = (stats.mass > 3) & (own > self.learned["narrowing"].low)
+        narrow = has_width & (own < _NARROW * min(typical, 1))
+        if not narrow.any():
+            return None
+        own = np.where(narrow, own, 1)
+        gain = self._log_marginal(stats, own) - self._log_marginal(stats, np.ones(len(own)))
+        narrow &= gain > np.log(stats.total + 1)
+        return np.where(narrow, own, 1) if narrow.any() else None
+
+    def _log_marginal(self, stats: Statistics, narrowing: np.ndarray) -> np.ndarray:
+        """(K,) the terms of each component's log evidence that depend on its narrowing s:
+
+        d (dof + 1) / 2 ln s - d / 2 ln(posterior mean precision) - posterior dof / 2 ln|scatter|
+        """
+        _, strength, scatter = self._combine(stats, narrowing)
+        d, n_entries = self.mean.shape[1], self.size * scatter.shape[1]
+        twice = (self.dof * n_entries + d) * np.log(narrowing) - d * np.log(strength)
+        return (twice - ((self.dof + self._pool(stats.mass)) * blocks.log_det(scatter)).sum(1)) / 2
+
+    def _combine(
+        self, stats: Statistics, narrowing: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The posterior's mean, mean precision and scatter."""
+        mean_precision, scatter = self.own_prior(narrowing)
         first, second, strength = stats.first, stats.second, stats.pull
-        if self.mean_precision is not None:
+        if mean_precision is not None:
             offset = self.mean - stats.at.mean
-            prior_pull = self.mean_precision[:, None] * offset
-            first, strength = first + prior_pull, strength + self.mean_precision
+            prior_pull = mean_precision[:, None] * offset
+            first, strength = first + prior_pull, strength + mean_precision
             second = second + blocks.outer(prior_pull, offset, self.size)
         strength = np.maximum(strength, 1e-100)
         shift = first / strength[:, None]
@@ -112,7 +163,7 @@ class NormalWishart(Factor):
         second = second * _rounding_guard(self.size) - blocks.outer(first, shift, self.size)
         if self.pooled:
             second = second.sum(self.pooled, keepdims=True)
-        return stats.at.mean + shift, strength, self.scatter + second
+        return stats.at.mean + shift, strength, scatter + second
 
     def _pool(self, rows: np.ndarray) -> np.ndarray:
         """Per-component counts as the counts behind each free block, (K', B')."""
@@ -145,18 +196,19 @@ class NormalWishart(Factor):
     def penalty(self) -> float:
         q, size = self.q, self.size
         k, d = q.mean.shape
-        log_prior = ((self.dof - size - 1) * q.log_det).sum() - (self.scatter * q.precision).sum()
+        mean_precision, scatter = self.own_prior(q.narrowing)
+        log_prior = ((self.dof - size - 1) * q.log_det).sum() - (scatter * q.precision).sum()
         log_prior /= 2
         if self.normalised:
-            normaliser = wishart.log_normaliser(self.dof, blocks.log_det(self.scatter), size)
+            normaliser = wishart.log_normaliser(self.dof, blocks.log_det(scatter), size)
             log_prior -= normaliser.sum() * (q.log_det.size / normaliser.size)
         log_det = q.log_det.sum() * (k * d / size / q.log_det.size)
-        if self.mean_precision is not None:
+        if mean_precision is not None:
             log_prior += log_det / 2
-            if self.mean_precision[0]:
-                log_mean_precision = np.log(self.mean_precision).sum() / len(self.mean_precision)
+            if mean_precision[0]:
+                log_mean_precision = np.log(mean_precision).sum() / len(mean_precision)
                 log_prior += k * d / 2 * (log_mean_precision - _LOG_2PI)
-                log_prior -= (self.mean_precision * self.distance_from_prior()).sum() / 2
+                log_prior -= (mean_precision * self.distance_from_prior()).sum() / 2
         if q.dof is None:
             return float(-log_prior - self.log_jacobian())
         entropy = wishart.entropy(q.dof, q.log_det, size)
@@ -180,8 +232,51 @@ class NormalWishart(Factor):
             return bool(shared and whole and floored and unbounded)
         return value.size == 1 and (name != "dof" or len(self.scatter) == 1)
 
+    def follow(self, how: Learned, value: np.ndarray, moved: Factor) -> Self | None:
+        """Learn a param of ones as the narrowing, if at `value` it gives the prior `moved`."""
+        shares = self.is_exchangeable and self.is_proper and 0 not in self.pooled
+        if not (shares and value.ndim == 1 and how.low >= 0 and how.high == np.inf):
+            return None
+        mean_precision, scatter = self.own_prior(value)
+        expected = replace(self, mean_precision=mean_precision, scatter=scatter).hyper_parameters()
+        if changed(expected, moved.hyper_parameters(), 1e-7):
+            return None
+        how = how._replace(shape=(), low=max(how.low, 1e-12))
+        return replace(self, learned=self.learned | {"narrowing": how})
+
+    def hyper_parameters(self) -> dict[str, Any]:
+        mean_precision, scatter = self.own_prior(self.narrowing)
+        return super().hyper_parameters() | {"mean_precision": mean_precision, "scatter": scatter}
+
+    def params(self) -> dict[str, np.ndarray]:
+        params = Factor.params(self._without_narrowing())
+        if self.narrowing is not None and "narrowing" in self.learned:
+            params[self.learned["narrowing"].site] = self.narrowing
+        return params
+
+    @property
+    def n_learned(self) -> int:
+        """A narrowing counts twice: for its value, and for the choice of the component."""
+        n_narrow = 0 if self.narrowing is None else np.count_nonzero(self.narrowing != 1)
+        return super().n_learned - ("narrowing" in self.learned) + 2 * int(n_narrow)
+
+    def inherit(self, other: Factor) -> Self:
+        return replace(Factor.inherit(self._without_narrowing(), other), learned=self.learned)
+
+    def _without_narrowing(self) -> Self:
+        return replace(self, learned={n: how for n, how in self.learned.items() if n != "narrowing"})
+
     def learn(self) -> Self:
         q, new = self.q, self
+        if q.narrowing is not None:
+            if how := self.learned.get("narrowing"):
+                cost = (self.scatter * q.precision).sum((1, 2, 3))
+                cost += self.mean_precision * self.distance_from_prior()
+                best = (self.dof * self.size * q.log_det.shape[1] + q.mean.shape[1]) / cost
+                q = q._replace(narrowing=np.where(q.narrowing == 1, 1, np.maximum(best, how.low)))
+            # Given its narrowing s, a component's s T has the shared prior.
+            shared = self.scaled(q.narrowing)
+            return replace(replace(shared, q=shared.q._replace(narrowing=None)).learn(), q=q)
         if "mean" in self.learned:
             precision = self.expected()["precision"]
             pulled = blocks.apply(precision, q.mean).sum(0, keepdims=True)
@@ -206,9 +301,10 @@ class NormalWishart(Factor):
         how, q = self.learned.get("scatter"), self.q
         if how is None or q.dof is None or len(how.shape) == 2:
             return factors
-        rows, diagonal = q.dof - self.dof, blocks.diagonal(self.scatter)
+        rows = q.dof - self.dof
         if self.size == 1 or rows.mean() > self.size:
             return factors
+        diagonal = blocks.diagonal(self.own_prior(q.narrowing)[1])
         explained = (q.dof - diagonal * blocks.diagonal(q.precision)).sum(0) / rows.sum()
         scatter = np.maximum(self.scatter * np.clip(explained, 0.25, 4), how.intercept)
         bolder = replace(self, scatter=scatter).posterior(stats)
@@ -231,10 +327,11 @@ class NormalWishart(Factor):
         q = self.q
         power = self.dof - (self.size + 1) * (q.dof is None) * (-1 if self.inverted else 1)
         power = self.size * (power + np.zeros_like(q.log_det)).sum(1)
-        cost = (self.scatter * q.precision).sum((1, 2, 3))
-        if self.mean_precision is not None:
+        mean_precision, scatter = self.own_prior(q.narrowing)
+        cost = (scatter * q.precision).sum((1, 2, 3))
+        if mean_precision is not None:
             power = power + q.mean.shape[1]
-            cost = cost + self.mean_precision * self.distance_from_prior()
+            cost = cost + mean_precision * self.distance_from_prior()
         return power / 2, cost / 2
 
     def values(self) -> dict[str, np.ndarray]:

@@ -69,6 +69,18 @@ def close(one: np.ndarray, other: np.ndarray, tolerance: float) -> bool:
     return bool((np.abs(one - other) <= tolerance * scale).all())
 
 
+def changed(one: dict[str, Any], other: dict[str, Any], tolerance: float = TOLERANCE) -> list[str]:
+    """The names at which two sets of hyper-parameters differ."""
+    return [name for name, value in one.items() if not agree(value, other[name], tolerance)]
+
+
+def agree(one: Any, other: Any, tolerance: float) -> bool:
+    """Whether two hyper-parameters, either of which may be None, have one shape and are close."""
+    if one is None or other is None or np.shape(one) != np.shape(other):
+        return one is other
+    return close(np.asarray(one, dtype=float), np.asarray(other, dtype=float), tolerance)
+
+
 def shared(values: np.ndarray) -> np.ndarray:
     """Per-component values, cut to one entry on the first axis if the components all agree."""
     return values[:1] if close(values, values[:1], 1e-7) else values

@@ -53,6 +53,8 @@ class Model(ABC):
         # A box that ended on the outermost rows would be fitted to them, and win their evidence.
         margin = np.maximum(summary.resolution, np.sqrt(summary.spread)) / 2
         box = NoiseBox(summary.low - margin, summary.high + margin)
+        if summary.bulk is not None:
+            box = NoiseBox(summary.bulk[0] - margin, summary.bulk[1] + margin, outer=box)
         if isinstance(self.resolution, str):
             steps = summary.resolution * self.follows_data
         else:

@@ -18,6 +18,7 @@ _MOST_PRIOR_ROWS = 30
 # Beyond this df, rounding error outweighs the difference from a Gaussian.
 _GAUSSIAN_DF = 1e9
 _TAIL_RATE = 0.03
+_LEAST_NARROWING = 1e-6
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -35,8 +36,9 @@ class DNW(Model):
 
     def prior(self, summary: Summary, k: int) -> Mixture:
         weights = self._sample_weights(k + self.noise)
-        precisions = self._sample_precisions(summary, k)
-        means = self._sample_means(summary, k, precisions)
+        narrowing = self._narrowing(k)
+        precisions = self._sample_precisions(summary, k, narrowing)
+        means = self._sample_means(summary, k, precisions, narrowing)
         tails = self._sample_tails(k)
         return Mixture(weights, means, precisions, **tails, **self.observation(summary))
 
@@ -51,7 +53,15 @@ class DNW(Model):
         xp = sticks.__array_namespace__()  # type: ignore[union-attr]
         return xp.append(sticks, 1.0) * xp.append(1.0, xp.cumprod(1 - sticks))
 
-    def _sample_precisions(self, summary: Summary, k: int) -> Any:
+    def _narrowing(self, k: int) -> Any:
+        """(K,) or (1,) factors on the scatter and the mean precision."""
+        shared = self.scatter is None and self._learns("scatter") and self.covariance != "tied"
+        if not shared or is_option(self.mean, "free"):
+            return np.ones(1)
+        above_zero = constraints.greater_than(_LEAST_NARROWING)
+        return numpyro.param("narrowing", np.ones(k), constraint=above_zero)
+
+    def _sample_precisions(self, summary: Summary, k: int, narrowing: Any) -> Any:
         d = len(summary.centre)
         size = d if self._has_matrices else 1
         if self.dof is not None and not self.dof > size - 1:
@@ -61,11 +71,11 @@ class DNW(Model):
         dof = self._hyper("dof", size + 1.0, constraints.interval(size, most))
         scatter = self._scatter(summary, size + 1.0 if self.dof is None else self.dof)
         if self._has_matrices:
-            prior = Wishart(dof, rate_matrix=scatter).expand(
+            prior = Wishart(dof, rate_matrix=narrowing[:, None, None] * scatter).expand(
                 (k if self.covariance == "full" else 1,)
             )
             return numpyro.sample("precisions", prior.to_event(1))
-        prior = dist.Gamma(dof / 2, scatter / 2).expand((k, len(scatter)))
+        prior = dist.Gamma(dof / 2, narrowing[:, None] * scatter / 2).expand((k, len(scatter)))
         return numpyro.sample("precisions", prior.to_event(2))
 
     def _scatter(self, summary: Summary, dof: float) -> Any:
@@ -98,7 +108,7 @@ class DNW(Model):
             raise ValueError(f"With covariance={self.covariance!r}, scatter must be {wanted}.")
         return diagonal if self.covariance == "diag" else diagonal[:1]
 
-    def _sample_means(self, summary: Summary, k: int, precisions: Any) -> Any:
+    def _sample_means(self, summary: Summary, k: int, precisions: Any, narrowing: Any) -> Any:
         d = len(summary.centre)
         if is_option(self.mean, "free"):
             return numpyro.sample("means", dist.ImproperUniform(constraints.real, (), (k, d)))
@@ -109,9 +119,10 @@ class DNW(Model):
         most = _most_mean_precision(summary.total, d)
         start = min(1 / max(np.mean(summary.variance / summary.spread), 2.0), most / 2)
         beta = self._hyper("mean_precision", start, constraints.interval(0.0, most))
+        beta = beta * narrowing[:, None]
         prior: dist.Distribution
         if self._has_matrices:
-            prior = MultivariateNormal(mean, precision_matrix=beta * precisions)
+            prior = MultivariateNormal(mean, precision_matrix=beta[:, None] * precisions)
         else:
             prior = dist.Normal(mean, (beta * precisions) ** -0.5).to_event(1)  # type: ignore[arg-type]
         return numpyro.sample("means", prior.expand((k,)).to_event(1))

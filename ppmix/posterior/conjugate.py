@@ -201,9 +201,10 @@ class Conjugate:
             return (each.sum(1) + log_det.mean((1, 2)) * k * d / size) / 2
 
         scatter = self.dof[..., None, None] * blocks.inverse(self.root @ self.root.mT)
-        ratio = log_wishart(prior.dof, prior.scatter, prior.normalised)
-        if prior.mean_precision is not None:
-            ratio += log_normal(prior.mean, prior.mean_precision)
+        mean_precision, prior_scatter = prior.own_prior(prior.narrowing)
+        ratio = log_wishart(prior.dof, prior_scatter, prior.normalised)
+        if mean_precision is not None:
+            ratio += log_normal(prior.mean, mean_precision)
         return ratio - log_wishart(self.dof, scatter) - log_normal(self.mean, self.strength)
 
     def _df_ratio(self, df: Any) -> Any:

@@ -1,0 +1,199 @@
+"""Cut rows in two where they look least like one Gaussian, and go on cutting the parts.
+
+A view is the rows' projection on one direction. A cut that leaves a share p of them below it, with
+standard deviations s_1 below, s_2 above and s in all, gains
+
+    ln s - p ln s_1 - (1 - p) ln s_2 - H(p)
+
+nats a row, where H is the entropy: Kittler and Illingworth's criterion. Neither it nor the
+directions that are tried depend on a column's unit.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import entr
+
+# Cutting a Gaussian loses this share of H(p): exactly so at its median, and nearly so elsewhere.
+_GAUSSIAN_LOSS = 1 + np.log(1 - 2 / np.pi) / np.log(4)
+# The standard error of a Gaussian's gain, times the root of the number of rows.
+_GAIN_ERROR = 0.47
+_MOST_VIEWED_ROWS = 768
+_FINALISTS = 3
+_AXES = 8
+_MOST_WHITENED_COLUMNS = 128
+_MOST_CUTS = 512
+
+
+class Cut(NamedTuple):
+    """Of n rows."""
+
+    side: np.ndarray  # (n,) 0 or 1; -1 where the cell that decides is missing
+    gain: float  # in nats, over all the rows
+    z: float  # by how many standard errors the gain exceeds a Gaussian's
+    chance_z: float  # about the most that the best of so many views of a Gaussian reaches
+
+
+def best_cut(x: np.ndarray, weight: np.ndarray, rounding: np.ndarray) -> Cut | None:
+    """The best cut of (n, d) rows along a column, a principal axis or an axis of least kurtosis.
+
+    `rounding` is the (d,) variance that rounding hides, so that a grid's gaps count for nothing.
+    """
+    missing = np.isnan(x)
+    x, rounding = _standardised(x, missing, weight, rounding)
+    few = slice(None, None, -(-len(x) // _MOST_VIEWED_ROWS))
+    axes, whitening = _axes(x[few], weight[few], rounding)
+    views = np.concatenate([np.where(missing, np.nan, x).T, axes @ x.T])
+    blur = np.concatenate([rounding, axes**2 @ rounding])
+    chance_z = 1 + np.sqrt(2 * np.log(2 * len(views)))
+    if few.step > 1:
+        finalists = np.argsort(-_scan(views[:, few], weight[few], blur)[0])[:_FINALISTS]
+        views, blur = views[finalists], blur[finalists]
+    cut = _best_of(views, weight, blur, chance_z)
+    if cut is None or cut.z < chance_z or whitening is None:
+        return cut
+    return _turned(cut, x, weight, rounding, whitening)
+
+
+def partition(x: np.ndarray, weight: np.ndarray, rounding: np.ndarray) -> np.ndarray:
+    """Each row's part, when no part is clearly two; -1 where missing cells leave it open.
+
+    A cut that gains nothing may open the way to some that do, as in a lattice of clusters. So the
+    tree is grown while its cuts are unlike a Gaussian's, and then pruned to those that pay.
+    """
+    members, worth, children = [np.arange(len(x))], [], []
+    for rows in members:
+        cut = None
+        if len(rows) >= 6 and len(members) < 2 * _MOST_CUTS:
+            cut = best_cut(x[rows], weight[rows], rounding)
+        if cut is None or cut.z < cut.chance_z:
+            worth.append(0.0)
+            children.append([])
+            continue
+        price = 1.5 * np.log(1 + weight[rows].sum()) + cut.chance_z
+        worth.append(cut.gain - price)
+        children.append([len(members), len(members) + 1])
+        members += [rows[cut.side == 0], rows[cut.side == 1]]
+    for node in reversed(range(len(members))):
+        worth[node] += sum(max(worth[child], 0) for child in children[node])
+
+    label, kept, n_parts = np.full(len(x), -1), [0], 0
+    for node in kept:
+        if worth[node] > 0:
+            kept += children[node]
+        else:
+            label[members[node]] = n_parts
+            n_parts += 1
+    return label
+
+
+def _standardised(
+    x: np.ndarray, missing: np.ndarray, weight: np.ndarray, rounding: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Columns of mean 0 and variance 1, with 0 in the missing cells; and `rounding` to match."""
+    seen = np.maximum(weight @ ~missing, 1e-300)
+    # Measured from one of its values, a constant column is exactly 0.
+    x = np.where(missing, 0, x - np.fmax.reduce(x, axis=0))
+    x = np.where(missing, 0, x - weight @ x / seen)
+    variance = weight @ x**2 / seen + rounding
+    variance[variance == 0] = 1
+    return x / np.sqrt(variance), rounding / variance
+
+
+def _axes(
+    x: np.ndarray, weight: np.ndarray, rounding: np.ndarray
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """(m, d) directions in which clusters may part; and a (d, d) whitening, given enough rows."""
+    n, d = x.shape
+    if d == 1:
+        return np.zeros((0, 1)), None
+    share = weight / weight.sum()
+    weighted = x * np.sqrt(share)[:, None]
+    if d > _MOST_WHITENED_COLUMNS:
+        return _leading_axes(weighted), None
+    variances, axes = np.linalg.eigh(weighted.T @ weighted + np.diag(rounding))
+    whitening = (axes / np.sqrt(np.maximum(variances, 1e-14))).T[::-1]
+    if n <= 3 * d:
+        return whitening[: min(_AXES, n - 1)], None
+    white = x @ whitening.T
+    # Clusters that differ in many columns lie along the first axes; parallel thin ones, the last.
+    found = [whitening[:_AXES], whitening[_AXES:][-2:]]
+    for size in {min(d, _AXES), d}:
+        leading = white[:, :size]
+        fourth_moments = leading.T * (share * np.vecdot(leading, leading)) @ leading
+        found.append(np.linalg.eigh(fourth_moments)[1][:, :2].T @ whitening[:size])
+    return np.concatenate(found), whitening
+
+
+def _leading_axes(x: np.ndarray) -> np.ndarray:
+    """The first principal axes by subspace iteration, which is linear in the number of columns."""
+    scores = np.random.default_rng(0).standard_normal((len(x), min(2 * _AXES, len(x))))
+    for _ in range(4):
+        scores = np.linalg.qr(x @ (x.T @ scores))[0]
+    return np.linalg.svd(scores.T @ x, full_matrices=False)[2][: min(_AXES, len(x) - 1)]
+
+
+def _turned(
+    cut: Cut, x: np.ndarray, weight: np.ndarray, rounding: np.ndarray, whitening: np.ndarray
+) -> Cut:
+    """Turn a cut to Fisher's discriminant between its sides, for as long as that clearly gains."""
+    # A discriminant's d free numbers gain half a nat each on any rows.
+    free = x.shape[1] / 2
+    for _ in range(6):
+        below, above = (np.average(x, 0, weight * (cut.side == side)) for side in (0, 1))
+        axis = whitening.T @ (whitening @ (above - below))
+        turned = _best_of((x @ axis)[None], weight, axis[None] ** 2 @ rounding, cut.chance_z)
+        if turned is None or turned.gain < cut.gain + 2 * free + 2:
+            break
+        same = np.array_equal(turned.side, cut.side)
+        cut = turned
+        if same:
+            break
+    return cut
+
+
+def _best_of(
+    views: np.ndarray, weight: np.ndarray, blur: np.ndarray, chance_z: float
+) -> Cut | None:
+    z, gain, threshold = _scan(views, weight, blur)
+    best = z.argmax()
+    if z[best] == -np.inf:
+        return None
+    side = np.where(np.isnan(views[best]), -1, views[best] > threshold[best])
+    return Cut(side, float(gain[best]), float(z[best]), float(chance_z))
+
+
+def _scan(
+    views: np.ndarray, weight: np.ndarray, blur: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The z, gain and threshold of the best cut of each of (m, n) views, which may hold NaN."""
+    missing = np.isnan(views)
+    if missing.any() or np.ptp(weight):
+        order = np.argsort(views, axis=1)
+        ranked = np.take_along_axis(views, order, 1)
+        weight = weight[order] * ~np.isnan(ranked)
+    else:
+        ranked, weight = np.sort(views, axis=1), weight[None]
+    distinct = ranked[:, 1:] - ranked[:, :-1] > 1e-12
+    values = np.nan_to_num(ranked)
+    running = [np.cumsum(term, axis=1) for term in (weight, weight * values, weight * values**2)]
+    whole = [sums[:, -1:] for sums in running]
+    below = [sums[:, :-1] for sums in running]
+    above = [total - sums for total, sums in zip(whole, below)]
+
+    def variance(count: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        count = np.maximum(count, 1e-9)
+        return np.maximum(second / count - (first / count) ** 2, 0) + blur[:, None] + 1e-30
+
+    overall = variance(*whole)
+    total = np.maximum(whole[0], 1e-9)
+    share = np.clip(below[0] / total, 0, 1)
+    entropy = entr(share) + entr(1 - share)
+    gain = -entropy
+    for part, sums in ((share, below), (1 - share, above)):
+        # A few rows may be close by chance, so a side of m rows is at least 1 / m as wide as all.
+        least = 1 / np.maximum(sums[0], 1) ** 2
+        gain = gain - part / 2 * np.log(variance(*sums) / overall + least)
+    z = np.where(distinct, gain + _GAUSSIAN_LOSS * entropy, -np.inf) * np.sqrt(total) / _GAIN_ERROR
+    best = np.arange(len(views)), z.argmax(1)
+    return z[best], (gain * total)[best], ranked[best]
