@@ -173,7 +173,7 @@ class Driver:
         observation = readings[0].any_guide.observation
         one_k = not self.moves and self.bounds.fewest == self.bounds.most
         data = sample = DataPass(rows, observation, one_k=one_k)
-        if self.moves and len(rows) > 2 * SAMPLE_SIZE:
+        if self.moves and len(rows) > 3 * SAMPLE_SIZE:
             sample = DataPass(rows.sample(SAMPLE_SIZE * 3 // 2, self.rng), observation)
         loops = [
             Loop(

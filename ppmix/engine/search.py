@@ -93,7 +93,7 @@ class Search:
         if fewest == most and self._starts_well(starts, parts):
             return
         k = self.bounds.first_k(len(starts.sample))
-        self._descend(self.attempt(parts), short=len(parts.count) < k)
+        self._descend(self.attempt(parts))
         # Cuts do not see clusters that overlap.
         if len(parts.count) < k:
             self._descend(self.attempt(starts.by_kmeans(k)))
@@ -151,7 +151,7 @@ class Search:
             for k in (self.best.k + step for step in (0, 1, -1, 2)):
                 if k in self.path:
                     self._settle(self.trials[k])
-        kinds = ["reassignments", "births", "strides", "shrinks", "splits", "clumps", "forms"]
+        kinds = ["reassignments", "births", "strides", "shrinks", "splits", "clumps", "forms", "swaps"]
         record, first_k = -np.inf, self.best.k
         while (best := self._settled_best()).score > record + _REAL_GAIN:
             record, moves = best.score, self._moves(best)
@@ -188,6 +188,9 @@ class Search:
             ascent = loop.run(ascent, tol, max_iter)
             finished.append(Trial(ascent, loop.score(ascent.state), best.form, careful=True))
             self._record(finished[-1])
+            # Beyond a plateau lies another fit, with moves of its own.
+            if finished[-1].score > best.score + _CLEAR_LOSS / 5:
+                self.improve(thorough=self.data is self.sample)
         return self.best
 
     def _settled_best(self) -> Trial:
@@ -203,6 +206,8 @@ class Search:
         starts: list[Components] = []
         if kind == "forms" and thorough:
             return [(best.stats.at, form) for form in range(len(self.loops)) if form != best.form]
+        if kind == "swaps":
+            return self._swaps(best) if thorough and moves.splits(1, CLEAR_SPLIT) else []
         if kind == "reassignments":
             return [(start, best.form) for start in moves.reassignments(prior_rows(best.guide))]
         if kind == "shrinks" and best.k > fewest:
@@ -216,11 +221,23 @@ class Search:
             starts = moves.joint_splits(most - best.k, stride)
         elif kind == "splits" and best.k < most_tried:
             starts = moves.splits(3, -np.inf) if thorough else moves.splits(1, LIKELY_SPLIT)
+            if thorough:
+                starts += moves.splits(8, CLEAR_SPLIT)[3:]
         elif kind == "births" and best.k < most_tried:
             starts = moves.births(self.data)
         elif kind == "clumps" and best.k < most_tried:
             starts = moves.clumps()
         return [(start, best.form) for start in starts]
+
+    def _swaps(self, best: Trial) -> list[tuple[Components | Statistics, int]]:
+        """Moves back to the best K from the close trials on either side of it."""
+        starts: list[tuple[Components | Statistics, int]] = []
+        for k in (best.k + 1, best.k - 1):
+            if k in self.trials and self.trials[k].score > best.score - 2 * _CLEAR_LOSS:
+                moves = self._moves(self.trials[k])
+                back = moves.shrinks(4, np.inf) if k > best.k else moves.splits(3, CLEAR_SPLIT)
+                starts += [(start, best.form) for start in back]
+        return starts
 
     def _descend(self, trial: Trial, short: bool = False) -> None:
         """Remove components down to the fewest. A short descent ends at its first clear peak.
@@ -232,7 +249,8 @@ class Search:
             peak = max(peak, trial, key=lambda t: (t.k <= self.bounds.most, t.score))
             turned = peak.k <= self.bounds.most and peak.k - trial.k >= (1 if short else 3)
             turned = turned and trial.score < peak.score - _CLEAR_LOSS
-            if turned and short:
+            outdone = trial.score < self.trials[trial.k].score - 5 * _CLEAR_LOSS
+            if turned and (short or outdone):
                 return
             hurried = trial.k > 10 and (turned or trial.k > 3 * self.bounds.most)
             at_once = max(min(trial.k // 4, trial.k - self.bounds.fewest), 1)

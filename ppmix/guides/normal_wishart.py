@@ -297,17 +297,18 @@ class NormalWishart(Factor):
         return replace(new, **changes)
 
     def leap(self, stats: Statistics, factors: tuple[Factor, ...]) -> tuple[Factor, ...]:
-        """MacKay's update of a diagonal scatter, since the H-step crawls with few rows a column."""
-        how, q = self.learned.get("scatter"), self.q
-        if how is None or q.dof is None or len(how.shape) == 2:
+        """A step on the evidence itself, since the H-step crawls where the prior outweighs rows."""
+        q = self.q
+        if "scatter" not in self.learned or q.dof is None or self.size == 1:
             return factors
-        rows = q.dof - self.dof
-        if self.size == 1 or rows.mean() > self.size:
+        rows = q.dof[:, 0] - self.dof
+        if rows.mean() > 2 * self.dof:
             return factors
-        diagonal = blocks.diagonal(self.own_prior(q.narrowing)[1])
-        explained = (q.dof - diagonal * blocks.diagonal(q.precision)).sum(0) / rows.sum()
-        scatter = np.maximum(self.scatter * np.clip(explained, 0.25, 4), how.intercept)
-        bolder = replace(self, scatter=scatter).posterior(stats)
+        inverse = q.precision[:, 0] / q.dof[:, :, None]
+        if q.narrowing is not None:
+            inverse = inverse * q.narrowing[:, None, None]
+        dof, scatter = wishart.leap(self.dof, self.scatter, self.learned, inverse, rows)
+        bolder = replace(self, dof=dof, scatter=scatter).posterior(stats)
         return tuple(bolder if factor is self else factor for factor in factors)
 
     def scaled(self, factor: np.ndarray) -> Self:

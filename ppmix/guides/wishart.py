@@ -16,6 +16,8 @@ from ppmix import blocks
 from ppmix.guides.factor import Learned
 
 LOG_2, _LOG_PI = log(2), log(pi)
+# The factors by which a leap may change the dof.
+_STRIDES = np.exp(np.r_[0, np.outer([-1, 1], 1.4 / 2 ** np.arange(8)).ravel()])
 
 
 @cache
@@ -74,6 +76,48 @@ def learn(
         target = log_det + blocks.log_det(scatter).mean() - size * LOG_2
         dof = _solve(lambda g: multi_digamma(g, size) - target, learned, size)
     return dof, scatter
+
+
+def leap(
+    dof: float,
+    scatter: np.ndarray,
+    learned: dict[str, Learned],
+    inverse: np.ndarray,
+    rows: np.ndarray,
+) -> tuple[float, np.ndarray]:
+    """A dof and a scatter S that raise the evidence of K blocks, with their T integrated out.
+
+    `inverse` holds the (K, b, b) inverses of the posterior scatters, and `rows` their (K,) counts.
+    With a the eigenvalues of S times those, the evidence of a dof nu and the scatter c S is
+
+        sum_k  ln Gamma_b((nu + n_k) / 2) - ln Gamma_b(nu / 2) + nu / 2 sum ln(c a)
+               - (nu + n_k) / 2 sum ln(1 + (c - 1) a)
+
+    up to a constant. MacKay's update finds c for each of a few nu, and a diagonal S's shape.
+    """
+    size, how = scatter.shape[-1], learned["scatter"]
+    root = np.linalg.cholesky(scatter[0, 0])
+    whitened = root.T @ inverse @ root
+    a = np.clip(np.linalg.eigvalsh(whitened), 1e-300, 1)
+    nu = np.array([dof])
+    if "dof" in learned:
+        nu = np.clip(dof * _STRIDES, max(learned["dof"].low, size - 0.99), learned["dof"].high)
+    c = nu / dof
+    for _ in range(4):
+        share = (c[:, None, None] * a / (1 + (c[:, None, None] - 1) * a)).sum(2)
+        c = c * np.clip(nu * (size - share).sum(1) / (share @ rows + 1e-300), 0.5, 2)
+    after = nu[:, None] + rows
+    evidence = log_normaliser(after, np.log1p((c[:, None, None] - 1) * a).sum(2), size).sum(1)
+    evidence -= log_normaliser(nu[:, None], np.log(c[:, None, None] * a).sum(2), size).sum(1)
+    best = evidence.argmax()
+
+    is_full, scatter = len(how.shape) == 2, c[best] * scatter
+    if not is_full:
+        share = whitened.diagonal(axis1=1, axis2=2)
+        shape = np.clip(dof * (1 - share).sum(0) / (rows @ share + 1e-300), 0.25, 4)
+        scatter = scatter * shape / np.exp(np.log(shape).mean())
+    raised = _raised(scatter, how.intercept, is_full)
+    return float(nu[best]), scatter if raised is None else raised
 
 
 def _solve(increasing: Callable[[float], float], learned: dict[str, Learned], size: int) -> float:
