@@ -15,7 +15,14 @@ from scipy.spatial.distance import pdist
 
 import ppmix
 
-KINDS = ("plain", "unequal sizes", "unequal widths", "long and thin", "heavy tails", "missing cells")
+KINDS = (
+    "plain",
+    "unequal sizes",
+    "unequal widths",
+    "long and thin",
+    "heavy tails",
+    "missing cells",
+)
 MODELS = {
     "dnw": ppmix.models.dnw(),
     "diag": ppmix.models.dnw(covariance="diag"),

@@ -13,8 +13,8 @@ from ppmix.guides import Components, Guide, Statistics
 from ppmix.objectives.base import prior_rows
 
 FIRST_K = 25
-# A move must gain this many nats to count as another optimum.
-_REAL_GAIN = 0.05
+# A move must gain this many nats to count. At the same K, less may be the same optimum again.
+_REAL_GAIN, _OTHER_OPTIMUM = 0.05, 2.0
 _CLEAR_LOSS = 10.0
 _APART = 4.5  # standard deviations
 
@@ -151,10 +151,20 @@ class Search:
             for k in (self.best.k + step for step in (0, 1, -1, 2)):
                 if k in self.path:
                     self._settle(self.trials[k])
-        kinds = ["reassignments", "births", "strides", "shrinks", "splits", "clumps", "forms", "swaps"]
-        record, first_k = -np.inf, self.best.k
-        while (best := self._settled_best()).score > record + _REAL_GAIN:
-            record, moves = best.score, self._moves(best)
+        kinds = [
+            "reassignments",
+            "births",
+            "strides",
+            "shrinks",
+            "splits",
+            "clumps",
+            "forms",
+            "swaps",
+        ]
+        first_k, gained = self.best.k, True
+        while gained:
+            best, gained = self._settled_best(), False
+            moves = self._moves(best)
             # The further K has come, the longer the next stride: a long way takes few moves.
             stride = min(best.k - first_k, best.k // 2)
             proposals = (
@@ -168,7 +178,8 @@ class Search:
                 )
                 if trial.k > self.bounds.most:
                     self._descend(trial, short=True)
-                if self._settled_best().score > record + _REAL_GAIN:
+                least = _REAL_GAIN if self._settled_best().k != best.k else _OTHER_OPTIMUM
+                if gained := self.best.score > best.score + least:
                     # What has just worked is the most likely to work again.
                     first = kinds.index(kind) if stride < 3 else kinds.index("strides")
                     kinds = kinds[first:] + kinds[:first]
@@ -189,7 +200,7 @@ class Search:
             finished.append(Trial(ascent, loop.score(ascent.state), best.form, careful=True))
             self._record(finished[-1])
             # Beyond a plateau lies another fit, with moves of its own.
-            if finished[-1].score > best.score + _CLEAR_LOSS / 5:
+            if finished[-1].score > best.score + _OTHER_OPTIMUM:
                 self.improve(thorough=self.data is self.sample)
         return self.best
 

@@ -264,7 +264,9 @@ class NormalWishart(Factor):
         return replace(Factor.inherit(self._without_narrowing(), other), learned=self.learned)
 
     def _without_narrowing(self) -> Self:
-        return replace(self, learned={n: how for n, how in self.learned.items() if n != "narrowing"})
+        return replace(
+            self, learned={n: how for n, how in self.learned.items() if n != "narrowing"}
+        )
 
     def learn(self) -> Self:
         q, new = self.q, self

@@ -49,9 +49,11 @@ class MML(Objective):
         flat_means = getattr(guide.factor("components"), "mean_precision", 0) is None
         if flat_means or not all(factor.is_coded for factor in guide.factors):
             return bic(state, state.stats.value)
-        # At a fixed K, a weight that is driven to zero would seem to shorten the message.
-        k, price = state.n_components, half_log_rows(state)
-        vanishing = np.minimum(state.stats.at.log_weight + 2 * price, 0)
+        # At a fixed K, a weight that is driven to zero would seem to shorten the message. Such a
+        # component pays for the rows that it holds, and for one at least.
+        k, price, count = state.n_components, half_log_rows(state), state.stats.count
+        held = np.where(count <= self.min_count(guide, k), np.maximum(count, 1), 1)
+        vanishing = np.minimum(state.stats.at.log_weight + 2 * price - np.log(held), 0)
         score = state.value - guide.n_learned * price
         score += (1 - _tilt(guide, k).log_weight[:k]) @ vanishing
         if guide.factor("components").is_proper:
