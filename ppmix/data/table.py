@@ -8,8 +8,11 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.sparse import issparse
 
-from ppmix.data.files import PANDAS_INDEX, SUFFIXES, Files
+from ppmix.data.cells import NotNumericError, as_numbers, is_missing, unmasked
+from ppmix.data.files import SUFFIXES, Files
+from ppmix.data.frames import as_frame, cells_of, is_series, named_columns
 from ppmix.data.processes import own_rows
 from ppmix.data.sources import Source, Stream
 
@@ -64,7 +67,8 @@ def _is_source(x: Any) -> bool:
             or len(getattr(head, "shape", ())) == 2
             for head in islice(x, 1)
         )
-    is_table = hasattr(x, "__array__") or hasattr(x, "toarray") or isinstance(x, Mapping | Set)
+    is_array = hasattr(x, "__array__") or issparse(x)
+    is_table = is_array or as_frame(x) is not None or isinstance(x, Mapping | Set)
     return not is_table and (callable(x) or isinstance(x, Iterable))
 
 
@@ -104,37 +108,42 @@ def _in_order_of(first: Table, table: Table, name: str) -> np.ndarray:
 
 
 def _in_memory(x: Any, wanted: Names) -> Table:
-    if hasattr(x, "toarray"):
+    if issparse(x):
         raise TypeError("x is a sparse matrix, but a mixture needs dense rows: pass x.toarray().")
-    names = _names(x)
-    if not wanted and names and hasattr(x, "column_names"):
-        wanted = tuple(name for name in names if not str(name).startswith(PANDAS_INDEX))
-    # Where several columns are wanted, a Series is likely a row, and its name the row's label.
-    is_row = len(getattr(x, "shape", ())) == 1 and len(wanted or ()) > 1
-    if wanted and names and names != wanted and not is_row:
-        if absent := [name for name in wanted if name not in names]:
-            raise ValueError(f"x lacks the fitted columns {absent}; it has {list(names)}.")
-        x = {name: x[name] for name in wanted} if isinstance(x, Mapping) else _chosen(x, wanted)
-        names = wanted
-    values = _as_array(x)
-    if values.ndim not in (1, 2):
+    columns = named_columns(x, wanted)
+    if columns is None:
+        return _from_array(cells_of(x))
+    return Table(_from_columns(columns), wanted or tuple(columns), is_series(x))
+
+
+def _from_array(cells: np.ndarray) -> Table:
+    if cells.ndim not in (1, 2):
         raise ValueError(
-            f"x has {values.ndim} dimensions, shape {values.shape}; pass rows as (N, d) or (N,)."
+            f"x has {cells.ndim} dimensions, shape {cells.shape}; pass rows as (N, d) or (N,)."
         )
-    if len(values) == 0:
+    if len(cells) == 0:
         raise ValueError("x has no rows.")
-    if values.size == 0:
+    matrix = cells.reshape(len(cells), -1)
+    if matrix.size and matrix.dtype.kind in "fiub":
+        return Table(as_numbers(matrix, "x"), None, cells.ndim == 1)
+    return Table(_from_columns(dict(enumerate(matrix.T))), None, cells.ndim == 1)
+
+
+def _from_columns(columns: Mapping[Hashable, Any]) -> np.ndarray:
+    """(N, d) numbers. Each column is read in its own type, which another's could corrupt."""
+    if not columns:
         raise ValueError("x has no columns.")
-    matrix = values.reshape(len(values), -1)
-    if matrix.dtype.kind not in "fiub":
-        matrix = np.column_stack(
-            [_numbers(cells, column_name(names, j)) for j, cells in enumerate(matrix.T)]
-        )
-    return Table(matrix, names, values.ndim == 1)
-
-
-def _chosen(frame: Any, names: tuple[Hashable, ...]) -> Any:
-    return frame.select(list(names)) if hasattr(frame, "column_names") else frame[list(names)]
+    numbers = []
+    for name, column in columns.items():
+        cells = cells_of(column)
+        if cells.ndim > 1:
+            raise NotNumericError(f"column {name!r} is not numeric: each row holds several values.")
+        numbers.append(as_numbers(cells, f"column {name!r}"))
+    if len(set(map(len, numbers))) > 1:
+        raise ValueError("The columns of x must be arrays of one length.")
+    if len(numbers[0]) == 0:
+        raise ValueError("x has no rows.")
+    return np.stack(numbers).T
 
 
 def matched(x: Any, names: Names, n_columns: int) -> Any:
@@ -145,6 +154,15 @@ def matched(x: Any, names: Names, n_columns: int) -> Any:
         raise ValueError(
             f"The fit has {n_columns} columns, but x has {table.values.shape[1]}.{hint}"
         )
+    if names is None and table.names is not None:
+        given = [str(name) for name in table.names]
+        positions = [str(j) for j in range(n_columns)]
+        if given != positions and set(given) == set(positions):
+            raise ValueError(
+                f"The fit's columns are numbered by position, but x calls its own "
+                f"{list(table.names)}. Sort them if those are the fitted numbers, or pass an "
+                "array if they are in the fitted order."
+            )
     return table.values
 
 
@@ -153,7 +171,7 @@ def as_weights(sample_weight: Any, n_rows: int) -> np.ndarray | None:
     if sample_weight is None:
         return None
     given = one_per_row(sample_weight, n_rows, "sample_weight")
-    weight = _numbers(given, "sample_weight").copy()
+    weight = as_numbers(given, "sample_weight").astype(float)
     wrong = np.flatnonzero(~np.isfinite(weight) | (weight < 0))
     if wrong.size:
         raise ValueError(
@@ -173,7 +191,7 @@ def as_labels(labels: Any, n_rows: int, what: str = "labels") -> tuple[list[Hash
         distinct, inverse = np.unique(values[known], return_inverse=True)
         codes = np.full(n_rows, -1, np.int32)
         codes[known] = inverse
-        return distinct.tolist(), codes
+        return _plain(distinct), codes
     try:
         classes = [label for label in dict.fromkeys(values) if not is_missing(label)]
     except TypeError as error:
@@ -182,79 +200,28 @@ def as_labels(labels: Any, n_rows: int, what: str = "labels") -> tuple[list[Hash
         classes.sort()
     index = {label: code for code, label in enumerate(classes)}
     codes = np.fromiter((index.get(label, -1) for label in values), np.int32)
-    return [c.item() if isinstance(c, np.generic) else c for c in classes], codes
+    return [_plain(np.array([c]))[0] if isinstance(c, np.generic) else c for c in classes], codes
 
 
-def _names(x: Any) -> tuple[Hashable, ...] | None:
-    if isinstance(x, Mapping):
-        return tuple(x)
-    if not hasattr(x, "columns"):
-        name = getattr(x, "name", None)
-        return (name,) if isinstance(name, str) and name else None
-    names = tuple(x.column_names if hasattr(x, "column_names") else x.columns)
-    if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
-        raise ValueError(f"x has two columns named {twice!r}; rename one.")
-    return None if names == tuple(range(len(names))) else names
-
-
-def _as_array(x: Any) -> np.ndarray:
-    if isinstance(x, Mapping):
-        columns = {name: _as_array(cells) for name, cells in x.items()}
-        if len({cells.shape for cells in columns.values()}) != 1:
-            raise ValueError("The columns of x must be arrays of one length.")
-        return np.array([_numbers(cells, f"column {n!r}") for n, cells in columns.items()]).T
-    if isinstance(x, np.ma.MaskedArray) and x.dtype.kind not in "fiub":
-        return np.where(x.mask, np.nan, x.data) if x.dtype == object else x.data
-    if isinstance(x, np.ma.MaskedArray):
-        return np.ma.filled(x.astype(float), np.nan)
-    if isinstance(x, np.memmap) and x.offset is not None:  # a copy in memory has no offset
-        return x
-    try:
-        array = np.asarray(x)
-    except ValueError:
-        raise ValueError("The rows of x differ in length; fill the gaps with NaN.") from None
-    if array.ndim == 0:
-        raise TypeError(f"x must be an array, a list of rows or a DataFrame, not {x!r:.60}.")
-    # In a list, one word would otherwise turn every number into text.
-    return np.asarray(x, dtype=object) if array.dtype.kind in "US" else array
+def _plain(values: np.ndarray) -> list[Hashable]:
+    """As Python's own types, where those can hold them."""
+    if values.dtype.kind not in "mM" or not any(type(each) is int for each in values.tolist()):
+        return values.tolist()
+    # NumPy gives a bare count for a time whose unit is finer than Python's.
+    microseconds = values.astype(f"{values.dtype.kind}8[us]")
+    return microseconds.tolist() if (microseconds == values).all() else list(values)
 
 
 def one_per_row(values: Any, n_rows: int, what: str) -> np.ndarray:
     """An array of n_rows values. Those of a list keep their own types, unless they are weights."""
-    if np.ma.is_masked(values):
-        if what == "sample_weight":
-            raise ValueError(
-                "sample_weight has masked entries; fill them, with 0 to drop the rows."
-            )
-        values = values.tolist()  # masked labels become None
-    as_given = isinstance(values, list | tuple) and what != "sample_weight"
-    array = np.fromiter(values, dtype=object) if as_given else np.asarray(own_rows(values))
+    if what == "sample_weight" and np.ma.isMaskedArray(values) and values.mask.any():
+        raise ValueError("sample_weight has masked entries; fill them, with 0 to drop the rows.")
+    if isinstance(values, list | tuple) and what != "sample_weight":
+        array = np.fromiter((None if v is np.ma.masked else v for v in values), dtype=object)
+    elif is_series(values) or np.ma.isMaskedArray(values):
+        array = unmasked(cells_of(values))
+    else:
+        array = np.asarray(own_rows(values))
     if array.shape != (n_rows,):
         raise ValueError(f"{what} has shape {array.shape}, but x has {n_rows} rows; give one each.")
     return array
-
-
-def is_missing(cell: Any) -> bool:
-    # Comparing pandas' NA gives NA, which has no truth value.
-    same = cell == cell
-    return cell is None or not isinstance(same, bool | np.bool_) or not same
-
-
-def _numbers(cells: np.ndarray, what: str) -> np.ndarray:
-    if cells.dtype.kind in "fiub":
-        return np.asarray(cells, dtype=float)
-    if cells.dtype != object:
-        raise TypeError(f"{what} holds {cells.dtype} values; convert them to real numbers.")
-    numbers = np.full(len(cells), np.nan)
-    for row, cell in enumerate(cells):
-        if is_missing(cell):
-            continue
-        if isinstance(cell, str | bytes | complex) or not hasattr(cell, "__float__"):
-            kind = "text" if isinstance(cell, str | bytes) else f"a {type(cell).__name__}"
-            raise TypeError(
-                f"{what} is not numeric: row {row} holds {kind}, {cell!r:.40}. "
-                "Leave the column out or convert it to numbers."
-            )
-        numbers[row] = float(cell)
-    return numbers
