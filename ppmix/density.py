@@ -10,6 +10,7 @@ from scipy.special import digamma, zeta
 from ppmix import blocks
 from ppmix.arguments import check_count
 from ppmix.data.columns import Columns
+from ppmix.data.completing import completed
 from ppmix.data.processes import is_global
 from ppmix.data.rows import Rows
 from ppmix.data.sources import Source, pieces
@@ -100,14 +101,7 @@ class Density:
             np.copyto(values[start : start + len(given)], given, where=~np.isnan(given))
         if isinstance(rows.x, Source) or isinstance(x, Mapping) or is_global(x):
             return values
-        if not hasattr(x, "iloc"):
-            return values.reshape(np.shape(x)) if values.size == np.size(x) else values
-        if x.ndim == 1:
-            return type(x)(values[:, 0], index=x.index, name=x.name)
-        names = self.columns.names
-        copy = x.copy()
-        copy[list(names if names and set(names) <= set(x.columns) else x.columns)] = values
-        return copy
+        return completed(x, self.columns.names, values)
 
     def sample(self, n: int, seed: Any = None) -> np.ndarray:
         """(n, d) independent rows. The same `seed` gives the same rows; None gives new ones."""

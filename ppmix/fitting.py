@@ -11,11 +11,13 @@ from ppmix import models
 from ppmix.arguments import check_choice, check_count, check_numbers
 from ppmix.data.census import take_census
 from ppmix.data.columns import Columns, find_redundant
+from ppmix.data.frames import check_index
+from ppmix.data.labels import Unstated, as_classes
 from ppmix.data.pooling import pooled
 from ppmix.data.processes import is_global
 from ppmix.data.rows import Rows
 from ppmix.data.summary import summarise
-from ppmix.data.table import Table, as_labels, as_table, as_weights
+from ppmix.data.table import Table, as_table, as_weights
 from ppmix.declaration import Declaration
 from ppmix.engine.driver import Driver, Init, Outcome, Problem
 from ppmix.engine.programs import one_blas_thread
@@ -45,6 +47,7 @@ def fit(
     n_components: int | None = None,
     max_components: int | None = None,
     labels: Any = None,
+    unlabelled: Hashable = Unstated,
     sample_weight: Any = None,
     init: Any = None,
     seed: Any = 0,
@@ -67,6 +70,8 @@ def fit(
         max_components: a ceiling on K. There is none by default.
         labels: each row's class, or None or NaN where it is unknown. Each class is one component,
             and unlabelled rows may form more.
+        unlabelled: a further value, such as -1, that marks a row without a class in `labels` or
+            `init`. None says that there is none. Left out, -1 beside 0 is refused as ambiguous.
         sample_weight: how many times each row counts.
         init: a `Fit`, a cluster for each row, or (K, d) means to start from.
         seed: of the starts.
@@ -89,7 +94,8 @@ def fit(
         table, labels, sample_weight, init, seed = pooled(x, labels, sample_weight, init, seed)
     else:
         table = as_table(x)
-    rows, classes = _rows(table, sample_weight, labels)
+        check_index({"x": x, "labels": labels, "sample_weight": sample_weight, "init": init})
+    rows, classes = _rows(table, sample_weight, labels, unlabelled)
     most_tried = _memory_limit(model, rows.n_columns, n_components or 2)
     missing = rows.refuse_extremes(table.names)
 
@@ -99,9 +105,9 @@ def fit(
         fixed = bounds.fewest == bounds.most
         moves = search == "moves" and not (fixed and (tol == 0 or init is not None))
         most = None if moves else max_components
-        start = (
-            None if init is None else as_init(init, problem, columns, classes, n_components, most)
-        )
+        start = None
+        if init is not None:
+            start = as_init(init, problem, columns, classes, unlabelled, n_components, most)
         readings = _readings(model, table, problem, n_components, moves)
         if search == "prune" and max_components is None:
             bounds = bounds._replace(most=max(min(bounds.most, FIRST_K), bounds.fewest))
@@ -127,11 +133,13 @@ def _checked_model(model: Any) -> ModelFn:
     return models.dnw() if model is None else model
 
 
-def _rows(table: Table, sample_weight: Any, labels: Any) -> tuple[Rows, list[Hashable]]:
+def _rows(
+    table: Table, sample_weight: Any, labels: Any, unlabelled: Hashable
+) -> tuple[Rows, list[Hashable]]:
     rows = Rows(table.values, as_weights(sample_weight, len(table.values)))
     if labels is None:
         return rows, []
-    classes, label = as_labels(labels, len(rows))
+    classes, label = as_classes(labels, len(rows), unlabelled)
     return replace(rows, label=label if classes else None), classes
 
 

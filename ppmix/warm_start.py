@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ppmix.data.columns import Columns
-from ppmix.data.table import as_labels, matched
+from ppmix.data.labels import as_classes, recoded
+from ppmix.data.table import matched
 from ppmix.engine.driver import Init, Problem
 from ppmix.result import Fit
 
@@ -17,6 +18,7 @@ def as_init(
     problem: Problem,
     columns: Columns,
     classes: list[Hashable],
+    unlabelled: Hashable,
     fixed_k: int | None,
     most: int | None,
 ) -> Init:
@@ -28,7 +30,7 @@ def as_init(
     if isinstance(init, Fit):
         k, start = init.n_components, _from_fit(init, problem, columns, classes)
     elif np.ndim(init) == 1 and (len(init) == len(problem.rows) or len(columns) > 1):
-        k, start = _from_clusters(init, problem, classes)
+        k, start = _from_clusters(init, problem, classes, unlabelled)
     else:
         try:
             means = np.asarray(matched(init, columns.names, len(columns)), dtype=float)
@@ -68,12 +70,14 @@ def _from_fit(fit: Fit, problem: Problem, columns: Columns, classes: list[Hashab
     return lambda starts: starts.like(fit.weights[order], means, covariances)
 
 
-def _from_clusters(init: Any, problem: Problem, classes: list[Hashable]) -> tuple[int, Init]:
+def _from_clusters(
+    init: Any, problem: Problem, classes: list[Hashable], unlabelled: Hashable
+) -> tuple[int, Init]:
     rows = problem.rows
-    names, label = as_labels(init, len(rows), "init")
+    names, label = as_classes(init, len(rows), unlabelled, "init")
     if not names:
         raise ValueError("init gives no row a cluster.")
     if set(classes) <= set(names):
         order = classes + [name for name in names if name not in classes]
-        label = np.array([*map(order.index, names), -1], dtype=np.int32)[label]
+        label = recoded(label, names, order)
     return len(names), lambda starts: starts.from_labels(replace(rows, label=label), len(names))

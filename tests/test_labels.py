@@ -34,7 +34,7 @@ def test_a_few_labels_name_their_clusters_and_the_rest_are_new(model, objective)
 @pytest.mark.parametrize(
     ("labels", "classes"),
     [
-        (Z - 1, (-1, 0, 1)),
+        (2 * Z - 1, (-1, 1, 3)),
         (np.ma.array(Z, mask=Z == 0), (1, 2, 3)),
         (np.where(Z == 2, np.nan, Z), (0.0, 1.0, "new 1")),
         (pd.Series([[5, -1, None][z] for z in Z], dtype=object), (-1, 5, 6)),
@@ -51,7 +51,7 @@ def test_any_hashable_is_a_class(labels, classes):
 
 
 def test_noise_is_none_beside_classes():
-    fit = ppmix.fit(X, dnw(noise=True), labels=Z - 1)
+    fit = ppmix.fit(X, dnw(noise=True), labels=Z - 1, unlabelled=None)
     assert fit.classes == (-1, 0, 1, None)
     assert list(fit.predict([[0, 0], [300, 300]])) == [-1, None]
 

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial, reduce
+from numbers import Integral
 
 import numpy as np
 
@@ -36,8 +37,9 @@ class Columns:
         return self.names or tuple(range(len(self)))
 
     def index(self, column: Hashable) -> int:
-        """The position of a column given by name or by position."""
-        for choices in (self.labels(), range(len(self))):
+        """The position of a column given by name, or by position unless numbers are names."""
+        is_numbered = any(isinstance(name, Integral) for name in self.labels())
+        for choices in (self.labels(), () if is_numbered else range(len(self))):
             if column in choices:
                 return choices.index(column)  # type: ignore[arg-type]
         raise ValueError(f"There is no column {column!r}; the columns are {list(self.labels())}.")

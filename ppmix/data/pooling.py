@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppmix.data.frames import check_index
 from ppmix.data.processes import together
 from ppmix.data.sources import Spread
 from ppmix.data.table import Table, as_table, one_per_row
@@ -24,6 +25,7 @@ def pooled(
         is_partition = np.ndim(init) == 1 and (d > 1 or len(init) == n)
         vectors = {"labels": labels, "sample_weight": sample_weight}
         vectors["init"] = init if is_partition else None
+        check_index({"x": x} | vectors)
         checked = {k: one_per_row(v, n, k) for k, v in vectors.items() if v is not None}
         return n, list(table.names or range(d)), checked, np.random.default_rng(seed)
 

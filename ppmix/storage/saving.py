@@ -1,14 +1,15 @@
 """`Fit.save` and `ppmix.load`: what a file holds, and how the rest is handed back."""
 
 import hashlib
-from collections.abc import Hashable
 from dataclasses import fields
 from typing import Any, NoReturn
 
 import numpy as np
 
 from ppmix import models
-from ppmix.data.table import as_labels, as_weights, matched
+from ppmix.data.frames import check_index
+from ppmix.data.labels import recoded
+from ppmix.data.table import as_labels, as_weights, matched, one_per_row
 from ppmix.declaration import Declaration
 from ppmix.engine.reading import Reading
 from ppmix.engine.tracing import ModelFn
@@ -25,6 +26,7 @@ _REMEDIES = {
     "label": "its rows' labels. Use ppmix.load(path, labels=...) with those that were fitted",
     "weight": "its rows' weights. Use ppmix.load(path, sample_weight=...) with the fitted ones",
 }
+_IN_ORDER = "A Series must have its index in the order of the fitted rows."
 
 
 class Loaded(Declaration):
@@ -85,6 +87,7 @@ def load(
         parts["columns"] = fit.density.columns
         if guide.components().mean.shape != fit.density.components.mean.shape:
             raise ValueError("its guide and its density disagree")
+    check_index({"x": x, "labels": labels, "sample_weight": sample_weight})
     parts.update(_row_parts(fit, saved, labels, sample_weight))
     if isinstance(saved["model"], SavedModel):
         parts.update({} if model is None else _own_model(fit, saved["model"], model, x))
@@ -140,17 +143,26 @@ def _row_parts(fit: Fit, saved: dict[str, Any], labels: Any, sample_weight: Any)
         weight = weight if counted is None else weight * counted
         fitted = saved["weight_digest"] or _digest(np.ones(n) if counted is None else counted)
         if _digest(weight) != fitted:
-            raise ValueError("sample_weight is not what was fitted, row for row.")
+            raise ValueError(f"sample_weight is not what was fitted, row for row. {_IN_ORDER}")
         parts.setdefault("weight", weight)
     if labels is not None:
-        classes, parts["label"] = as_labels(labels, n)
-        known: tuple[Hashable, ...] = fit.classes or ()
-        same_names = list(known[: len(classes)]) == classes
-        if not same_names or saved["label_digest"] != (
-            _digest(parts["label"]) if classes else None
-        ):
-            raise ValueError("labels are not what was fitted, row for row.")
+        parts["label"] = _fitted_labels(fit, saved["label_digest"], labels)
     return parts | ({"label": None} if saved["label_digest"] is None else {})
+
+
+def _fitted_labels(fit: Fit, digest: str | None, labels: Any) -> np.ndarray:
+    """Each row's class. The fit's classes tell which label, if any, marked the unlabelled rows."""
+    classes = fit.classes or ()
+    values = one_per_row(labels, fit.n_rows, "labels")
+    if values.dtype.kind in "mM" and classes and type(classes[0]) is int:
+        values = values.astype(object)  # release 0.1.0 named such classes by their nanoseconds
+    names, codes = as_labels(values, fit.n_rows)
+    for n_classes in (len(names), len(names) - 1):
+        label = recoded(codes, names, classes[:n_classes])
+        all_named = len(set(names) & set(classes[:n_classes])) == n_classes
+        if all_named and digest == (_digest(label) if n_classes else None):
+            return label
+    raise ValueError(f"labels are not what was fitted, row for row. {_IN_ORDER}")
 
 
 def _own_model(fit: Fit, saved: SavedModel, model: ModelFn, x: Any) -> dict[str, Any]:
