@@ -1,19 +1,21 @@
 """Estimators for scikit-learn's pipelines and searches. Each keeps its `Fit` as `fit_`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from numbers import Integral
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from numbers import Integral, Number
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, DensityMixin
-from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from ppmix import fitting
-from ppmix.data.table import as_weights, is_missing
+from ppmix.data.cells import has_masks, is_missing
+from ppmix.data.frames import as_frame, check_index, index_of, is_series
+from ppmix.data.labels import Unstated, as_classes
+from ppmix.data.table import as_labels, as_table, as_weights, one_per_row
 from ppmix.models.named import named_model
 from ppmix.objectives import Objective
 
@@ -33,16 +35,22 @@ class _Mixture(BaseEstimator):
         rows = self._rows(X)
         return self.fit_.score_samples(rows)
 
-    def _rows(self, X: Any, reset: bool = False) -> np.ndarray:
+    def _rows(self, X: Any, reset: bool = False) -> Any:
+        """A checked array, or a frame as it is."""
         if not reset:
             check_is_fitted(self)
+        # scikit-learn's conversion would turn dates into numbers, and drop masks.
+        if as_frame(X) is not None and not is_series(X):
+            return validate_data(self, X, reset=reset, skip_check_array=True)
+        if has_masks(X) and np.ndim(X) == 2:
+            X = as_table(X).values
         return validate_data(self, X, reset=reset, ensure_all_finite="allow-nan")
 
-    def _fit(self, rows: np.ndarray, **options: Any) -> Self:
-        names = getattr(self, "feature_names_in_", None)
-        x = rows if names is None else dict(zip(names, rows.T))
+    def _fit(self, rows: Any, sample_weight: Any, **options: Any) -> Self:
+        _check_order(rows, sample_weight=sample_weight)
+        options["sample_weight"] = as_weights(sample_weight, len(rows))
         options |= {"max_iter": self.max_iter, "tol": self.tol, "seed": self._seed()}
-        fit = self.fit_ = fitting.fit(x, self._model(), self.objective, **options)
+        fit = self.fit_ = fitting.fit(rows, self._model(), self.objective, **options)
         self.weights_, self.means_, self.covariances_ = fit.weights, fit.means, fit.covariances
         self.n_components_, self.n_iter_ = fit.n_components, fit.n_iter
         self.converged_, self.lower_bound_ = fit.converged, fit.elbo
@@ -96,7 +104,7 @@ class MixtureModel(DensityMixin, _Mixture):
     max_components: int | None = None
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Fit the rows. `y` is ignored, and a weight counts as repeats of its row."""
+        """Fit the rows. `y` is ignored, and weights mean what they do in `ppmix.fit`."""
         bounds = {"n_components": self.n_components, "max_components": self.max_components}
         return self._fit(self._rows(X, reset=True), sample_weight=sample_weight, **bounds)
 
@@ -115,7 +123,9 @@ class MixtureModel(DensityMixin, _Mixture):
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The mean log density of the rows."""
-        return float(np.average(self.score_samples(X), weights=sample_weight))
+        _check_order(X, sample_weight=sample_weight)
+        scores = self.score_samples(X)
+        return float(np.average(scores, weights=as_weights(sample_weight, len(scores))))
 
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """New rows, and the component of each."""
@@ -135,23 +145,31 @@ class MixtureClassifier(ClassifierMixin, _Mixture):
 
     Args:
         unlabelled: the value of `y` that marks a row without a class, such as -1 or NaN. None
-            always does.
+            always does. Left out, -1 beside 0 is refused; with `unlabelled=None` it is a class.
     """
 
-    unlabelled: Any = None
+    unlabelled: Hashable = Unstated
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         rows = self._rows(X, reset=True)
         if y is None:
             raise ValueError("MixtureClassifier requires y to be passed, but the target y is None.")
+        _check_order(X, y=y, sample_weight=sample_weight)
         known, given = self._labelled(y, len(rows))
         if not known.any():
             raise ValueError("No row of y has a class. To cluster, use MixtureModel.")
-        check_classification_targets(given)
-        self.classes_ = np.unique(given)
-        labels, k = np.full(len(rows), None), len(self.classes_)
-        labels[known] = given
-        return self._fit(rows, labels=labels, sample_weight=sample_weight, n_components=k)
+        if isinstance(given[0], Number):  # which may be a regression's target
+            check_classification_targets(given)
+        # Fitted by number, the components come in the order of classes_, whatever their type.
+        self.classes_, numbers = np.unique(given, return_inverse=True)
+        labels = np.full(len(rows), np.nan)
+        labels[known] = numbers
+        k = len(self.classes_)
+        self._fit(rows, sample_weight, labels=labels, n_components=k)
+        names, _ = as_labels(self.classes_, k)
+        noise = (self.fit_.classes or ())[k:]
+        self.fit_ = replace(self.fit_, classes=(*names, *noise))
+        return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """(N, classes) probabilities, given that a row is not noise."""
@@ -170,28 +188,58 @@ class MixtureClassifier(ClassifierMixin, _Mixture):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy on the rows that have a class."""
         predicted = self.predict(X)
+        _check_order(X, y=y, sample_weight=sample_weight)
         known, given = self._labelled(y, len(predicted))
         if not known.any():
             raise ValueError("No row of y has a class to score against.")
+        if isinstance(given[0], str) != isinstance(self.classes_[0], str):
+            raise ValueError(f"y holds {given[0]!r}, but the classes are {self.classes_}.")
         weight = as_weights(sample_weight, len(known))
         weight = None if weight is None else weight[known]
-        return float(accuracy_score(given, predicted[known], sample_weight=weight))
+        return float(np.average(given == predicted[known], weights=weight))
 
     def _labelled(self, y: Any, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
         """Which rows have a class, and their classes."""
         is_list = isinstance(y, list | tuple)  # where one name would turn a marker into text
-        y = column_or_1d(np.array(y, object) if is_list else y, warn=True)
+        y = column_or_1d(np.array(y, object) if is_list else _with_gaps(y), warn=True)
         if len(y) != n_rows:
             raise ValueError(f"y has {len(y)} rows, but X has {n_rows}.")
-        known = ~np.fromiter(map(is_missing, y), bool) if y.dtype == object else y == y
-        marker = self.unlabelled
-        if marker is None or not is_missing(marker):
-            for row in (row for row in np.flatnonzero(~known) if y[row] is not None):
-                raise ValueError(
-                    f"y contains NaN, in row {row}. If such rows have no class, pass "
-                    "unlabelled=np.nan."
-                )
-        if not is_missing(marker):
-            known[known] = y[known] != marker
-        is_mixed = y.dtype == object and (is_list or not known.all())
-        return known, np.array(y[known].tolist()) if is_mixed else y[known]
+        if self.unlabelled is None or not is_missing(self.unlabelled):
+            _refuse_nan(y)
+        _, codes = as_classes(y, n_rows, self.unlabelled, "y")
+        known = codes >= 0
+        given = y[known]
+        was_mixed = y.dtype == object and (is_list or not known.all())
+        if was_mixed and all(map(np.isscalar, given)):
+            given = np.array(given.tolist())
+        return known, given
+
+
+def _with_gaps(y: Any) -> Any:
+    """y with its masks and Arrow's nulls, which scikit-learn's conversion would fill."""
+    is_nullable = is_series(y) and index_of(y) is None
+    if is_nullable or (np.ma.isMaskedArray(y) and y.ndim == 1):
+        return one_per_row(y, len(y), "y")
+    return y
+
+
+def _refuse_nan(y: np.ndarray) -> None:
+    is_nan = [cell is not None and is_missing(cell) for cell in y] if y.dtype == object else y != y
+    if np.any(is_nan):
+        raise ValueError(
+            f"y contains NaN, in row {np.argmax(is_nan)}. If such rows have no class, pass "
+            "unlabelled=np.nan."
+        )
+
+
+def _check_order(X: Any, **per_row: Any) -> None:
+    """scikit-learn matches rows by position, so refuse only indexes that contradict that."""
+    rows = index_of(X)
+    for name, argument in per_row.items():
+        own = index_of(argument)
+        if rows is None or own is None:
+            continue
+        # A frame that was rebuilt after a split is numbered afresh, which says nothing of order.
+        is_renumbered = any(np.array_equal(index, range(len(index))) for index in (rows, own))
+        if not is_renumbered or own.isin(rows).all():
+            check_index({"X": X, name: argument})

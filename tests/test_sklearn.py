@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from sklearn.base import clone
 from sklearn.datasets import load_iris
@@ -62,9 +63,66 @@ def test_unlabelled_rows_inform_the_classes(marker):
     assert classifier.score(x, z) > 0.99
 
 
-def test_minus_one_is_a_class_unless_it_is_the_marker():
+def test_minus_one_beside_zero_is_a_class_only_if_that_is_said():
     x, z = blobs()
-    assert MixtureClassifier().fit(x, z - 1).score(x, z - 1) > 0.99
+    with pytest.raises(ValueError, match="unlabelled=-1"):
+        MixtureClassifier().fit(x, z - 1)
+    assert clone(MixtureClassifier(unlabelled=None)).fit(x, z - 1).score(x, z - 1) > 0.99
+    assert MixtureClassifier().fit(x, np.where(z, 1, -1)).classes_.tolist() == [-1, 1]
+
+
+DAYS = pd.to_datetime(["2024-06-01", "2023-01-01", "2022-03-01"])
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        DAYS,
+        DAYS.as_unit("ns"),
+        DAYS.tz_localize("CET"),
+        DAYS.date,
+        DAYS - DAYS[2],
+        [b"c", b"b", b"a"],
+    ],
+    ids=range(6),
+)
+def test_classes_of_any_type_keep_their_components(names, tmp_path):
+    x, z = blobs(90)
+    x, z = x[np.argsort(z)], np.sort(z)  # the classes appear in descending order
+    y = pd.Series(names)[z].reset_index(drop=True)
+    classifier = MixtureClassifier().fit(x, y)
+    assert classifier.score(x, y) == 1
+    np.testing.assert_allclose(classifier.means_, TRIANGLE[::-1], atol=0.6)
+    assert list(classifier.fit_.predict(x)) == list(y)
+    classifier.fit_.save(tmp_path / "fit")
+    assert ppmix.load(tmp_path / "fit", labels=y).declaration.label.tolist() == (2 - z).tolist()
+
+
+def test_an_index_in_another_order_is_refused_but_a_fresh_one_is_not():
+    x, z = blobs(90)
+    frame, y = pd.DataFrame(x), pd.Series(z)
+    shuffled = frame.sample(frac=1, random_state=0)
+    with pytest.raises(ValueError, match="index of y"):
+        MixtureClassifier().fit(shuffled, y)
+    with pytest.raises(ValueError, match="index of sample_weight"):
+        MixtureModel(3).fit(shuffled, sample_weight=1 + y)
+    classifier = MixtureClassifier().fit(frame[30:].reset_index(drop=True), y[30:])
+    assert classifier.score(frame[[1, 0]], y) == 1
+    with pytest.raises(ValueError, match="index of y"):
+        classifier.score(shuffled[:30], y[30:60])
+
+
+def test_frames_and_masks_are_read_as_the_library_reads_them():
+    x, z = blobs(90)
+    holes = with_holes(x, 0.1)
+    masked = np.ma.array(np.nan_to_num(holes, nan=99), mask=np.isnan(holes))
+    expected = MixtureModel(3).fit(holes).means_
+    for same in (masked, list(masked), pl.DataFrame(holes)):
+        np.testing.assert_allclose(MixtureModel(3).fit(same).means_, expected)
+    with pytest.raises(TypeError, match="'day' is not numeric"):
+        MixtureModel().fit(pl.DataFrame(x).with_columns(day=pl.date(2020, 1, 1)))
+    y = np.ma.array(np.where(z == 2, 7, z), mask=z == 2)
+    assert MixtureClassifier().fit(x, y).classes_.tolist() == [0, 1]
 
 
 @pytest.mark.parametrize(
