@@ -3,15 +3,17 @@
 import subprocess
 import sys
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
-from PIL import Image
+from PIL import Image, ImageOps
 from skimage import io
 
 import ppmix
 from ppmix.cli import main
 from ppmix.image import draw_boundaries
+from ppmix.image.picture import as_picture
 
 HALVES = np.tile(np.arange(50) >= 30, (40, 1)).astype(int)
 RGB = np.array([[200, 40, 40], [90, 160, 250]], np.uint8)[HALVES]
@@ -72,6 +74,85 @@ def test_kinds_of_file(name, tmp_path):
     save, colours = FILES[name]
     save(tmp_path / name)
     np.testing.assert_array_equal(colours_of(str(tmp_path / name)), colours)
+
+
+DEEP = np.random.default_rng(0).integers(2**16, size=(12, 20, 4), dtype=np.uint16)
+COLOUR, OPACITY = DEEP[..., :3], DEEP[..., 3:]
+PLANES = np.moveaxis(COLOUR, -1, 0)
+STACK = np.stack([PLANES, PLANES // 2], axis=1)  # (channel, depth, H, W)
+
+
+def tiff(pixels, photometric="rgb", **options):
+    return lambda path: tifffile.imwrite(path, pixels, photometric=photometric, **options)
+
+
+def png(pixels):
+    return lambda path: path.write_bytes(imagecodecs.png_encode(np.ascontiguousarray(pixels)))
+
+
+DEEP_FILES = {
+    "colour.png": (png(COLOUR), COLOUR),
+    "alpha.png": (png(DEEP), DEEP),
+    "grey-alpha.png": (png(DEEP[..., :2]), DEEP[..., :2]),
+    "colour.tif": (tiff(COLOUR), COLOUR),
+    "no-suffix": (tiff(COLOUR, bigtiff=True, byteorder=">"), COLOUR),
+    "lzw.tif": (tiff(COLOUR, compression="lzw", predictor=True), COLOUR),
+    "alpha.tif": (tiff(DEEP), DEEP),
+    "spare-sample.tif": (tiff(DEEP, extrasamples=["unspecified"]), COLOUR),
+    "premultiplied.tif": (
+        tiff(np.dstack([COLOUR / 65535 * OPACITY, OPACITY]).round().astype("u2"), extrasamples=[1]),
+        DEEP,
+    ),
+    "planar.tif": (tiff(PLANES, planarconfig="separate"), COLOUR),
+    "planar-floats.tif": (tiff(PLANES / 65535, planarconfig="separate"), COLOUR),
+    "planar-bytes.tif": (tiff(PLANES.astype("u1"), planarconfig="separate"), COLOUR.astype("u1")),
+    "12-bit.tif": (tiff(COLOUR >> 4, bitspersample=12), (COLOUR >> 4) / 4095),
+    "negative.tif": (tiff(~PLANES[0], "miniswhite"), PLANES[0]),
+    "1-bit.tif": (tiff(PLANES[0] > 30_000, "miniswhite"), PLANES[0] <= 30_000),
+    "inks.tif": (tiff(np.dstack([~COLOUR, 0 * OPACITY]), "separated"), COLOUR),
+    "pages.tif": (tiff(np.stack([COLOUR, COLOUR // 2])), COLOUR),
+    "three-grey-pages.tif": (tiff(PLANES / 65535, "minisblack"), PLANES[0]),
+    "plain-pages.tif": (tiff(PLANES, "minisblack", metadata=None), PLANES[0]),
+    "narrow-pages.tif": (tiff(COLOUR / 65535, "minisblack"), COLOUR),
+    "bands.tif": (tiff(PLANES, "minisblack", planarconfig="separate"), COLOUR),
+    "channels.ome.tif": (tiff(STACK, "minisblack", metadata={"axes": "CZYX"}), COLOUR),
+    "two-channels.tif": (
+        tiff(STACK[:2].swapaxes(0, 1), None, imagej=True, metadata={"axes": "TCYX"}),
+        COLOUR * np.uint16([1, 1, 0]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DEEP_FILES)
+def test_a_file_keeps_its_depth_and_gives_its_first_frame(name, tmp_path):
+    save, pixels = DEEP_FILES[name]
+    save(tmp_path / name)
+    read, expected = (as_picture(image).rgb(slice(None)) for image in (tmp_path / name, pixels))
+    np.testing.assert_allclose(read, expected, atol=0.6 / 65535)
+
+
+def test_more_channels_than_colours_are_refused(tmp_path):
+    tiff(np.moveaxis(DEEP, -1, 0), "minisblack", metadata={"axes": "CYX"})(tmp_path / "x.ome.tif")
+    with pytest.raises(ValueError, match="it has 4 channels"):
+        ppmix.segment(tmp_path / "x.ome.tif")
+
+
+def test_a_tiff_beyond_pillows_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    tiff(COLOUR)(tmp_path / "x.tif")
+    with pytest.raises(ValueError, match="more than 200 pixels"):
+        ppmix.segment(tmp_path / "x.tif")
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize(("name", "mode"), [("x.tif", "RGBA"), ("x.tif", "P"), ("x.jpg", "RGB")])
+def test_every_orientation_is_turned_as_pillow_turns_it(name, mode, orientation, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(COLOUR.astype(np.uint8)).convert(mode).save(tmp_path / name, exif=exif)
+    with (tmp_path / name).open("rb") as file, Image.open(file) as image:
+        expected = ImageOps.exif_transpose(image).convert("RGB")
+    np.testing.assert_array_equal(as_picture(tmp_path / name).pixels[..., :3], expected)
 
 
 def test_a_photograph_is_turned_upright(tmp_path):

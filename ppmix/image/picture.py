@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 from skimage import color, io
 
+from ppmix.image.reading import decoded, read_image
+
 _STRIP_PIXELS = 2**17
-_DAMAGED = "it may be damaged or cut short"
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,8 @@ def as_picture(image: Any) -> Picture:
     if isinstance(image, Picture):
         return image
     if isinstance(image, str | os.PathLike):
-        image = _read(Path(image))
-    pixels = _decoded(image) if isinstance(image, Image.Image) else np.asarray(image)
+        image = read_image(Path(image))
+    pixels = decoded(image) if isinstance(image, Image.Image) else np.asarray(image)
     if pixels.dtype.kind not in "buif":
         raise TypeError(
             f"image must be an array of numbers, a Pillow image or a path, not {image!r:.60}."
@@ -81,35 +82,3 @@ def _black_and_white(pixels: np.ndarray) -> tuple[float, float]:
     # Other types do not say what white is. Values past it widen the range, so none is clipped.
     white = next((white for white in (1.0, 255.0, 65535.0) if high <= 2 * white), high)
     return min(low, 0.0), max(high, white)
-
-
-def _read(path: Path) -> np.ndarray:
-    with path.open("rb") as file:
-        try:
-            with Image.open(file) as image:
-                return _decoded(ImageOps.exif_transpose(image))
-        except UnidentifiedImageError:
-            if path.suffix.lower() not in (".tif", ".tiff"):
-                raise ValueError(f"{path} is not an image. Give a PNG, JPEG or TIFF.") from None
-        except Image.DecompressionBombError as error:
-            raise ValueError(f"{path} cannot be read as an image: {error}") from None
-        except (OSError, SyntaxError, ValueError) as error:
-            raise ValueError(f"{path} cannot be read as an image: {_DAMAGED} ({error}).") from None
-    try:  # Pillow has no mode for a TIFF of floating-point colours.
-        pixels = io.imread(path)
-    except MemoryError:
-        raise
-    except Exception as error:  # each codec has an error type of its own
-        raise ValueError(
-            f"{path} is not an image that can be read: {_DAMAGED} ({error})."
-        ) from None
-    if not pixels.size:
-        raise ValueError(f"{path} is not an image that can be read: the TIFF is empty or damaged.")
-    return pixels
-
-
-def _decoded(image: Image.Image) -> np.ndarray:
-    """Colours, where the stored values are a palette's indices or inks."""
-    if image.mode.startswith(("I", "F")):
-        return np.asarray(image)
-    return np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
