@@ -8,9 +8,7 @@ import numpy as np
 from narwhals.dependencies import get_pyarrow
 
 from ppmix.data.cells import as_cells
-
-# The name under which pandas stores an unnamed index as a column starts with this.
-_UNNAMED_INDEX = "__index_level_"
+from ppmix.data.files import PANDAS_INDEX
 
 
 def as_frame(x: Any) -> nw.DataFrame[Any] | nw.Series[Any] | None:
@@ -80,7 +78,7 @@ def _measured(frame: nw.DataFrame[Any]) -> list[Hashable]:
     return [
         name
         for name in frame.columns
-        if name not in index and not str(name).startswith(_UNNAMED_INDEX)
+        if name not in index and not str(name).startswith(PANDAS_INDEX)
     ]
 
 
