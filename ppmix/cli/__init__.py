@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
+from types import FrameType
 from typing import Any, NoReturn
 
 from platformdirs import user_cache_path
@@ -19,16 +20,30 @@ from platformdirs import user_cache_path
 from ppmix import __version__
 
 SUBCOMMANDS = ("fit", "predict", "segment")
+_STOPS = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGXCPU", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGBREAK")
+_CLOSED_PIPE = 141  # what a shell reports for SIGPIPE
 
 
 def run() -> NoReturn:
     """The entry point: the settings that belong to a process of our own, then `main`."""
-    if hasattr(signal, "SIGPIPE"):
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `ppmix predict ... | head` ends quietly
+    # A signal's default action would skip the removal of drafts and of the copy of the table.
+    for number in signal.Signals:
+        if number.name in _STOPS and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, _stop)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     _keep_compiled_programs()
-    sys.exit(main())
+    try:
+        status = main()
+        sys.stdout.flush()
+    except BrokenPipeError:  # `ppmix predict ... | head` ends quietly
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        status = _CLOSED_PIPE
+    sys.exit(status)
+
+
+def _stop(number: int, frame: FrameType | None) -> NoReturn:
+    sys.exit(128 + number)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,6 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             arguments.run(arguments)
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:
+        raise
     except OSError as error:
         return _failed(f"{error.filename}: {error.strerror}." if error.filename else error)
     except (ValueError, TypeError, ImportError, MemoryError) as error:
