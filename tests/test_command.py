@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import os
+import signal
 import subprocess
 import sys
 
@@ -81,6 +82,31 @@ def test_labels_weights_and_the_columns_left_out(command):
     np.testing.assert_array_equal(written["u"], x[:, 0])
 
 
+@pytest.mark.parametrize("spell", ["{}".format, "{}.0".format], ids=["whole", "with a point"])
+def test_minus_one_beside_zero_needs_the_option(command, spell):
+    x, z = blobs(90)
+    known = np.arange(90) % 2 == 0
+    write("t.csv", [["u", "v", "y"], *zip(*x.T, map(spell, np.where(known, z, -1)))])
+    assert "--unlabelled -1" in command("fit", "t.csv", "--label", "y", status=1).err
+    printed = command("fit", "t.csv", "--label", "y", "--unlabelled", "-1", "--json")
+    expected = ppmix.fit(x, labels=np.where(known, z, np.nan))
+    assert json.loads(printed.out)["classes"] == [0, 1, 2]
+    np.testing.assert_allclose(json.loads(printed.out)["means"], expected.means, atol=1e-3)
+
+
+def test_minus_one_among_names_needs_the_option(command):
+    x, z = blobs(90)
+    write("t.csv", [["u", "v", "y"], *zip(*x.T, np.array(["cat", "dog", "-1"])[z])])
+    assert "--unlabelled -1" in command("fit", "t.csv", "--label", "y", status=1).err
+
+
+def test_minus_one_may_be_a_class(command):
+    x, z = blobs(90)
+    write("t.csv", [["u", "v", "y"], *zip(*x.T, z - 1)])
+    printed = command("fit", "t.csv", "--label", "y", "--unlabelled", "NA", "--json")
+    assert json.loads(printed.out)["classes"] == [-1, 0, 1]
+
+
 def test_an_earlier_runs_scores_are_not_fitted(command):
     command("fit", FAITHFUL, "-k", "2", "-o", "once.csv")
     command("fit", "once.csv", "-k", "2", "-o", "twice.csv")
@@ -136,6 +162,8 @@ def test_a_written_table_holds_no_formula_and_loses_no_column(command, tmp_path)
         (["fit", "t.csv", "--skip", "99"], "no rows below line 99"),
         (["fit", "t.csv", "--separator", "tab"], r"\t for a tab"),
         (["fit", "t.csv", "--weight", "b"], "a weight must be"),
+        (["fit", "t.csv", "--unlabelled", "-1"], "needs --label"),
+        (["fit", "t.csv", "--weighting", "counts"], "needs --weight"),
         (["predict", "t.csv", "t.csv", "-o", "old.csv"], "not a saved fit"),
     ],
 )
@@ -149,13 +177,42 @@ def test_a_failed_run_says_one_line_and_changes_no_file(command, tmp_path, words
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-def python(tmp_path, *words):
+def environment(tmp_path):
     home = {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
     settings = {k: v for k, v in os.environ.items() if "CACHE" not in k} | home
-    settings["PYTHONPATH"] = os.path.dirname(ppmix.__path__[0])
+    return settings | {"PYTHONPATH": os.path.dirname(ppmix.__path__[0])}
+
+
+def python(tmp_path, *words):
     return subprocess.run(
-        [sys.executable, *words], env=settings, capture_output=True, text=True, check=True
+        [sys.executable, *words],
+        env=environment(tmp_path),
+        capture_output=True,
+        text=True,
+        check=True,
     )
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals and /dev/stdout")
+@pytest.mark.parametrize("ending", ["closed pipe", "SIGTERM"])
+def test_an_interrupted_run_leaves_no_copy_of_the_table(tmp_path, ending):
+    ppmix.fit(blobs(90)[0], n_components=3).save("f.ppmix")
+    write("t.csv", [["a", "b"], *blobs(5000)[0]])  # more than a pipe holds
+    (tmp_path / "tmp").mkdir()
+    with subprocess.Popen(
+        [sys.executable, "-m", "ppmix", "predict", "f.ppmix", "t.csv"],
+        env=environment(tmp_path) | {"TMPDIR": str(tmp_path / "tmp")},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    ) as process:
+        assert process.stdout.readline().startswith(b"a,b,cluster")
+        if ending == "SIGTERM":
+            process.terminate()
+            process.stdout.read()
+        process.stdout.close()
+        assert process.stderr.read() == b"Columns used: a, b\n"
+    assert process.returncode == 128 + (signal.SIGTERM if ending == "SIGTERM" else signal.SIGPIPE)
+    assert not os.listdir("tmp")
 
 
 def test_help_imports_no_numerical_library(tmp_path):

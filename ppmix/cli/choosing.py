@@ -9,8 +9,7 @@ from unicodedata import normalize
 
 import numpy as np
 
-from ppmix.cli.sheet import Column, Sheet
-from ppmix.cli.writing import SCORES
+from ppmix.cli.sheet import SCORES, Column, Sheet
 
 if TYPE_CHECKING:
     from ppmix.result import Fit
@@ -70,7 +69,8 @@ def choose(sheet: Sheet, names: Sequence[str] | None, spoken_for: Mapping[Any, s
     used = named or [column for column in sheet.columns if column not in left_out]
     if not used:
         reasons = "; ".join(f"{column.name!r}: {why}" for column, why in left_out.items())
-        hint = " If that is several cells, pass --separator, such as ' '." * (len(left_out) == 1)
+        is_uncut = len(left_out) == 1 and sheet.line_of is not None
+        hint = " If that is several cells, pass --separator, such as ' '." if is_uncut else ""
         raise ValueError(f"No column of numbers is left to use ({reasons:.400}).{hint}")
     return Choice(_matrix(sheet, used), used, left_out, sheet.notes)
 
@@ -80,7 +80,7 @@ def choose_like(fit: "Fit", sheet: Sheet, names: Sequence[str] | None) -> Choice
     fitted, d = [str(name) for name in fit.columns or ()], fit.means.shape[1]
     if not names and fitted and (sheet.has_header or all(map(sheet.find, fitted))):
         try:
-            used = [sheet.column(name) for name in fitted]
+            used = _each_once(sheet, fitted)
         except ValueError as error:
             raise ValueError(
                 f"{error} The fit needs {fitted}; if they have other names here, list those in "
@@ -88,7 +88,7 @@ def choose_like(fit: "Fit", sheet: Sheet, names: Sequence[str] | None) -> Choice
             ) from None
         left_out = {column: "not in the fit" for column in sheet.columns if column not in used}
         return Choice(_matrix(sheet, used), used, left_out, sheet.notes)
-    every = [column.name for column in sheet.columns]
+    every = [column.name for column in sheet.columns if not column.is_index]
     chosen = choose(sheet, names or (every if len(every) == d else None), {})
     used = chosen.used
     if len(used) != d:
@@ -101,7 +101,16 @@ def choose_like(fit: "Fit", sheet: Sheet, names: Sequence[str] | None) -> Choice
     return Choice(_matrix(sheet, used), used, chosen.left_out, sheet.notes)
 
 
-def labels(sheet: Sheet, column: Column) -> np.ndarray:
+def _each_once(sheet: Sheet, names: list[str]) -> list[Column]:
+    """The columns of these names. Letter case is forgiven, but `t` cannot be `T` as well."""
+    columns = [sheet.column(name) for name in names]
+    for name, column in zip(names, columns):
+        if columns.count(column) > 1 and column.name != name:
+            raise ValueError(f"The file has no column {name!r}, only {column.name!r}.")
+    return columns
+
+
+def labels(sheet: Sheet, column: Column, unlabelled: str | None) -> np.ndarray:
     """Each row's class, or None. Whole numbers stay numbers."""
     # "None" and "-" may well be classes, so fewer spellings are missing here than among numbers.
     blank = "('', 'NA', 'N/A', 'n/a', '#N/A', '<NA>', 'NaN', 'nan', 'NULL', 'null', '?')"
@@ -109,12 +118,21 @@ def labels(sheet: Sheet, column: Column) -> np.ndarray:
         [f"CASE WHEN {column.text} IN {blank} THEN '' ELSE coalesce({column.text}, '') END"]
     )
     text = text[sheet.filled]
-    classes: dict[str, Any] = {name: normalize("NFC", name) for name in set(text) - {""}}
-    if not classes:
-        raise ValueError(f"The label column {column.name!r} is empty.")
-    if all(re.fullmatch(r"-?(0|[1-9]\d*)(\.0*)?", name) for name in classes):
-        classes = {name: int(name.partition(".")[0]) for name in classes}
-    n_labelled = np.count_nonzero(text != "")
+    values = {name: _label_value(name) for name in set(text) - {""}}
+    if unlabelled is not None:
+        mark = _label_value(unlabelled.strip())
+        values = {name: value for name, value in values.items() if value != mark}
+    elif -1 in values.values() and any(v == 0 or isinstance(v, str) for v in values.values()):
+        raise ValueError(
+            f"The label column {column.name!r} has -1 beside 0 or names. If -1 marks rows without "
+            "a label, as in scikit-learn, pass --unlabelled -1; if it is a class, --unlabelled NA."
+        )
+    if not values:
+        raise ValueError(f"The label column {column.name!r} has no labelled row.")
+    are_whole = all(isinstance(value, int) for value in values.values())
+    classes: dict[str, Any] = values if are_whole else {n: normalize("NFC", n) for n in values}
+    row_classes = np.fromiter(map(classes.get, text), object)
+    n_labelled = sum(label is not None for label in row_classes)
     if len(classes) > max(20, n_labelled / 5):
         warnings.warn(
             f"The label column {column.name!r} has {len(classes):,} classes in {n_labelled:,} "
@@ -126,7 +144,13 @@ def labels(sheet: Sheet, column: Column) -> np.ndarray:
         first = alike.setdefault(normalize("NFKC", str(name)).casefold().rstrip("."), name)
         if first != name:
             warnings.warn(f"{first!r} and {name!r} count as two classes.", stacklevel=1)
-    return np.fromiter(map(classes.get, text), object)
+    return row_classes
+
+
+def _label_value(text: str) -> int | str:
+    """A whole number, also as 2.0. A code such as 007 stays text."""
+    whole = re.fullmatch(r"(-?(0|[1-9]\d*))(\.0*)?", text.replace("\u2212", "-"))
+    return int(whole[1]) if whole else normalize("NFC", text)
 
 
 def weights(sheet: Sheet, column: Column) -> np.ndarray:
@@ -141,16 +165,12 @@ def _matrix(sheet: Sheet, used: list[Column]) -> np.ndarray:
     for column in used:
         if sum(other.name == column.name for other in used) > 1:
             raise ValueError(f"Two of the columns to use are named {column.name!r}; rename one.")
-        if (wrong := column.words | np.isinf(column.numbers)).any():
-            row = int(wrong.argmax())
-            is_first = row == 0 and sheet.has_header and column.is_numeric
-            may_be_units = is_first and all(np.isnan(other.numbers[0]) for other in used)
+        if column.nested:
             raise ValueError(
-                f"{sheet.describe(column, row)}, which is not a finite number. Correct it, empty "
-                "the cell if it is missing, or leave the column out."
-                + " If that row gives units, delete it."
-                * may_be_units
+                f"Column {column.name!r} holds {column.nested}. Save each value as its own column."
             )
+        if (wrong := column.words | np.isinf(column.numbers)).any():
+            raise ValueError(_not_a_number(sheet, column, int(wrong.argmax())))
     x = np.stack([column.numbers for column in used], axis=1)
     x = x if sheet.filled.all() else x[sheet.filled]
     if len(x) > _FEWEST_FOR_PATTERNS and _is_total(x[-1], x[:-1]):
@@ -159,6 +179,20 @@ def _matrix(sheet: Sheet, used: list[Column]) -> np.ndarray:
             "above it. Delete that row; if it is data, move it up."
         )
     return x
+
+
+def _not_a_number(sheet: Sheet, column: Column, row: int) -> str:
+    where = sheet.describe(column, row)
+    numbers_so_far = np.array([other.numbers[: row + 1] for other in sheet.columns])
+    if sheet.line_of and column.is_numeric and np.isnan(numbers_so_far).all():
+        return (
+            f"{where}, and that line has no number. If it is the header, pass --skip "
+            f"{sheet.line_of(row) - 1}. If it gives units, delete it; otherwise correct it."
+        )
+    return (
+        f"{where}, which is not a finite number. Correct it, empty the cell if it is missing, or "
+        "leave the column out."
+    )
 
 
 def _is_total(last: np.ndarray, others: np.ndarray) -> bool:
@@ -170,6 +204,10 @@ def _is_total(last: np.ndarray, others: np.ndarray) -> bool:
 
 def _unfit(sheet: Sheet, column: Column) -> str | None:
     """Why a column is not used unless it is asked for."""
+    if column.is_index:
+        return "it is a pandas index (--columns can include it)"
+    if column.nested:
+        return f"it holds {column.nested}"
     if not column.is_numeric:
         if not column.words.any():
             return "it is empty"

@@ -23,7 +23,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--label", "--labels", metavar="NAME", help="the column of classes; empty is unlabelled"
     )
     parser.add_argument(
-        "--weight", "--weights", metavar="NAME", help="the column of how often each row counts"
+        "--unlabelled", metavar="VALUE", help="a label that marks a row as unlabelled, such as -1"
+    )
+    parser.add_argument("--weight", "--weights", metavar="NAME", help="the column of row weights")
+    parser.add_argument(
+        "--weighting",
+        choices=("counts", "sampling"),
+        help="what the weights are; by default, whole numbers are counts",
     )
     parser.add_argument(
         "-k", "--components", "--n-components", type=int, metavar="K", help="fix K, not find it"
@@ -47,8 +53,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from ppmix.cli import choosing, reading, writing
 
+    if arguments.unlabelled is not None and not arguments.label:
+        raise ValueError("--unlabelled needs --label, the column in which that value stands.")
+    if arguments.weighting and not arguments.weight:
+        raise ValueError("--weighting needs --weight, the column of weights.")
+    options = {"weighting": arguments.weighting} if arguments.weighting else {}
     outputs = (arguments.save, arguments.plot, arguments.output)
-    with drafts(outputs, [arguments.file]) as (saved, picture, table):
+    with drafts(outputs, reading.input_files(arguments.file)) as (saved, picture, table):
         figure = picture and _figure_for(picture)
         writing.check_format(table)
         with reading.opened(arguments) as sheet:
@@ -63,12 +74,13 @@ def run(arguments: Namespace) -> None:
                 arguments.objective,
                 n_components=arguments.components,
                 max_components=arguments.max_components,
-                labels=label and choosing.labels(sheet, label),
+                labels=label and choosing.labels(sheet, label, arguments.unlabelled),
                 sample_weight=weight and choosing.weights(sheet, weight),
                 seed=arguments.seed,
+                **options,
             )
             if table:
-                writing.write_scores(sheet, fit, chosen.x, table)
+                writing.write_scores(sheet, fit, chosen, table)
         if saved:
             fit.save(saved)
         if figure:

@@ -46,7 +46,12 @@ def chosen_model(arguments: Namespace) -> Any:
 
 
 def add_table_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help="CSV, TSV, Parquet or .npy")
+    parser.add_argument(
+        "file",
+        type=Path,
+        metavar="FILE",
+        help="CSV, TSV, Parquet, .npy, or a folder of the last two",
+    )
     parser.add_argument(
         "-c",
         "--columns",

@@ -25,14 +25,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from ppmix.cli import choosing, reading, writing
 
-    with drafts([arguments.output], [arguments.fit, arguments.file]) as (table,):
+    inputs = [arguments.fit, *reading.input_files(arguments.file)]
+    with drafts([arguments.output], inputs) as (table,):
         writing.check_format(table)
         fit = ppmix.load(arguments.fit)
         with reading.opened(arguments) as sheet:
             chosen = choosing.choose_like(fit, sheet, arguments.columns)
             print(chosen, file=sys.stderr)
             written = table or sheet.scratch / "scores.csv"
-            writing.write_scores(sheet, fit, chosen.x, written)
+            writing.write_scores(sheet, fit, chosen, written)
             if table is None:
                 with written.open("rb") as scores:
                     shutil.copyfileobj(scores, sys.stdout.buffer)

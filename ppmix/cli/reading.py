@@ -1,289 +1,72 @@
-"""Open a table. DuckDB detects a text file's form; what it reports is checked, not trusted."""
+"""Open the table that a subcommand is given."""
 
-import csv
-import glob
-import gzip
-import re
 from argparse import Namespace
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from itertools import islice, takewhile
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
 
 import duckdb
-import numpy as np
+import pyarrow as pa
 
-from ppmix.cli.sheet import MISSING, Column, Sheet
+from ppmix.cli.sheet import Column, Sheet
+from ppmix.cli.text import TextFile
+from ppmix.data.files import SUFFIXES, Stored, files_at, read_whole
 
-_TOP_ROWS = 20  # how far down a line of words may be the header, and not a stray row
-_NUMBER = re.compile(r"\s*[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?\s*")
 _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".npz", ".zip", ".feather", ".ppmix")
+
+
+def input_files(path: Path) -> list[Path]:
+    """The files that `opened` reads."""
+    return files_at(path) if path.is_dir() else [path]
 
 
 @contextmanager
 def opened(arguments: Namespace) -> Iterator[Sheet]:
     """The table that the options of `add_table_arguments` describe."""
-    path, suffix = arguments.file, arguments.file.suffix.lower()
-    path.stat()
-    if suffix in _OTHER_FORMATS:
+    path = arguments.file
+    path.stat()  # an absent file is reported before its suffix is judged
+    suffix = path.suffix.lower()
+    is_stored = path.is_dir() or suffix in SUFFIXES
+    if suffix in _OTHER_FORMATS and not is_stored:
         raise ValueError(f"{path} is a {suffix} file; save it as CSV, TSV, Parquet or .npy.")
-    with TemporaryDirectory(prefix="ppmix-") as folder:
-        settings: Any = {"autoinstall_known_extensions": False, "temp_directory": folder}
-        with duckdb.connect(config=settings) as database:
-            database.execute("SET enable_progress_bar = false")
-            # It would hoist the work on rare odd cells out of its CASE, and do it for every cell.
-            database.execute("SET disabled_optimizers = 'common_subexpressions'")
-            read = {".npy": _npy, ".parquet": _parquet, ".pq": _parquet}.get(suffix, _text)
-            try:
-                sheet = read(database, Path(folder), arguments)
-                if not sheet.filled.any():
-                    raise ValueError(f"{path} has no rows.")
-                yield sheet
-            except duckdb.Error as error:
-                raise ValueError(f"{path}: {str(error).splitlines()[0]}") from None
+    with (
+        TemporaryDirectory(prefix="ppmix-") as folder,
+        duckdb.connect(
+            config={"autoinstall_known_extensions": False, "temp_directory": folder}
+        ) as database,
+    ):
+        database.execute("SET enable_progress_bar = false")
+        # It would hoist the work on rare odd cells out of its CASE, and do it for every cell.
+        database.execute("SET disabled_optimizers = 'common_subexpressions'")
+        try:
+            if is_stored:
+                sheet = _as_sheet(read_whole(path), database, Path(folder))
+                sheet.read_numbers(arguments.decimal)
+            else:
+                sheet = TextFile(database, Path(folder), arguments).read()
+            if not sheet.filled.any():
+                raise ValueError(f"{path} has no rows.")
+            yield sheet
+        except duckdb.Error as error:
+            raise ValueError(f"{path}: {str(error).splitlines()[0]}") from None
 
 
-def _npy(database: Any, scratch: Path, arguments: Namespace) -> Sheet:
-    try:
-        array = np.lib.format.open_memmap(arguments.file, "r")
-    except ValueError as error:
-        raise ValueError(f"{arguments.file} is not a whole .npy of numbers ({error}).") from None
-    if array.ndim not in (1, 2) or not array.size or array.dtype.kind not in "fiub":
-        raise ValueError(
-            f"{arguments.file} holds {array.dtype} values in the shape {array.shape}; save "
-            "numbers as (rows, columns)."
-        )
-    cells = array.reshape(len(array), -1).T
-    kind = float if array.dtype.kind == "f" else np.int64
-    database.register("cells", {f"c{j}": np.array(c, kind) for j, c in enumerate(cells)})
-    sheet = Sheet(database, scratch, [_column(j, "", True) for j in range(len(cells))])
-    sheet.read_numbers(None)
-    return sheet
-
-
-def _parquet(database: Any, scratch: Path, arguments: Namespace) -> Sheet:
-    table = database.read_parquet(
-        glob.escape(str(arguments.file.resolve())), hive_partitioning=False
-    )
+def _as_sheet(stored: Stored, database: duckdb.DuckDBPyConnection, scratch: Path) -> Sheet:
     columns = [
-        _column(j, name, bool(re.fullmatch(r"\w*(int|integer)|float|double|decimal", kind.id)))
-        for j, (name, kind) in enumerate(zip(table.columns, table.types))
-    ]
-    table.project(", ".join(f"#{j + 1} AS c{j}" for j in range(len(columns)))).create_view("cells")
-    sheet = Sheet(database, scratch, columns)
-    sheet.read_numbers(arguments.decimal)
-    return sheet
-
-
-def _column(index: int, name: str, is_typed: bool) -> Column:
-    name = " ".join(name.split())
-    return Column(name or f"x{index}", f"c{index}", bool(name), is_typed)
-
-
-def _text(database: Any, scratch: Path, arguments: Namespace) -> Sheet:
-    text = _TextFile(database, scratch, arguments)
-    sheet = text.read(arguments.skip)
-    row = _row_of_words(sheet)
-    if row is None or not sheet.has_header or (arguments.skip, arguments.header) != (None, None):
-        return sheet
-    line = sheet.line_of(row)  # type: ignore[misc]
-    # A spreadsheet pads a title with separators, so that it passes for a header with one name.
-    n_words = sum(column.words[row] for column in sheet.columns)
-    if n_words > 1 and not any(column.is_named for column in sheet.columns[1:]):
-        return text.read(line - 1)
-    raise ValueError(
-        f"{sheet.describe(next(c for c in sheet.columns if c.is_numeric), row)}, and that line "
-        f"has no number. If it is the header, pass --skip {line - 1}. If it gives units, delete "
-        "it; otherwise correct it."
-    )
-
-
-def _row_of_words(sheet: Sheet) -> int | None:
-    """A row near the top with a word in every numeric column, and no full row of numbers above."""
-    numeric = [column for column in sheet.columns if column.is_numeric]
-    for row in range(min(_TOP_ROWS, len(sheet.filled)) if numeric else 0):
-        if all(column.words[row] for column in numeric):
-            return row
-        if not np.isnan([column.numbers[row] for column in numeric]).any():
-            break
-    return None
-
-
-def _starts_with_dashes(sheet: Sheet) -> bool:
-    """Whether row 1 is a line of units that gives none, which would count as missing cells."""
-    if not sheet.filled[:1].any() or any(not np.isnan(c.numbers[0]) for c in sheet.columns):
-        return False
-    return all(sheet.cell(column, 0) in (None, "", "-", "--") for column in sheet.columns)
-
-
-def _may_be_numbered_names(cells: list[str], below: list[list[str]]) -> bool:
-    """Whether a line has rising whole numbers, such as years, above columns of fractions."""
-    places = [j for j, cell in enumerate(cells) if _NUMBER.fullmatch(cell)]
-    if len(places) < 2 or not all(cells[j].strip().isdecimal() for j in places):
-        return False
-    steps = np.diff([float(cells[j]) for j in places])
-    fractions = [
-        any(re.search(r"[.,]\d", "".join(row[j : j + 1])) for row in below) for j in places
-    ]
-    return bool((steps > 0).all()) and (any if (steps == 1).all() else all)(fractions)
-
-
-class _Sniffed(NamedTuple):
-    separator: str
-    lines_above: int
-    has_header: bool
-    columns: list[dict[str, str]]
-
-
-class _TextFile:
-    """A private copy in UTF-8 with plain line ends, so a pipe or any encoding can be read twice."""
-
-    def __init__(self, database: Any, scratch: Path, arguments: Namespace) -> None:
-        self.database, self.scratch, self.arguments = database, scratch, arguments
-        self.path = scratch / "table.txt"
-        self._copy(arguments.file, arguments.encoding)
-        if (arguments.skip or 0) < 0:
-            raise ValueError(f"--skip must be at least 0, not {arguments.skip}.")
-        given = arguments.separator and arguments.separator.replace(r"\t", "\t")
-        if given and len(given) != 1:
-            raise ValueError(rf"--separator must be one character, or \t for a tab, not {given!r}.")
-        with self.path.open(encoding="utf-8") as lines:
-            if arguments.skip and not any(map(str.strip, islice(lines, arguments.skip, None))):
-                raise ValueError(f"{arguments.file} has no rows below line {arguments.skip}.")
-        marks: tuple[str, str] = (given, ".") if given else self._marks()
-        self.separator, self.decimal = marks
-
-    def _marks(self) -> tuple[str, str]:
-        """The separator and decimal mark under which DuckDB finds the most columns of fractions."""
-        skip = self.arguments.skip
-        first = self._sniff(skip=skip, null_padding=True)
-        tried = {(first.separator, "."): first}
-        # Even when told of a decimal comma, it may cut at commas unless it is given a separator.
-        for other in ";\t" if first.separator == "," else first.separator:
-            with suppress(duckdb.InvalidInputException):
-                retry = self._sniff(skip=skip, delim=other, decimal_separator=",")
-                if len(retry.columns) > 1:
-                    tried[other, ","] = retry
-        return max(tried, key=lambda m: sum(c["type"] == "DOUBLE" for c in tried[m].columns))
-
-    def read(self, skip: int | None) -> Sheet:
-        form = {"delim": self.separator, "quote": '"', "escape": '"', "comment": ""}
-        form["decimal_separator"] = self.decimal
-        try:
-            _, above, has_header, _ = self._sniff(skip=skip, nullstr=["", *MISSING], **form)
-            first_line, first = next(self._records(above), (0, []))
-            if not first:
-                raise ValueError(f"{self.arguments.file} has no rows.")
-            has_header = self._checked_header(has_header, first_line, first)
-            if skip is None:
-                self._check_title(first_line, first, has_header)
-            self.database.read_csv(
-                glob.escape(str(self.path)),
-                auto_detect=False,
-                header=has_header,
-                skiprows=above,
-                sep=self.separator,
-                quotechar='"',
-                escapechar='"',
-                columns={f"c{j}": "VARCHAR" for j in range(len(first))},
-            ).create_view("cells")
-
-            def line_of(row: int) -> int:
-                records = self._records(first_line - (not has_header), len(first) == 1)
-                return next(islice(records, row, None), (0,))[0]
-
-            columns = [_column(j, name * has_header, False) for j, name in enumerate(first)]
-            sheet = Sheet(self.database, self.scratch, columns, line_of)
-            sheet.read_numbers(self.arguments.decimal)
-        except duckdb.InvalidInputException:
-            problem = f"{self.arguments.file} cannot be cut into cells. Is a quote left open?"
-            raise ValueError(self._uneven(skip or 0) or problem) from None
-        if next(self._records(0))[0] < first_line:
-            sheet.notes.append(f"Skipped what is above line {first_line}.")
-        if has_header and _starts_with_dashes(sheet):
-            sheet.filled[0] = False
-            sheet.notes.append(f"Skipped line {line_of(0)}, which has only dashes.")
-        return sheet
-
-    def _checked_header(self, detected: bool, line: int, cells: list[str]) -> bool:
-        if self.arguments.header is not None:
-            return self.arguments.header
-        numbers = [cell.strip() for cell in cells if _NUMBER.fullmatch(cell)]
-        if len(numbers) == len(cells) and all("," in cell or "." in cell for cell in numbers):
-            return False  # with decimal commas all cells are text to DuckDB, the first line too
-        below = [row for _, row in islice(self._records(line), _TOP_ROWS)]
-        is_title = bool(below) and not any(map(_NUMBER.fullmatch, below[0]))
-        if (detected and numbers and not is_title) or _may_be_numbered_names(cells, below):
-            raise ValueError(
-                f"Line {line}, {self.separator.join(cells)!r:.60}, could be column names or "
-                "row 1 of the data. Pass --header or --no-header."
-            )
-        return detected
-
-    def _check_title(self, first_line: int, first: list[str], has_header: bool) -> None:
-        """DuckDB takes all lines above a longer one for a title, even lines of data."""
-        # Below a single name, 1,5 may be one number.
-        may_be_one_column = len(first) == 2 and not re.search("[.,]", "".join(first))
-        for _, cells in takewhile(lambda record: record[0] < first_line, self._records(0)):
-            has_names = len(cells) > 1 or re.search(r"[;\t|]", cells[0])
-            may_be_header = not has_header and (may_be_one_column or has_names)
-            if may_be_header or (len(cells) > has_header and all(map(_NUMBER.fullmatch, cells))):
-                raise ValueError(self._uneven(0) or "Pass --skip with the lines above the table.")
-
-    def _copy(self, source: Path, encoding: str) -> None:
-        opener: Any = gzip.open if source.suffix.lower() == ".gz" else open
-        try:
-            with (
-                opener(source, "rt", encoding=encoding) as lines,
-                self.path.open("w", encoding="utf-8", newline="") as copy,
-            ):
-                first = lines.readline()
-                if "\0" in first:
-                    raise UnicodeError
-                copy.write(first.removeprefix("\ufeff"))
-                copy.writelines("\n" if line.isspace() else line for line in lines)
-        except UnicodeError:
-            raise ValueError(
-                f"{source} is not {encoding} text. If it is a table, name its encoding: "
-                "--encoding cp1252 for Excel's CSV, or --encoding utf-16 for its Unicode text."
-            ) from None
-        except (LookupError, EOFError) as error:
-            raise ValueError(f"Cannot read {source}: {error}.") from None
-
-    def _sniff(self, **known: Any) -> _Sniffed:
-        known = {name: value for name, value in known.items() if value is not None}
-        options = "".join(f", {name} = ${name}" for name in known)
-        query = f"SELECT Delimiter, SkipRows, HasHeader, Columns FROM sniff_csv($path{options})"
-        known["path"] = glob.escape(str(self.path))
-        return _Sniffed(*self.database.execute(query, known).fetchall()[0])
-
-    def _records(self, skip: int, blank: bool = False) -> Iterator[tuple[int, list[str]]]:
-        """Line numbers with their cells, for the header and for messages."""
-        with self.path.open(encoding="utf-8") as lines:
-            reader = csv.reader(
-                islice(lines, skip, None), delimiter=self.separator, skipinitialspace=True
-            )
-            try:
-                yield from ((skip + reader.line_num, cells) for cells in reader if cells or blank)
-            except csv.Error:
-                raise ValueError(
-                    f"A quote is not closed by line {skip + reader.line_num}."
-                ) from None
-
-    def _uneven(self, skip: int) -> str | None:
-        """A message about the first line whose number of cells is not the usual one."""
-        widths = Counter(len(cells) for _, cells in self._records(skip))
-        if len(widths) < 2:
-            return None
-        usual = widths.most_common(1)[0][0]
-        start = next(line for line, cells in self._records(skip) if len(cells) == usual)
-        # An odd line above the table may be a title, so those within it come first.
-        line, cells = next(r for s in (start, skip) for r in self._records(s) if len(r[1]) != usual)
-        return (
-            f"Line {line}, {self.separator.join(cells)!r:.60}, has {len(cells)} cell"
-            f"{'s' * (len(cells) > 1)}, but most lines have {usual}. Mend or delete it. If the "
-            f"separator is not {self.separator!r}, pass --separator; for a title, --skip."
+        Column.at(
+            position,
+            name if stored.has_names else "",
+            stored=stored.table[name],
+            is_index=name in stored.index_names,
         )
+        for position, name in enumerate(stored.table.column_names)
+    ]
+    cells = {column.key: _for_duckdb(column.stored) for column in columns}
+    database.register("cells", pa.table(cells))
+    return Sheet(database, scratch, columns)
+
+
+def _for_duckdb(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    is_unknown = pa.types.is_float16(cells.type) or pa.types.is_decimal256(cells.type)
+    return cells.cast(pa.float64()) if is_unknown else cells

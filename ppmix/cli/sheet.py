@@ -3,13 +3,24 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 import numpy as np
+import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
+#: The columns that the command adds to a table.
+SCORES = ("cluster", "probability", "log_density")
 #: The spellings of a missing number, in any letter case.
 MISSING = ("NA", "N/A", "n.a.", "#N/A", "<NA>", "NULL", "None", r"\N", "?", ".", "-", "--")
 _MISSING = ", ".join(f"'{spelling.lower()}'" for spelling in MISSING)
+
+
+def as_number(text: str) -> str:
+    """SQL for the number that a text spells, or NULL."""
+    # The cast alone would take the code 11_8 for 118, and +-1 for -1.
+    is_code = f"contains({text}, '_') OR contains({text}, '+-')"
+    return f"CASE WHEN NOT ({is_code}) THEN TRY_CAST({text} AS DOUBLE) END"
 
 
 @dataclass(eq=False)
@@ -19,11 +30,32 @@ class Column:
     name: str
     key: str  # its name in SQL, which is never the user's text
     is_named: bool
-    is_typed: bool  # stored as numbers
+    stored: pa.ChunkedArray | None  # its cells, where the file has types
+    is_index: bool  # of a pandas frame
     is_numeric: bool = False  # at least half of its values are numbers
     numbers: np.ndarray = field(init=False)  # NaN where a cell is missing or a word
     words: np.ndarray = field(init=False)  # which cells hold something else than a number
     number: str = field(init=False)  # the SQL that gave `numbers`
+
+    @classmethod
+    def at(
+        cls, position: int, name: str, stored: pa.ChunkedArray | None = None, is_index: bool = False
+    ) -> Self:
+        return cls(name or f"x{position}", f"c{position}", bool(name), stored, is_index)
+
+    @property
+    def is_typed(self) -> bool:
+        """Whether the file stores it as numbers."""
+        kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
+        return self.stored is not None and any(is_kind(self.stored.type) for is_kind in kinds)
+
+    @property
+    def nested(self) -> str | None:
+        """What it holds, if each of its cells is several values."""
+        if self.stored is None or not pa.types.is_nested(self.stored.type):
+            return None
+        noun = "records" if pa.types.is_struct(self.stored.type) else "lists"
+        return f"{noun} ({self.stored.type}), not one number in each row"
 
     @property
     def text(self) -> str:
@@ -38,7 +70,7 @@ class Column:
     def plain_number(self) -> str:
         if self.is_typed:
             return f"{self.key}::DOUBLE"
-        casts = (f"TRY_CAST({sql} AS DOUBLE)" for sql in (f"{self.key}::VARCHAR", self.ascii_text))
+        casts = map(as_number, (f"{self.key}::VARCHAR", self.ascii_text))
         return f"coalesce({', '.join(casts)})"
 
     @property
@@ -53,7 +85,7 @@ class Column:
             f"CASE WHEN NOT contains({text}, '{other}') THEN {text} "
             f"WHEN regexp_full_match({text}, '{grouped}') THEN replace({text}, '{other}', '') END"
         )
-        return f"TRY_CAST(replace({ungrouped}, ',', '.') AS DOUBLE)"
+        return as_number(f"replace({ungrouped}, ',', '.')")
 
 
 @dataclass(eq=False)
@@ -73,7 +105,7 @@ class Sheet:
 
     def find(self, name: str) -> Column | None:
         """The column with this name, or the only one that has it in another letter case."""
-        for spell in (str, lambda text: " ".join(text.split()).casefold()):
+        for spell in (str, lambda text: " ".join(text.split()).lstrip("'").casefold()):
             if len(found := [c for c in self.columns if spell(c.name) == spell(name)]) == 1:
                 return found[0]
         return None
@@ -82,7 +114,10 @@ class Sheet:
         if (column := self.find(name)) is None:
             names = [column.name for column in self.columns]
             count = "more than one" if name in names else "no"
-            raise ValueError(f"The file has {count} column {name!r}; its columns are {names}.")
+            hint = " If the names are on a lower line, pass --skip." if self.line_of else ""
+            raise ValueError(
+                f"The file has {count} column {name!r}; its columns are {names}.{hint}"
+            )
         return column
 
     def columns_named(self, names: Sequence[str] | None) -> list[Column]:

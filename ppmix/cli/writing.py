@@ -1,18 +1,25 @@
 """Write a table again, with what a fit says of each row."""
 
+import json
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
-from ppmix.cli.sheet import Column, Sheet
+from ppmix.cli.choosing import Choice
+from ppmix.cli.formulas import guarded_sql
+from ppmix.cli.sheet import SCORES, Column, Sheet
+from ppmix.data.files import PANDAS_INDEX
 
 if TYPE_CHECKING:
     from ppmix.result import Fit
 
-SCORES = ("cluster", "probability", "log_density")
 _SEPARATORS = {".csv": ",", ".txt": ",", "": ",", ".tsv": "\t", ".parquet": None}
+# Digits that would lose something as a number: a postcode, a telephone number, the well 12E3.
+_CODE = r"-?0\d+|\+\d+|\d+[eE]\d+"
 
 
 def check_format(path: Path | None) -> None:
@@ -20,59 +27,111 @@ def check_format(path: Path | None) -> None:
         raise ValueError(f"--output writes .csv, .tsv or .parquet, not {path.name!r}.")
 
 
-def write_scores(sheet: Sheet, fit: "Fit", x: Any, path: Path) -> None:
+def write_scores(sheet: Sheet, fit: "Fit", chosen: Choice, path: Path) -> None:
     """The file's own columns, then `cluster`, `probability` and `log_density`."""
+    scores = _scores(fit, chosen.x)
+    if separator := _SEPARATORS[path.suffix.lower()]:
+        _write_text(sheet, scores, path, separator)
+    else:
+        _write_parquet(sheet, scores, path, chosen.used)
+
+
+def _scores(fit: "Fit", x: np.ndarray) -> pa.Table:
     chances = fit.predict_proba(x)
     names = fit.classes or (*range(fit.n_components), -1)
-    scores = {"best": chances.argmax(1), "chance": chances.max(1), "density": fit.score_samples(x)}
-    spread = {name: np.zeros(len(sheet.filled), v.dtype) for name, v in scores.items()}
-    for name, values in scores.items():
-        spread[name][sheet.filled] = values
-    sheet.database.register("scores", spread | {"filled": sheet.filled})
+    are_whole = all(type(name) is int or name is None for name in names)
+    classes = [name if are_whole or name is None else str(name) for name in names]
+    clusters = pa.array(classes).take(chances.argmax(1))
+    return pa.table([clusters, chances.max(1), fit.score_samples(x)], names=SCORES)
 
-    separator = _SEPARATORS[path.suffix.lower()]
-    whole = all(type(name) is int for name in names)
-    classes = [name if whole or name is None else str(name) for name in names]
-    cluster = "($classes)[best + 1]"
-    cells = [_cell(column, separator is not None) for column in sheet.columns]
-    cells += [cluster if whole or not separator else _inert(cluster), "chance", "density"]
-    header = _distinct([*(column.name for column in sheet.columns), *SCORES])
-    if separator:
-        guard = f"SELECT {_inert('name')} FROM unnest($names) AS header(name)"
-        header = [name for (name,) in sheet.database.execute(guard, {"names": header}).fetchall()]
-    listed = ", ".join(
-        f"""{sql} AS "{name.replace('"', '""')}" """ for sql, name in zip(cells, header)
+
+def _header(sheet: Sheet) -> list[str]:
+    """With a number after each name that is taken, so a second `cluster` replaces nothing."""
+    header: list[str] = []
+    for name in [*(column.name for column in sheet.columns), *SCORES]:
+        # The user's t and T both stay, but many programs could not tell our cluster from Cluster.
+        is_ours = len(header) >= len(sheet.columns)
+        taken = {other.casefold() if is_ours else other for other in header}
+        spellings = (name if n == 1 else f"{name}_{n}" for n in count(1))
+        header.append(next(spelling for spelling in spellings if spelling not in taken))
+    return header
+
+
+def _write_text(sheet: Sheet, scores: pa.Table, path: Path, separator: str) -> None:
+    database = sheet.database
+    place = np.ma.masked_array(np.cumsum(sheet.filled) - 1, ~sheet.filled)
+    database.register("scores", scores.take(pa.array(place)))
+    # The names go as a row of cells, since DuckDB would rename T beside t.
+    database.register("header", pa.table({f"h{j}": [n] for j, n in enumerate(_header(sheet))}))
+    cells = [*map(_as_text, sheet.columns), guarded_sql("cluster::VARCHAR"), *SCORES[1:]]
+    rows = (
+        f"SELECT {guarded_sql('COLUMNS(*)')} FROM header UNION ALL "
+        f"SELECT {', '.join(cells)} FROM cells POSITIONAL JOIN scores WHERE probability IS NOT NULL"
     )
-    form = f"FORMAT csv, HEADER, DELIMITER '{separator}'" if separator else "FORMAT parquet"
-    sheet.database.execute(
-        f"COPY (SELECT {listed} FROM cells POSITIONAL JOIN scores WHERE filled) TO $path ({form})",
-        {"classes": classes, "path": str(path)},
+    database.execute(
+        f"COPY ({rows}) TO $path (FORMAT csv, HEADER false, DELIMITER '{separator}')",
+        {"path": str(path)},
     )
 
 
-def _cell(column: Column, as_text: bool) -> str:
-    """SQL for a cell as it was, but with a decimal point, and typed where the format has types."""
+def _as_text(column: Column) -> str:
+    """SQL for a cell as it was, but with a decimal point and no mark between thousands."""
     if column.is_typed:
         return column.key
-    # A double would round a long identifier.
-    exact = column.is_numeric and not column.words.any() and np.nanmax(abs(column.numbers)) < 2**53
-    if exact and (column.number != column.plain_number or not as_text):
-        return column.number
-    return _inert(f"{column.key}::VARCHAR") if as_text else column.key
+    as_it_was = guarded_sql(f"{column.key}::VARCHAR")
+    if column.number == column.plain_number or not _is_all_numbers(column):
+        return as_it_was
+    is_respelled = f"{column.number} IS DISTINCT FROM {column.plain_number}"
+    return f"CASE WHEN {is_respelled} THEN ({column.number})::VARCHAR ELSE {as_it_was} END"
 
 
-def _inert(text: str) -> str:
-    """SQL for text with an apostrophe before what a spreadsheet would run as a formula."""
-    is_number = f"coalesce(isfinite(TRY_CAST({text} AS DOUBLE)), false)"
-    is_formula = rf"regexp_matches({text}, '^\s*[=+@-]|^[\t\r]')"
-    return f"CASE WHEN {is_formula} AND NOT {is_number} THEN '''' || {text} ELSE {text} END"
+def _is_all_numbers(column: Column) -> bool:
+    return column.is_numeric and not column.words.any()
 
 
-def _distinct(names: list[str]) -> list[str]:
-    """With a number after each name that is taken, so a second `cluster` replaces nothing."""
-    taken: dict[str, str] = {}
-    for name in names:
-        spellings = (name if n == 1 else f"{name}_{n}" for n in count(1))
-        free = next(spelling for spelling in spellings if spelling.casefold() not in taken)
-        taken[free.casefold()] = free
-    return list(taken.values())
+def _write_parquet(sheet: Sheet, scores: pa.Table, path: Path, used: list[Column]) -> None:
+    cells = [_with_type(sheet, column, column in used) for column in sheet.columns]
+    header = _header(sheet)
+    table = pa.table([*(each.filter(sheet.filled) for each in cells), *scores.columns], header)
+    if index := [name for name, column in zip(header, sheet.columns) if column.is_index]:
+        table = table.replace_schema_metadata({"pandas": _index_description(index)})
+    with path.open("wb") as file:
+        pq.write_table(table, file)
+
+
+def _with_type(sheet: Sheet, column: Column, is_used: bool) -> pa.Array | pa.ChunkedArray:
+    """A column as it was stored. One from a text file becomes numbers, unless it holds codes."""
+    if column.stored is not None:
+        return column.stored
+    if _is_all_numbers(column) and not _holds_codes(sheet, column, is_used):
+        return pa.array(column.numbers, mask=np.isnan(column.numbers))
+    return pa.table(sheet.database.sql(f"SELECT {column.key} FROM cells"))[0]
+
+
+def _holds_codes(sheet: Sheet, column: Column, is_used: bool) -> bool:
+    values = column.numbers[~np.isnan(column.numbers)]
+    are_whole = bool((values == np.round(values)).all())
+    if is_used and not are_whole:
+        return False
+    query = f"SELECT DISTINCT {column.text} AS spelling FROM cells WHERE NOT isnan({column.number})"
+    ((n_spellings, has_code),) = sheet.database.execute(
+        f"SELECT count(*), bool_or(regexp_full_match(spelling, '{_CODE}')) FROM ({query})"
+    ).fetchall()
+    would_round = abs(values).max() >= 2**53
+    would_merge = n_spellings > len(np.unique(values))  # as the versions 1.1 and 1.10 would
+    return (are_whole and (has_code or would_round)) or (would_merge and not is_used)
+
+
+def _index_description(index: list[str]) -> str:
+    """The metadata by which pandas, and a later run, know these columns for the index."""
+    levels = [
+        {
+            "name": None if name.startswith(PANDAS_INDEX) else name,
+            "field_name": name,
+            "pandas_type": "object",  # the Arrow type decides
+            "numpy_type": "object",
+            "metadata": None,
+        }
+        for name in index
+    ]
+    return json.dumps({"index_columns": index, "columns": levels, "column_indexes": []})
