@@ -50,6 +50,10 @@ def opened(arguments: Namespace) -> Iterator[Sheet]:
             yield sheet
         except duckdb.Error as error:
             raise ValueError(f"{path}: {str(error).splitlines()[0]}") from None
+        except RuntimeError as error:
+            if str(error) == "Query interrupted":  # what DuckDB makes of Ctrl-C or a signal
+                raise KeyboardInterrupt from None
+            raise
 
 
 def _as_sheet(stored: Stored, database: duckdb.DuckDBPyConnection, scratch: Path) -> Sheet:
