@@ -107,6 +107,14 @@ def test_minus_one_may_be_a_class(command):
     assert json.loads(printed.out)["classes"] == [-1, 0, 1]
 
 
+def test_weighting_reaches_the_fit(command):
+    x, weights = blobs(90)[0], 1 + np.arange(90) % 7
+    write("t.csv", [["u", "v", "w"], *zip(*x.T, weights)])
+    printed = command("fit", "t.csv", "--weight", "w", "--weighting", "sampling", "--json")
+    expected = ppmix.fit(x, sample_weight=weights, weighting="sampling")
+    assert json.loads(printed.out)["elbo"] == pytest.approx(expected.elbo, abs=1e-2)
+
+
 def test_an_earlier_runs_scores_are_not_fitted(command):
     command("fit", FAITHFUL, "-k", "2", "-o", "once.csv")
     command("fit", "once.csv", "-k", "2", "-o", "twice.csv")
