@@ -163,6 +163,8 @@ def test_stored_types_are_read_and_kept(fitted, refusal):
     assert result["columns"] == ["half", "price"]
     assert "'embedding': it holds lists" in result["said"]
     assert pq.read_table("out.parquet").drop_columns(SCORES).equals(pq.read_table("x.parquet"))
+    with pytest.raises(TypeError, match="'embedding' is not numeric"):
+        ppmix.fit("x.parquet")
     assert "holds lists" in refusal("fit", "x.parquet", "-c", "embedding")
     fitted("x.parquet", "-o", "out.csv")
     assert json.loads(text_of("out.csv").embedding[0]) == X[0].tolist()

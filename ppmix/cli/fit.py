@@ -75,6 +75,7 @@ def run(arguments: Namespace) -> None:
                 n_components=arguments.components,
                 max_components=arguments.max_components,
                 labels=label and choosing.labels(sheet, label, arguments.unlabelled),
+                unlabelled=None,  # such labels are blank by now, so a -1 that is left is a class
                 sample_weight=weight and choosing.weights(sheet, weight),
                 seed=arguments.seed,
                 **options,
