@@ -11,12 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from threadpoolctl import ThreadpoolController
 
 from ppmix.engine import compiled_math, slabs
 from ppmix.engine.incomplete import OnePattern
 from ppmix.engine.kernel import Chunk, Plan, Terms
 from ppmix.engine.slabs import N_CORES, Layout, Slab
+from ppmix.forks import lost_jax
+from ppmix.isolation import jax_settings
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
@@ -27,7 +28,12 @@ _FEWEST_ROWS, _MOST_SPILL = 16, 32
 
 
 def compiled_layout() -> Layout:
-    """For all of this process's devices, or for the one that `jax.default_device` names."""
+    """For all of this process's devices, or for the one that `jax.default_device` names.
+
+    A process that has lost JAX to a fork runs on NumPy, in threads.
+    """
+    if lost_jax():
+        return slabs.WIDE
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     if chosen is None or isinstance(chosen, str):
         devices = tuple(jax.local_devices(backend=chosen))
@@ -109,7 +115,7 @@ def run(plan: Plan, terms: Terms, slab: Slab, layout: Layout, *, summed: bool) -
     """The body's sums over a placed slab, or else its output for each position in the slab."""
     if not slab.compiled:
         return plan.body(np, plan, terms, slab.chunks)
-    with jax.enable_x64(True):
+    with jax_settings():
         result = _program(plan, layout, summed, terms, slab.chunks, slab.n_chunks)
         if summed:
             return jax.tree.map(lambda each: np.asarray(each).sum(0), result)
@@ -121,7 +127,7 @@ def place(slab: Slab, layout: Layout) -> Slab:
     if not slab.compiled:
         memo: Any = None if layout is slabs.WIDE else {}
         return slab._replace(chunks=_chunk(slab.chunks, 0)._replace(memo=memo))
-    with jax.enable_x64(True):
+    with jax_settings():
         return slab._replace(chunks=jax.device_put(slab.chunks, _sharding(layout.devices)))
 
 
@@ -129,16 +135,6 @@ def place(slab: Slab, layout: Layout) -> Slab:
 def _threads(process: int) -> ThreadPoolExecutor:
     """Keyed by process, because threads do not survive a fork."""
     return ThreadPoolExecutor(N_CORES, thread_name_prefix="ppmix")
-
-
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
-
-
-def one_blas_thread() -> Any:
-    """A context for the pass, which fills every core: BLAS's own threads would spin on them."""
-    return _blas().limit(limits=1)
 
 
 def map_on(layout: Layout, work: Callable[[_In], _Out], items: Iterable[_In]) -> Iterator[_Out]:

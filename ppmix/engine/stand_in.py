@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import numpyro
 
 from ppmix.engine.driver import Problem
 from ppmix.engine.tracing import ModelFn, is_likelihood, run_model
@@ -37,8 +36,7 @@ def stand_in(model: ModelFn, problem: Problem, is_vector: bool, fixed_k: int | N
 
 def _numbers(model: ModelFn, x: np.ndarray, k: int) -> dict[str, list[Any]]:
     """Every number in each site of the model, the observed rows aside."""
-    with numpyro.handlers.trace() as sites:
-        run_model(model, x, k, probe=0)
+    sites = run_model(model, x, k, probe=0).messages
     return {name: jax.tree.leaves(_parts(site)) for name, site in sites.items()}
 
 
