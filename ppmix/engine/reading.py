@@ -8,11 +8,14 @@ import numpy as np
 from numpyro.distributions import biject_to, constraints
 
 from ppmix import blocks
-from ppmix.engine.tracing import ModelFn, Run, base_constraint, made_up, run_model, scoped
+from ppmix.engine.supports import base_constraint
+from ppmix.engine.tracing import ModelFn, Run, made_up, run_model
+from ppmix.engine.validity import check_arguments
 from ppmix.general import General, with_general
 from ppmix.guides import Factor, Guide, Observation
 from ppmix.guides.factor import FACTORS, Learned, param_value
 from ppmix.guides.trace import TOLERANCE, close
+from ppmix.isolation import scoped
 
 _N_PROBES = 3
 # Fitted matrices are less well conditioned than probes.
@@ -69,13 +72,13 @@ class Reading:
                 return None
             factors = (replace(f, sites=other.sites) for f, other in zip(guide.factors, again))
             guide = replace(guide, factors=tuple(factors))
-        again = _borne_out(
-            guide, run_model(self.model, self.x, k, 0, guide.values() | guide.params())
-        )
+        fitted = run_model(self.model, self.x, k, 0, guide.values() | guide.params())
+        again = _borne_out(guide, fitted)
         refuted = {
             role for f, other in zip(guide.factors, again) if other is None for role in f.roles
         }
         if not refuted:
+            check_arguments(fitted, fitted=True)
             return guide
         self._refuted |= refuted
         self._guides, self.one_fits_all = {}, False
@@ -104,6 +107,7 @@ class Reading:
             runs = [run_model(self.model, self.x, k, probe) for probe in range(_N_PROBES)]
             _check_observation(runs)
             first = self._first = runs[0]
+            check_arguments(first, fitted=False)
             found = [_recognise(role, runs) for role in first.roles if role not in self._refuted]
             factors = [factor for factor in found if factor is not None]
             for name in first.params:
@@ -150,7 +154,7 @@ def _borne_out(guide: Guide, run: Run) -> list[Any]:
     """Each factor as another run shows it, or None where it differs."""
     # Fitted matrices that happen to be diagonal are still matrices.
     size = max(guide.observation.block_size, run.observation.block_size)
-    precisions = blocks.from_dense(blocks.dense(run.trace.precisions), size)
+    precisions = blocks.resized(run.trace.precisions, size)
     trace = run.trace._replace(precisions=precisions, tolerance=_FITTED_TOLERANCE)
     again = ((f, f if isinstance(f, General) else f.recognise(trace)) for f in guide.factors)
     return [new if new is f or _same(new, f, _FITTED_TOLERANCE) else None for f, new in again]

@@ -1,7 +1,6 @@
 """Run a model at made-up values of its sites, and check the form of its likelihood."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from traceback import walk_tb
 from typing import Any, NamedTuple
 
@@ -14,8 +13,10 @@ from numpyro.primitives import Messenger
 
 from ppmix import blocks
 from ppmix.distributions import Mixture, NoiseBox, as_mixture, unwrap
+from ppmix.engine.supports import base_constraint, support_of
 from ppmix.guides import Observation
 from ppmix.guides.trace import Latent, Site, Trace
+from ppmix.isolation import scoped
 
 ModelFn = Callable[[Any, int], Any]
 
@@ -40,23 +41,20 @@ class Run(NamedTuple):
     sites: dict[str, Site]  # of every latent and param, as are the next two
     values: dict[str, np.ndarray]
     supports: dict[str, constraints.Constraint]
+    messages: dict[str, Any]  # NumPyro's record of every site
 
     @property
     def roles(self) -> tuple[str, ...]:
         return ("weights", "components") + ("tails",) * (self.trace.df is not None)
 
 
-@contextmanager
-def scoped() -> Iterator[None]:
-    """Float64, without NumPyro's checks of arguments, each of which would be compiled."""
-    with jax.enable_x64(True), numpyro.validation_enabled(False):
-        yield
-
-
-def support_of(site: dict[str, Any]) -> constraints.Constraint:
-    if site["type"] == "param":
-        return site["kwargs"].get("constraint", constraints.real)
-    return site["fn"].support
+def parts_of(distribution: dist.Distribution) -> Iterator[dist.Distribution]:
+    """A distribution, and all those that it is built from."""
+    yield distribution
+    for held in list(vars(distribution).values()):
+        for part in held if isinstance(held, list) else [held]:
+            if isinstance(part, dist.Distribution):
+                yield from parts_of(part)
 
 
 def is_factor(site: dict[str, Any]) -> bool:
@@ -95,7 +93,7 @@ def run_model(
     for part in ("weights", "means", "precisions", "df", "rate"):
         if (held := getattr(trace, part)) is not None and np.isnan(held).any():
             raise ValueError(f"The {part} at site {name!r} are NaN at the start. Check the priors.")
-    return Run(trace, _observation(trace, mixture), params, others, shapes, values, supports)
+    return Run(trace, _observation(trace, mixture), params, others, shapes, values, supports, sites)
 
 
 def _probed(model: ModelFn, x: np.ndarray, k: int, probe: int, values: Any) -> dict[str, Any]:
@@ -150,15 +148,9 @@ class _Probe(Messenger):
                     + EXPECTED_FORM
                 )
             shape = msg["fn"].shape(msg["kwargs"].get("sample_shape", ()))
-            msg["value"] = self.convert(made_up(msg["fn"].support, shape, self.rng, self.size))
+            msg["value"] = self.convert(made_up(support_of(msg), shape, self.rng, self.size))
         if msg["type"] in ("sample", "param") and msg["name"] in self.values:
             msg["value"] = self.convert(self.values[msg["name"]])
-
-
-def base_constraint(support: Any) -> Any:
-    while isinstance(support, type(constraints.independent(constraints.real, 1))):
-        support = support.base_constraint
-    return support
 
 
 def made_up(support: Any, shape: tuple[int, ...], rng: np.random.Generator, size: float) -> Any:

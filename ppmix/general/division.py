@@ -1,19 +1,16 @@
 """Divide a model between the closed forms that hold and the general route."""
 
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import numpyro.distributions as dist
 
-from ppmix.distributions import Wishart
-from ppmix.engine.tracing import ModelFn, Run
+from ppmix.engine.tracing import ModelFn, Run, parts_of
 from ppmix.general.factor import General
 from ppmix.general.program import Program
 from ppmix.general.sites import Dependencies, dependencies, traceable
 from ppmix.guides import Factor
-from ppmix.guides.trace import Latent
-
-_WISHARTS = (Wishart, dist.Wishart, dist.InverseWishart, dist.WishartCholesky)
 
 
 def with_general(recognised: list[Factor], model: ModelFn, x: np.ndarray, run: Run) -> list[Factor]:
@@ -24,10 +21,9 @@ def with_general(recognised: list[Factor], model: ModelFn, x: np.ndarray, run: R
     kept = [factor for factor in recognised if _stands_alone(factor, made_from)]
     names = {*run.values, *run.others} - {name for factor in kept for name in factor.names}
     roles = tuple(role for role in run.roles if not any(role in f.roles for f in kept))
-    latents = [latent for latent in run.trace.latents if latent.site.name in names]
-    for latent in latents:
-        _check_arguments(latent)
-    flat = {one.site.name for one in latents if isinstance(one.prior, dist.ImproperUniform)}
+    latents = {name: run.messages[name] for name in names & set(run.values) - set(run.params)}
+    flat = {name for name, site in latents.items() if _is_flat(site)}
+    scaled = any(site["scale"] is not None for site in latents.values())
     # Nobody knows what a prior integrates to once a factor has bent it.
     bent = any(made_from.sites[name] - set(run.params) for name in run.others)
     has_flat_components = "components" in roles and flat & made_from.roles["components"]
@@ -35,7 +31,7 @@ def with_general(recognised: list[Factor], model: ModelFn, x: np.ndarray, run: R
         roles=roles,
         sites=tuple(site for name, site in run.sites.items() if name in names - set(run.params)),
         reason=", ".join(sorted(names)) or "fixed",
-        proper=not (flat or bent),
+        proper=not (flat or scaled or bent),
         fewest_rows=run.observation.block_size + 1.0 if has_flat_components else 0.5,
         program=cache(partial(Program, model, x, run, names, roles)),
     )
@@ -50,15 +46,7 @@ def _stands_alone(factor: Factor, made_from: Dependencies) -> bool:
     return all(parents <= own if is_own else not parents & own for is_own, parents in terms)
 
 
-def _check_arguments(latent: Latent) -> None:
-    """On NumPy. An invalid prior often has a finite log density all the same."""
-    prior, site = latent.prior, latent.site
-    if isinstance(prior, _WISHARTS) and not np.min(prior.concentration) > site.shape[-1] - 1:
-        raise ValueError(
-            f"The concentration at site {site.name!r} must be above {site.shape[-1] - 1}."
-        )
-    for name, constraint in prior.arg_constraints.items():
-        value = vars(prior).get(name)
-        wants_positive = constraint is dist.constraints.positive or name == "concentration"
-        if value is not None and wants_positive and not np.min(np.asarray(value), initial=1) > 0:
-            raise ValueError(f"The {name} at site {site.name!r} must be positive.")
+def _is_flat(site: dict[str, Any]) -> bool:
+    """Whether any of a latent's density is left out."""
+    kinds = (dist.ImproperUniform, dist.MaskedDistribution)
+    return any(isinstance(part, kinds) for part in parts_of(site["fn"]))

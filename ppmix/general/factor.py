@@ -297,6 +297,14 @@ class General(Factor):
     def is_exchangeable(self) -> bool:
         return self._layout.is_exchangeable
 
+    def kinds(self, k: int) -> np.ndarray:
+        kinds = self._layout.kinds
+        return super().kinds(k) if kinds is None else kinds
+
+    @property
+    def n_sorted(self) -> int:
+        return self._layout.n_sorted
+
     @property
     def min_count(self) -> float:
         return self.fewest_rows

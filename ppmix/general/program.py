@@ -10,9 +10,12 @@ import numpy as np
 import numpyro
 from numpyro.distributions import biject_to, constraints
 
-from ppmix.engine.tracing import ModelFn, Run, base_constraint, scoped, sites_of
+from ppmix.engine.supports import base_constraint
+from ppmix.engine.tracing import ModelFn, Run, sites_of
 from ppmix.general.features import Features, Source, compiled, of_roles
 from ppmix.general.sites import Placed, Slot, log_densities, mixture_of, slots_for, split, typical
+from ppmix.general.symmetry import Symmetry
+from ppmix.isolation import jax_settings, scoped
 
 #: The most entries in the Hessian's blocks. A step holds about ten copies: 1.6 GB.
 MOST_ENTRIES = 20_000_000
@@ -38,6 +41,8 @@ class Layout(NamedTuple):
     is_exchangeable: bool
     n_tied: int
     has_hyperprior: bool = False
+    kinds: np.ndarray | None = None  # this and the next as `Symmetry` has them
+    n_sorted: int = 0
 
 
 class Program:
@@ -73,7 +78,7 @@ class Program:
         coefficients = np.broadcast_to(coefficients, (n, self.n_features))
         values, gradients, total = np.empty(n), np.empty(points.shape), np.zeros(self.n_features)
         buffers = np.empty((batch, self.size)), np.empty((batch, self.n_features))
-        with jax.enable_x64(True), np.errstate(all="ignore"):
+        with jax_settings(), np.errstate(all="ignore"):
             for start in range(0, n, batch):
                 rows, used = slice(start, start + batch), min(batch, n - start)
                 buffers[0][:used], buffers[1][:used] = points[rows], coefficients[rows]
@@ -191,14 +196,22 @@ class Program:
         self.start, self.generic, self.is_own = (v[self.index] for v in (start, generic, is_own))
         self.width, self.is_hyper = width[self.index], ~reached.any(0)[self.index]
         self.reaches_tails = (by_tails & ~by_mean.any(0) & ~by_precision.any(0))[:, self.index]
-        is_exchangeable = all(
-            self._is_symmetric(order)
-            for order in (np.roll(np.arange(self.k), 1), np.r_[1, 0, 2 : self.k])
-            if self.k > 1
+        symmetry = Symmetry(
+            self.slots,
+            generic,
+            (reached & is_own) | by_weight,
+            lambda pieces: self.features(self.each_coordinate(pieces)),
+            self._unconstrained,
         )
+        is_exchangeable = symmetry.is_exchangeable()
         held = {name: value for name, value in self.run.values.items() if name not in self.names}
         has_hyperprior = n_moving > n_free or bool(self.is_hyper[self.n_params :].any())
         self.layout = Layout(self.slots, self._place, held, is_exchangeable, n_tied, has_hyperprior)
+        if not is_exchangeable:
+            self.layout = self.layout._replace(kinds=symmetry.kinds(), n_sorted=symmetry.n_sorted())
+        if self.layout.n_sorted:
+            # In the order under which each coordinate was found to be a component's own.
+            self.start = np.where(self.is_own, self.generic / 10, self.start)
 
     def _reached(self, point: np.ndarray, rng: np.random.Generator, *names: str) -> np.ndarray:
         """(K, P): the coordinates that move these features of each component."""
@@ -238,28 +251,6 @@ class Program:
         if name in self.run.params and not np.isfinite(free).all():
             raise ValueError(f"Start the param {name!r} strictly inside its constraint.")
         return free
-
-    def _is_symmetric(self, order: np.ndarray) -> bool:
-        """Whether reordering the sites reorders the components and leaves the prior as it was."""
-        before = self.features(self.generic)
-        values = self.site_values(before)
-        pieces = split(self.generic[self._place], (slot.free_shape for slot in self.slots))
-        moved = [
-            slot.reordered(piece, order)
-            if all(piece.shape[a : a + 1] == slot.site.shape[a : a + 1] for a in slot.axes)
-            else self._unconstrained(slot.site.name, slot.reordered(values[slot.site.name], order))
-            for slot, piece in zip(self.slots, pieces)
-        ]
-        after = self.features(self.each_coordinate(moved))
-        pairs = [(before.log_prior, after.log_prior)] + [
-            (old[order], new[: self.k])
-            for old, new in zip(before.of_mixture, after.of_mixture)
-            if len(old)
-        ]
-        return all(
-            np.allclose(old, new, rtol=0, atol=1e-10 * np.nan_to_num(np.abs(old), posinf=0).max())
-            for old, new in pairs
-        )
 
     @property
     def has_units(self) -> np.ndarray:

@@ -14,16 +14,10 @@ from numpyro.ops.provenance import eval_provenance
 from numpyro.primitives import Messenger
 
 from ppmix.distributions import Mixture, as_mixture, unwrap
-from ppmix.engine.tracing import (
-    ModelFn,
-    Run,
-    base_constraint,
-    is_likelihood,
-    scoped,
-    sites_of,
-    support_of,
-)
+from ppmix.engine.supports import base_constraint, support_of
+from ppmix.engine.tracing import ModelFn, Run, is_likelihood, sites_of
 from ppmix.guides import Site
+from ppmix.isolation import scoped
 
 
 class Slot(NamedTuple):

@@ -83,6 +83,9 @@ def _gauss_newton(program: Program, mean: np.ndarray, variance: np.ndarray) -> n
         unit = np.where(program.is_own, 1, 1e-3)[free] / length[free]
         step = np.zeros(program.size)
         step[free] = np.linalg.lstsq(jacobian[:, free] * unit, -residuals, rcond=1e-9)[0] * unit
+        # Towards a hard limit the slope vanishes, and a full step would leave no way back.
+        longest = np.where(program.has_units, np.inf, max(np.abs(residuals).max(), 2))
+        step = np.clip(step, -longest, longest)
         before = residuals @ residuals
         for size in 0.4 ** np.arange(20):
             trial = misfit(point + size * step)
@@ -117,8 +120,31 @@ def _scale(
 
 def likely_order(program: Program, stats: Statistics) -> np.ndarray | None:
     """Each cluster at the component where the prior expects one like it."""
+    if program.layout.n_sorted and (order := _sorted_order(program, stats)) is not None:
+        return order
     cost = _cost(climbed(program, _pooled(stats)).found.features, stats)
     return linear_sum_assignment(cost)[1] if np.isfinite(cost).all() else None
+
+
+def _sorted_order(program: Program, stats: Statistics) -> np.ndarray | None:
+    """By the first mean, precision or weight that the model always puts in one order."""
+    points = program.start + np.random.default_rng(0).standard_normal((_N_PROBES * 2, program.size))
+    found = [program.features(point) for point in points]
+    keys = []
+    if "components" in program.roles:
+        keys.append(([f.offset for f in found], stats.at.mean))
+        keys.append(
+            ([blocks.diagonal(f.precision) for f in found], blocks.diagonal(stats.at.precision))
+        )
+    if "weights" in program.roles:
+        keys.append(([f.weight[: program.k, None] for f in found], stats.count[:, None]))
+    for of_model, of_clusters in keys:
+        ranks = np.argsort(np.argsort(of_model, axis=1), axis=1)
+        varies = np.ptp(of_model, axis=1).all(0)
+        if (steady := (ranks == ranks[0]).all((0, 1)) & varies).any():
+            column = steady.argmax()
+            return np.argsort(of_clusters[:, column])[ranks[0, :, column]]
+    return None
 
 
 def climbed(program: Program, stats: Statistics) -> newton.Summit:

@@ -1,22 +1,27 @@
 """What the built-in models share: priors that start from a summary of the rows."""
 
 from abc import ABC, abstractmethod
+from contextlib import nullcontext
+from copy import copy
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro
+import numpyro.distributions as dist
 
 from ppmix.arguments import check_choice, check_numbers, is_option
 from ppmix.data.rows import Rows
 from ppmix.data.summary import Summary, summarise
 from ppmix.data.table import as_table
-from ppmix.distributions import Mixture, NoiseBox
+from ppmix.distributions import Mixture, NoiseBox, as_mixture
+from ppmix.frozen import ReadOnly
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Model(ABC):
+class Model(ReadOnly, ABC):
     """A NumPyro model whose priors depend on the rows only through their `Summary`."""
 
     noise: bool = False
@@ -31,13 +36,32 @@ class Model(ABC):
             )
         x = x if isinstance(x, np.ndarray | jax.Array) else np.asarray(as_table(x).values, float)
         summary = self.summary or summarise(Rows(as_table(x).values))[0]
-        mixture = self.prior(summary, n_components)
-        with numpyro.plate("rows", len(x)):
+        mixture = self._observed(self.prior(summary, n_components), summary)
+        # A fit reads the model on one row. That needs no plate, whose indices would start JAX.
+        with numpyro.plate("rows", len(x)) if len(x) > 1 else nullcontext():
             numpyro.sample("x", mixture, obs=x[:, None] if x.ndim == 1 else x)
 
     @abstractmethod
     def prior(self, summary: Summary, k: int) -> Mixture:
-        """Sample the parameters, and return the distribution of one row."""
+        """Sample the parameters, and return the distribution of one row.
+
+        The model's `noise` and `resolution` are added to it, unless it has its own. With noise,
+        give K + 1 weights, or else K that share what a Beta(1, K) noise weight leaves.
+        """
+
+    def _observed(self, declared: Mixture, summary: Summary) -> Mixture:
+        """With the noise component and the rounding that the model's options ask for."""
+        mixture = copy(as_mixture(declared))
+        if mixture is None:
+            raise TypeError(f"prior must return a ppmix.Mixture, not {type(declared).__name__}.")
+        for name, value in self.observation(summary).items():
+            if getattr(mixture, name) is None:
+                setattr(mixture, name, value)
+        k = len(mixture.means)
+        if self.noise and len(mixture.weights) == k:
+            share: Any = numpyro.sample("noise_weight", dist.Beta(1.0, float(k)))
+            mixture.weights = jnp.append((1 - share) * mixture.weights, share)
+        return mixture
 
     @property
     def follows_data(self) -> bool:
@@ -66,6 +90,7 @@ class Model(ABC):
         check_choice("noise", self.noise, (False, True))
         if self.resolution is not None and not is_option(self.resolution, "auto"):
             check_numbers("resolution", self.resolution, low=0, inclusive=True)
+        super().__post_init__()
 
     def __repr__(self) -> str:
         return self._call_text(type(self).__name__)
