@@ -1,13 +1,21 @@
 """Join what each process passed to `fit` into the arguments of one fit to all the rows."""
 
-from typing import Any
+from copy import deepcopy
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from ppmix.data.processes import together
 from ppmix.data.sources import Spread
-from ppmix.data.table import Table, as_table, one_per_row
+from ppmix.data.table import Table, as_table, is_missing, one_per_row
+
+
+class _Coded(NamedTuple):
+    """A vector in a form that can be sent: Python objects as codes into a list of them."""
+
+    distinct: list[Any] | None  # None where the codes are the values
+    codes: np.ndarray
 
 
 def pooled(
@@ -17,6 +25,7 @@ def pooled(
     if not jax.distributed.is_initialized():
         raise ValueError("distributed=True needs a call of jax.distributed.initialize() first.")
     own: list[Table] = []
+    rng = deepcopy(np.random.default_rng(seed))
 
     def describe() -> tuple[Any, ...]:
         own.append(table := as_table(x))
@@ -24,10 +33,10 @@ def pooled(
         is_partition = np.ndim(init) == 1 and (d > 1 or len(init) == n)
         vectors = {"labels": labels, "sample_weight": sample_weight}
         vectors["init"] = init if is_partition else None
-        checked = {k: one_per_row(v, n, k) for k, v in vectors.items() if v is not None}
-        return n, list(table.names or range(d)), checked, np.random.default_rng(seed)
+        checked = {k: _sent(one_per_row(v, n, k)) for k, v in vectors.items() if v is not None}
+        return n, list(table.names or range(d)), checked, rng.bit_generator.state
 
-    lengths, columns, vectors, generators = zip(*together(describe))
+    lengths, columns, vectors, states = zip(*together(describe))
     for process in range(1, jax.process_count()):
         if columns[process] != columns[0]:
             raise ValueError(
@@ -38,10 +47,25 @@ def pooled(
             raise ValueError(
                 f"Only one of processes 0 and {process} gives {name}; all or none must."
             )
-    whole = {name: _joined([each[name] for each in vectors]) for name in vectors[0]}
+    whole = {name: _joined([_received(each[name]) for each in vectors]) for name in vectors[0]}
     table = own[0]._replace(values=Spread(own[0].values, list(lengths)))
     init = whole.get("init", init)
-    return table, whole.get("labels"), whole.get("sample_weight"), init, generators[0]
+    rng.bit_generator.state = states[0]
+    return table, whole.get("labels"), whole.get("sample_weight"), init, rng
+
+
+def _sent(values: np.ndarray) -> _Coded:
+    if values.dtype != object:
+        return _Coded(None, values)
+    number: dict[Any, int] = {}
+    codes = [number.setdefault(None if is_missing(v) else v, len(number)) for v in values]
+    return _Coded(list(number), np.array(codes))
+
+
+def _received(sent: _Coded) -> np.ndarray:
+    if sent.distinct is None:
+        return sent.codes
+    return np.fromiter(sent.distinct, object)[sent.codes]
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:
