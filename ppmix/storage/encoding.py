@@ -1,84 +1,32 @@
-"""Values as JSON. Whatever JSON lacks is an object with one key, which says what it is."""
+"""The JSON form of a saved file's values."""
 
-import datetime
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import fields
-from decimal import Decimal
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from ppmix import plain
+from ppmix.plain import fields_of as fields_of
 from ppmix.storage.records import RECORDS
 
 _NAMES = {kind: name for name, kind in RECORDS.items()}
-# Each type's tag, and the way to its plain form and back.
-_PLAIN: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
-    float: ("float", repr, float),
-    bytes: ("bytes", bytes.hex, bytes.fromhex),
-    Decimal: ("decimal", str, Decimal),
-    datetime.date: ("date", str, datetime.date.fromisoformat),
-    datetime.time: ("time", str, datetime.time.fromisoformat),
-    datetime.datetime: ("datetime", str, datetime.datetime.fromisoformat),
-    datetime.timedelta: (
-        "microseconds",
-        lambda span: span // datetime.timedelta.resolution,
-        lambda count: count * datetime.timedelta.resolution,
-    ),
-}
-_READERS = {tag: back for tag, _, back in _PLAIN.values()}
 
 
 class UnsavableError(TypeError):
     """A value of a type that a saved file has no form for."""
 
 
-def fields_of(record: Any) -> dict[str, Any]:
-    """Of a named tuple or a dataclass."""
-    if isinstance(record, tuple):
-        return record._asdict()  # type: ignore[attr-defined]
-    return {field.name: getattr(record, field.name) for field in fields(record)}
-
-
 def encode(value: Any, arrays: list[np.ndarray]) -> Any:
     """The JSON form of a value. Its arrays are added to `arrays`."""
-    kind = type(value)
-    if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
-        return value
-    if kind is list:
-        return [encode(item, arrays) for item in value]
-    if kind is tuple:
-        return {"tuple": encode(list(value), arrays)}
-    if kind in _NAMES:
-        return {_NAMES[kind]: {name: encode(v, arrays) for name, v in fields_of(value).items()}}
-    if isinstance(value, Mapping):
-        return {"dict": [encode(list(pair), arrays) for pair in value.items()]}
-    if hasattr(value, "__array__") and not (array := np.asarray(value)).dtype.hasobject:
-        arrays.append(array)
-        return {"scalar" if isinstance(value, np.generic) else "array": len(arrays) - 1}
-    # A subclass, such as pandas' Timestamp, is kept as its base if it comes back equal.
-    for tag, forth, back in (_PLAIN[base] for base in kind.__mro__ if base in _PLAIN):
-        if kind in _PLAIN or back(forth(value)) == value:
-            return {tag: forth(value)}
-    raise UnsavableError(
-        f"A saved fit cannot hold {value!r:.60}, of type {kind.__name__}. Give classes and columns "
-        "names that are text, numbers, dates or tuples of those; or pickle this fit."
-    )
+    try:
+        return plain.encode(value, arrays, _NAMES.get)
+    except plain.NotPlainError as error:
+        raise UnsavableError(
+            f"A saved fit cannot hold {error}. Give classes and columns "
+            "names that are text, numbers, dates or tuples of those; or pickle this fit."
+        ) from None
 
 
 def decode(form: Any, array: Callable[[int], np.ndarray]) -> Any:
     """The value of a JSON form. `array` reads one by its number."""
-    if isinstance(form, list):
-        return [decode(item, array) for item in form]
-    if not isinstance(form, dict):
-        return form
-    ((tag, content),) = form.items()
-    if tag in ("array", "scalar"):
-        return array(content) if tag == "array" else array(content)[()]
-    if tag in ("tuple", "dict"):
-        return (tuple if tag == "tuple" else dict)(decode(content, array))
-    if tag in _READERS:
-        return _READERS[tag](content)
-    if tag not in RECORDS:
-        raise ValueError(f"this release knows no record {tag!r}")
-    return RECORDS[tag](**{name: decode(item, array) for name, item in content.items()})
+    return plain.decode(form, array, RECORDS)
