@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ppmix import forks as forks  # it has to be there before any fork
+
 if TYPE_CHECKING:
     from ppmix.comparison import Comparison as Comparison
     from ppmix.comparison import compare as compare

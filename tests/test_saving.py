@@ -20,8 +20,8 @@ from support import blobs
 
 import ppmix
 from ppmix.data.table import as_table
-from ppmix.engine.tracing import scoped
 from ppmix.guides.factor import FACTORS
+from ppmix.isolation import scoped
 from ppmix.storage.records import RECORDS
 
 FORMAT_1 = Path(__file__).with_name("format_1")

@@ -17,6 +17,7 @@ from ppmix.engine.job import Job
 from ppmix.engine.kernel import Sums
 from ppmix.engine.slabs import Kind, Layout, Maker, Slab
 from ppmix.guides import Components, Observation, Statistics
+from ppmix.isolation import one_blas_thread
 from ppmix.objectives.base import Assign, soft_assign
 
 #: Up to here, NumPy adds less to a usual fit than compiling the pass would.
@@ -102,7 +103,7 @@ class DataPass:
             else:
                 out[index[index >= 0] - first] = part[np.flatnonzero(index >= 0)]
 
-        with programs.one_blas_thread() if self.layout is slabs.WIDE else nullcontext():
+        with one_blas_thread() if self.layout is slabs.WIDE else nullcontext():
             list(job.run(self._sources(once=True), store, summed=False))
         out = result[None]
         return np.minimum(out, job.k, out=out) if body is kernel.most_probable else out
@@ -188,7 +189,7 @@ def _layout(n_rows: int, block_size: int) -> Layout:
         wide = block_size >= geometry.WIDE_COLUMNS and n_rows > slabs.WIDE_ROWS
         return slabs.WIDE if wide else slabs.EAGER
     layout, wide = programs.compiled_layout(), block_size > geometry.MOST_EXPANDED_COLUMNS
-    return slabs.WIDE if wide and layout.devices[0].platform == "cpu" else layout
+    return slabs.WIDE if wide and all(d.platform == "cpu" for d in layout.devices) else layout
 
 
 def _sum(one: Any, other: Any) -> Any:

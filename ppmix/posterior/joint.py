@@ -18,6 +18,7 @@ from ppmix.data.columns import Columns
 from ppmix.data.rows import Rows
 from ppmix.declaration import Declaration
 from ppmix.distributions import Mixture
+from ppmix.engine.supports import support_of
 from ppmix.posterior.draws import Draws
 from ppmix.posterior.response import standing_for
 from ppmix.posterior.scatter import FreeScatter
@@ -33,7 +34,7 @@ _WARM_UP = 500
 class Joint:
     """A fitted model's density over its sites, flattened and unconstrained.
 
-    Use it under `jax.enable_x64`. Each method compiles once, so keep the object.
+    Use it under `scoped`. Each method compiles once, so keep the object.
     """
 
     def __init__(self, declaration: Declaration, free: FreeScatter | None) -> None:
@@ -102,7 +103,7 @@ class Joint:
             trace = handlers.trace(
                 handlers.substitute(self.declaration.mixture, values)
             ).get_trace()
-            return {n: biject_to(trace[n]["fn"].support).inv(v) for n, v in _latents(trace).items()}
+            return {n: biject_to(support_of(trace[n])).inv(v) for n, v in _latents(trace).items()}
 
         sites = jax.jit(unconstrained)(self.declaration.guide.values())
         self._shapes = {name: value.shape for name, value in sites.items()}
@@ -124,7 +125,7 @@ class Joint:
         def value_of(site: dict[str, Any]) -> Any:
             if (name := site["name"]) not in free:
                 return None
-            transform = biject_to(site["fn"].support)
+            transform = biject_to(support_of(site))
             values[name] = transform(free[name])
             jacobians.append(transform.log_abs_det_jacobian(free[name], values[name]).sum())
             return values[name]
@@ -217,8 +218,10 @@ def _arrays(rows: Rows) -> tuple[Any, ...]:
     return rows.x, np.array(rows.weights), rows.label
 
 
-def _keys(rng: np.random.Generator, n: int) -> np.ndarray:
-    return rng.integers(2**32, size=(n, 2), dtype=np.uint32)
+def _keys(rng: np.random.Generator, n: int) -> jax.Array:
+    """Keys that name their generator, so that JAX's default one does not matter."""
+    bits = rng.integers(2**32, size=(n, 2), dtype=np.uint32)
+    return jax.random.wrap_key_data(jnp.asarray(bits), impl="threefry2x32")
 
 
 def _on_host(draws: Draws) -> Draws:

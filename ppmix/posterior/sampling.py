@@ -6,13 +6,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-import jax
 import numpy as np
-import numpyro
 
 from ppmix.arguments import check_choice, check_count
 from ppmix.data.census import difference, fingerprint
 from ppmix.data.rows import Rows
+from ppmix.isolation import scoped
 from ppmix.posterior.alignment import aligned
 from ppmix.posterior.conjugate import Conjugate, is_conjugate
 from ppmix.posterior.draws import Draws
@@ -117,6 +116,5 @@ def check_draws(fit: "Fit", n: int, chains: int = 1, dense: bool = False) -> Non
 def _joint(fit: "Fit", hold_scatter: bool = False) -> Iterator[Joint]:
     free = None if hold_scatter else freeing(fit)
     known = _joints.setdefault(fit, {})
-    # Validation evaluates constants eagerly, and each such step compiles.
-    with jax.enable_x64(True), numpyro.validation_enabled(False):
+    with scoped():
         yield known.setdefault(free is None, Joint(fit.declaration, free))

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
 import numpy as np
-import numpyro
 
 from ppmix import blocks
 from ppmix.declaration import Declaration
-from ppmix.engine.tracing import ModelFn, is_likelihood, run_model, scoped
+from ppmix.engine.tracing import ModelFn, is_likelihood, run_model
 from ppmix.guides import Guide
+from ppmix.isolation import scoped
 
 _TOLERANCE = 1e-7
 Numbers = dict[str, np.ndarray]
@@ -73,10 +73,9 @@ def _run(
 ) -> tuple[Numbers, Numbers]:
     """The value of every site; and each one's log density, with the mixture that they make."""
     with scoped():
-        with numpyro.handlers.trace() as sites:
-            run = run_model(model, x, len(guide.components().mean), probe, given)
+        run = run_model(model, x, len(guide.components().mean), probe, given)
         values, outputs = {}, {}
-        for name, site in sites.items():
+        for name, site in run.messages.items():
             if site["type"] == "param":
                 values[name] = outputs[f"param {name!r}"] = site["value"]
             elif site["type"] == "sample" and not is_likelihood(site):
