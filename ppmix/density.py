@@ -17,11 +17,12 @@ from ppmix.data.table import column_name, matched
 from ppmix.distributions import NoiseBox
 from ppmix.engine import kernel
 from ppmix.engine.data_pass import DataPass
+from ppmix.frozen import ReadOnly
 from ppmix.guides import Components, Observation
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Density:
+class Density(ReadOnly):
     """A normalised mixture of Gaussians or Student-t's, over the user's columns.
 
     It is what a `Fit` predicts with, and what `Fit.condition` returns.

@@ -1,7 +1,7 @@
 """The result of a fit."""
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from itertools import count, islice
 from os import PathLike
 from typing import Any, Self
@@ -16,6 +16,7 @@ from ppmix.data.summary import Summary
 from ppmix.declaration import Declaration
 from ppmix.density import Density
 from ppmix.engine import kernel
+from ppmix.frozen import ReadOnly
 from ppmix.models import Model
 from ppmix.posterior import export
 from ppmix.posterior.diagnosis import Diagnosis, diagnose
@@ -23,7 +24,7 @@ from ppmix.posterior.intervals import Intervals, intervals
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Fit:
+class Fit(ReadOnly):
     """A fitted mixture. Arrays are read-only NumPy float64, in the data's units.
 
     Attributes:
@@ -77,15 +78,6 @@ class Fit:
             declaration=declaration,
             **facts,
         )
-
-    def __post_init__(self) -> None:
-        for value in (getattr(self, field.name) for field in fields(self)):
-            if isinstance(value, np.ndarray):
-                value.flags.writeable = False
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.__post_init__()  # arrays are unpickled as writeable
 
     @property
     def n_components(self) -> int:

@@ -12,6 +12,7 @@ from ppmix.data.table import as_labels, as_weights, matched
 from ppmix.declaration import Declaration
 from ppmix.engine.reading import Reading
 from ppmix.engine.tracing import ModelFn
+from ppmix.frozen import freeze
 from ppmix.guides import Factor, Guide
 from ppmix.result import Fit
 from ppmix.storage import archive
@@ -90,6 +91,7 @@ def load(
         parts.update({} if model is None else _own_model(fit, saved["model"], model, x))
     else:
         parts.update(_built_in_model(fit, saved["model"], model))
+    freeze(declaration)
     return fit
 
 
