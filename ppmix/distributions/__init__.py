@@ -3,6 +3,7 @@
 from ppmix.distributions.mixture import Mixture, as_mixture, unwrap
 from ppmix.distributions.noise import NoiseBox
 from ppmix.distributions.priors import (
+    Beta,
     ImproperDirichlet,
     ImproperNormal,
     ImproperWishart,
@@ -11,6 +12,7 @@ from ppmix.distributions.priors import (
 )
 
 __all__ = [
+    "Beta",
     "ImproperDirichlet",
     "ImproperNormal",
     "ImproperWishart",

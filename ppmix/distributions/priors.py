@@ -1,4 +1,4 @@
-"""Priors that NumPyro lacks, and two of its own that wait to factorise their matrices."""
+"""Priors that NumPyro lacks, and three of its own that wait to compute with JAX."""
 
 from typing import Any, ClassVar
 
@@ -55,6 +55,23 @@ class MultivariateNormal(_Deferred):
 
     def _built(self) -> dist.Distribution:
         return dist.MultivariateNormal(self.loc, precision_matrix=self.precision_matrix)
+
+
+class Beta(_Deferred):
+    """NumPyro's `Beta`, whose constructor stacks its arguments with JAX."""
+
+    support = constraints.unit_interval
+    arg_constraints = dist.Beta.arg_constraints
+    pytree_data_fields = ("concentration1", "concentration0")
+    reparametrized_params: ClassVar = ["concentration1", "concentration0"]
+
+    def __init__(self, concentration1: Any, concentration0: Any) -> None:
+        self.concentration1 = concentration1
+        self.concentration0 = concentration0
+        super().__init__(np.broadcast_shapes(jnp.shape(concentration1), jnp.shape(concentration0)))
+
+    def _built(self) -> dist.Distribution:
+        return dist.Beta(self.concentration1, self.concentration0)
 
 
 class _Improper(dist.ImproperUniform):

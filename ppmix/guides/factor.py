@@ -139,6 +139,15 @@ class Factor(ABC):
         """Whether the prior is the same under any order of the components."""
         return True
 
+    def kinds(self, k: int) -> np.ndarray:
+        """(K, ...) equal for the components that a prior treats alike, if not all of them."""
+        return np.arange(k)
+
+    @property
+    def n_sorted(self) -> int:
+        """How many sets of K latents the model sorts before it uses them."""
+        return 0
+
     @property
     def min_count(self) -> float:
         """The number of rows at or below which a component is dropped."""

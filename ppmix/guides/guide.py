@@ -1,6 +1,7 @@
 """A guide: one factor for each block of the parameters."""
 
 from dataclasses import dataclass, replace
+from math import lgamma
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -89,6 +90,24 @@ class Guide:
         tails = any("tails" in factor.roles and factor.sites for factor in self.factors)
         free = k * (self.observation.n_columns + tails) + self.observation.n_precision_parameters(k)
         return free - sum(factor.n_tied for factor in self.factors)
+
+    def log_n_modes(self, stats: Statistics, n_classes: int) -> float:
+        """ln of how many modes of the posterior are this one, with the clusters named otherwise.
+
+        m clusters that the prior treats alike give m!, and so does each set of m sorted latents.
+        """
+        n_distinct = stats.n_distinct(n_classes)
+        if self.is_exchangeable:
+            return lgamma(n_distinct + 1)
+        k = len(stats.count)
+        kinds = np.column_stack([f.kinds(k) for f in self.factors if not f.is_exchangeable])
+        alike: dict[tuple[float, ...], list[int]] = {}
+        for j in range(n_classes, k):
+            # Hyper-parameters that were read off a model agree only up to rounding.
+            alike.setdefault(tuple(float(f"{v:.7g}") for v in kinds[j]), []).append(j)
+        sizes = [stats.take(np.array(js)).n_distinct(0) for js in alike.values() if len(js) > 1]
+        sizes += [n_classes + n_distinct] * sum(factor.n_sorted for factor in self.factors)
+        return sum(lgamma(size + 1) for size in sizes)
 
     @property
     def n_learned(self) -> int:

@@ -291,6 +291,12 @@ class NormalWishart(Factor):
         parts = (self.mean, self.mean_precision, self.dof, self.scatter)
         return all(np.shape(part)[:1] in ((), (1,)) for part in parts)
 
+    def kinds(self, k: int) -> np.ndarray:
+        parts = (self.mean, self.mean_precision, self.dof, self.scatter)
+        return np.hstack(
+            [np.reshape(part, (k, -1)) for part in parts if np.shape(part)[:1] == (k,)]
+        )
+
     @property
     def min_count(self) -> float:
         return 0.5 if self.normalised else self.size + 1.0

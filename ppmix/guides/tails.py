@@ -97,6 +97,9 @@ class FixedTails(Factor):
     def is_exchangeable(self) -> bool:
         return len(self.df) == 1
 
+    def kinds(self, k: int) -> np.ndarray:
+        return self.df
+
 
 @register
 @dataclass(frozen=True, eq=False, kw_only=True)

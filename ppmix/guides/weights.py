@@ -7,7 +7,7 @@ import numpy as np
 import numpyro.distributions as dist
 from scipy.special import digamma, gammaln
 
-from ppmix.distributions import ImproperDirichlet
+from ppmix.distributions import Beta, ImproperDirichlet
 from ppmix.guides.factor import Factor, Tilt, emit, emit_point, register
 from ppmix.guides.statistics import Statistics
 from ppmix.guides.trace import Trace, shared
@@ -176,6 +176,9 @@ class Dirichlet(Factor):
     def is_exchangeable(self) -> bool:
         return len(self.concentration) == 1
 
+    def kinds(self, k: int) -> np.ndarray:
+        return self.concentration
+
 
 @register
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -189,7 +192,7 @@ class StickBreaking(Factor):
 
     @classmethod
     def recognise(cls, trace: Trace) -> Self | None:
-        for latent in trace.of_type(dist.Beta):
+        for latent in trace.of_type(Beta, dist.Beta):
             sticks = latent.value
             if sticks.shape == (len(trace.weights) - 1,) and trace.close(
                 np.append(sticks, 1) * np.append(1, np.cumprod(1 - sticks)), trace.weights

@@ -10,7 +10,7 @@ from numpyro.distributions import constraints
 
 from ppmix.arguments import check_choice, check_numbers, is_option
 from ppmix.data.summary import Summary
-from ppmix.distributions import Mixture, MultivariateNormal, Wishart
+from ppmix.distributions import Beta, Mixture, MultivariateNormal, Wishart
 from ppmix.models.base import Model, per_column, per_weight
 
 # A learned prior counts the rows twice, so it may weigh no more than this many for each column.
@@ -45,9 +45,7 @@ class DNW(Model):
             concentration = 2.0 if self.concentration is None else self.concentration
             return numpyro.sample("weights", dist.Dirichlet(per_weight(concentration, size)))
         concentration = 1.0 if self.concentration is None else self.concentration
-        sticks = numpyro.sample(
-            "sticks", dist.Beta(1.0, concentration).expand((size - 1,)).to_event(1)
-        )
+        sticks = numpyro.sample("sticks", Beta(1.0, concentration).expand((size - 1,)).to_event(1))
         xp = sticks.__array_namespace__()  # type: ignore[union-attr]
         return xp.append(sticks, 1.0) * xp.append(1.0, xp.cumprod(1 - sticks))
 

@@ -1,7 +1,6 @@
 """Variational Bayes."""
 
 from dataclasses import dataclass
-from math import lgamma
 
 import numpy as np
 
@@ -30,8 +29,8 @@ class VB(Objective):
         if guide.is_point or not guide.is_proper:
             return None
         # The guide covers one of the orders in which the clusters can be named.
-        n_clusters = state.stats.n_distinct(n_classes) * guide.is_exchangeable
-        return state.value + lgamma(n_clusters + 1) - guide.n_learned * half_log_rows(state)
+        log_n_modes = guide.log_n_modes(state.stats, n_classes)
+        return state.value + log_n_modes - guide.n_learned * half_log_rows(state)
 
 
 def _centre(components: Components) -> Components:
