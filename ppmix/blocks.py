@@ -44,6 +44,11 @@ def from_diagonal(diagonals: np.ndarray, size: int) -> np.ndarray:
     return diagonals.reshape(*diagonals.shape[:-1], -1, size, 1) * identity(size)
 
 
+def resized(blocks: np.ndarray, size: int) -> np.ndarray:
+    """As blocks of another size, without what lies outside those."""
+    return blocks if blocks.shape[-1] == size else from_diagonal(diagonal(blocks), size)
+
+
 def outer(left: np.ndarray, right: np.ndarray, size: int) -> np.ndarray:
     """The blocks of the outer products of (K, d) vectors."""
     return left.reshape(len(left), -1, size, 1) * right.reshape(len(right), -1, 1, size)

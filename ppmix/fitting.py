@@ -18,11 +18,11 @@ from ppmix.data.summary import summarise
 from ppmix.data.table import Table, as_labels, as_table, as_weights
 from ppmix.declaration import Declaration
 from ppmix.engine.driver import Driver, Init, Outcome, Problem
-from ppmix.engine.programs import one_blas_thread
 from ppmix.engine.reading import Reading
 from ppmix.engine.search import FIRST_K, Bounds
 from ppmix.engine.stand_in import stand_in
 from ppmix.engine.tracing import ModelFn
+from ppmix.isolation import one_blas_thread
 from ppmix.objectives import Objective, as_objective
 from ppmix.progress import reporting
 from ppmix.report import notes_on
@@ -31,6 +31,8 @@ from ppmix.warm_start import as_init
 
 #: The most entries in the K covariance matrices. A sweep holds about ten copies: 4 GB.
 MOST_STATE = 50_000_000
+# Diagonal ones are matrices only in the result, of which two copies are made.
+_DIAGONAL_SAVING = 5
 
 
 class ConvergenceWarning(UserWarning):
@@ -90,7 +92,10 @@ def fit(
     else:
         table = as_table(x)
     rows, classes = _rows(table, sample_weight, labels)
-    most_tried = _memory_limit(model, rows.n_columns, n_components or 2)
+    # Only reading a model of the user's shows whether it has matrices.
+    has_matrices = getattr(model, "covariance", None) in ("full", "tied")
+    has_matrices |= isinstance(model, models.Improper)
+    most_tried = _memory_limit(rows.n_columns, n_components or 2, diagonal=not has_matrices)
     missing = rows.refuse_extremes(table.names)
 
     with one_blas_thread(), reporting(progress) as on_step:
@@ -103,6 +108,9 @@ def fit(
             None if init is None else as_init(init, problem, columns, classes, n_components, most)
         )
         readings = _readings(model, table, problem, n_components, moves)
+        if readings[0].any_guide.observation.block_size > 1:
+            most_tried = _memory_limit(rows.n_columns, bounds.fewest, diagonal=False)
+            bounds = _bounds(problem, n_components, max_components, most_tried)
         if search == "prune" and max_components is None:
             bounds = bounds._replace(most=max(min(bounds.most, FIRST_K), bounds.fewest))
         rng = np.random.default_rng(seed)
@@ -111,6 +119,9 @@ def fit(
         outcome = _run(driver, readings, start)
 
     result = _result(outcome, driver, columns, classes, rows, missing, max_components)
+    if n_components is None and result.n_components == most_tried:
+        note = f"K is at {most_tried}, the most that fit in memory; more components may fit better."
+        result = replace(result, notes=(*result.notes, note))
     if tol and not result.converged:
         warnings.warn(f"The fit {result.stop_reason}.", ConvergenceWarning, stacklevel=2)
     return result
@@ -135,17 +146,17 @@ def _rows(table: Table, sample_weight: Any, labels: Any) -> tuple[Rows, list[Has
     return replace(rows, label=label if classes else None), classes
 
 
-def _memory_limit(model: ModelFn, d: int, k: Any) -> int:
+def _memory_limit(d: int, k: Any, diagonal: bool) -> int:
     """The largest K whose state fits, which must be at least `k`."""
     check_count("n_components", k)
-    diagonal = getattr(model, "covariance", None) in ("diag", "spherical")
-    if k * d * d > MOST_STATE:
-        advice = "Reduce the columns" + ("." if diagonal else ", for example by PCA, or lower K.")
+    most = MOST_STATE * (_DIAGONAL_SAVING if diagonal else 1)
+    if k * d * d > most:
+        advice = "" if diagonal else " Diagonal covariances may have five times as many."
         raise ValueError(
             f"{k} covariance matrices of {d} x {d} would not fit in memory: the limit is "
-            f"K x d x d <= {MOST_STATE:,}. {advice}"
+            f"K x d x d <= {most:,}. Reduce the columns, for example by PCA, or lower K.{advice}"
         )
-    return MOST_STATE // (d * d)
+    return most // (d * d)
 
 
 def _problem(

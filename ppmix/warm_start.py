@@ -65,7 +65,7 @@ def _from_fit(fit: Fit, problem: Problem, columns: Columns, classes: list[Hashab
     # The earlier fit may have set aside a column that now varies.
     covariances = fit.covariances[order][:, place][:, :, place] + np.diag(problem.summary.floor)
     means = fit.means[order][:, place]
-    return lambda starts: starts.like(fit.weights[order], means, covariances)
+    return lambda starts: starts.like(fit.weights[order], means, covariances[:, None])
 
 
 def _from_clusters(init: Any, problem: Problem, classes: list[Hashable]) -> tuple[int, Init]:

@@ -191,7 +191,7 @@ class Driver:
 
 def _like(state: State) -> Init:
     at = state.stats.at
-    return methodcaller("like", at.weight, at.mean, blocks.dense(blocks.inverse(at.precision)))
+    return methodcaller("like", at.weight, at.mean, blocks.inverse(at.precision))
 
 
 def _finished(state: State) -> State:

@@ -73,8 +73,8 @@ class Starts:
         )
 
     def like(self, weight: np.ndarray, means: np.ndarray, covariances: np.ndarray) -> Components:
-        """The Gaussians of another fit, in this model's structure."""
-        precision = blocks.inverse(blocks.from_dense(covariances, self.observation.block_size))
+        """The Gaussians of another fit, in this model's structure. `covariances` are blocks."""
+        precision = blocks.inverse(blocks.resized(covariances, self.observation.block_size))
         return self._with_noise(Components.gaussian(weight, means, precision))
 
     def _with_noise(self, components: Components) -> Components:

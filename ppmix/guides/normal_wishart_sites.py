@@ -101,13 +101,25 @@ def _read_means(trace: Trace, latent: Latent) -> dict[str, Any] | None:
             constraints.real_vector,
         )
         return {"mean": np.zeros((1, d)), "mean_precision": None} if everywhere else None
-    if type(latent.prior) is ImproperNormal:
-        loc, precision = np.zeros((k, d)), np.asarray(latent.prior.precision_matrix)
+    if type(latent.prior) is dist.Normal:
+        # As blocks, so that K diagonal precisions take no K x d x d entries.
+        loc, scale = (
+            np.broadcast_to(latent.parameter(name), latent.site.shape).reshape(k, d)
+            for name in ("loc", "scale")
+        )
+        precision = blocks.from_diagonal(scale**-2, 1)
+    elif type(latent.prior) is ImproperNormal:
+        loc, precision = (
+            np.zeros((k, d)),
+            np.asarray(latent.prior.precision_matrix)[..., None, :, :],
+        )
     else:
-        loc, precision = normal_parameters(latent, k, d)
-    observed = blocks.dense(trace.precisions)
-    ratio = precision[..., 0, 0] / observed[:, 0, 0]
-    if not trace.close(precision[:, None], (ratio[:, None, None] * observed)[:, None]):
+        loc, matrices = normal_parameters(latent, k, d)
+        precision = matrices[:, None]
+    size = max(precision.shape[-1], trace.precisions.shape[-1])
+    precision, observed = blocks.resized(precision, size), blocks.resized(trace.precisions, size)
+    ratio = precision[..., 0, 0, 0] / observed[:, 0, 0, 0]
+    if not trace.close(precision, ratio[:, None, None, None] * observed):
         return None
     ratio = np.zeros(1) if type(latent.prior) is ImproperNormal else shared(ratio)
     return {"mean": loc[:1] if (loc == loc[0]).all() else loc, "mean_precision": ratio}
