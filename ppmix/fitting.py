@@ -11,11 +11,13 @@ from ppmix import models
 from ppmix.arguments import check_choice, check_count, check_numbers
 from ppmix.data.census import take_census
 from ppmix.data.columns import Columns, find_redundant
+from ppmix.data.frames import check_index
+from ppmix.data.labels import Unstated, as_classes
 from ppmix.data.pooling import pooled
 from ppmix.data.processes import is_global
 from ppmix.data.rows import Rows
 from ppmix.data.summary import summarise
-from ppmix.data.table import Table, as_labels, as_table, as_weights
+from ppmix.data.table import Table, as_table, as_weights
 from ppmix.declaration import Declaration
 from ppmix.engine.driver import Driver, Init, Outcome, Problem
 from ppmix.engine.reading import Reading
@@ -47,6 +49,7 @@ def fit(
     n_components: int | None = None,
     max_components: int | None = None,
     labels: Any = None,
+    unlabelled: Hashable = Unstated,
     sample_weight: Any = None,
     init: Any = None,
     seed: Any = 0,
@@ -69,6 +72,8 @@ def fit(
         max_components: a ceiling on K. There is none by default.
         labels: each row's class, or None or NaN where it is unknown. Each class is one component,
             and unlabelled rows may form more.
+        unlabelled: a further value, such as -1, that marks a row without a class in `labels` or
+            `init`. None says that there is none. Left out, -1 beside 0 is refused as ambiguous.
         sample_weight: how many times each row counts.
         init: a `Fit`, a cluster for each row, or (K, d) means to start from.
         seed: of the starts.
@@ -91,7 +96,8 @@ def fit(
         table, labels, sample_weight, init, seed = pooled(x, labels, sample_weight, init, seed)
     else:
         table = as_table(x)
-    rows, classes = _rows(table, sample_weight, labels)
+        check_index({"x": x, "labels": labels, "sample_weight": sample_weight, "init": init})
+    rows, classes = _rows(table, sample_weight, labels, unlabelled)
     # Only reading a model of the user's shows whether it has matrices.
     has_matrices = getattr(model, "covariance", None) in ("full", "tied")
     has_matrices |= isinstance(model, models.Improper)
@@ -104,9 +110,9 @@ def fit(
         fixed = bounds.fewest == bounds.most
         moves = search == "moves" and not (fixed and (tol == 0 or init is not None))
         most = None if moves else max_components
-        start = (
-            None if init is None else as_init(init, problem, columns, classes, n_components, most)
-        )
+        start = None
+        if init is not None:
+            start = as_init(init, problem, columns, classes, unlabelled, n_components, most)
         readings = _readings(model, table, problem, n_components, moves)
         if readings[0].any_guide.observation.block_size > 1:
             most_tried = _memory_limit(rows.n_columns, bounds.fewest, diagonal=False)
@@ -138,11 +144,13 @@ def _checked_model(model: Any) -> ModelFn:
     return models.dnw() if model is None else model
 
 
-def _rows(table: Table, sample_weight: Any, labels: Any) -> tuple[Rows, list[Hashable]]:
+def _rows(
+    table: Table, sample_weight: Any, labels: Any, unlabelled: Hashable
+) -> tuple[Rows, list[Hashable]]:
     rows = Rows(table.values, as_weights(sample_weight, len(table.values)))
     if labels is None:
         return rows, []
-    classes, label = as_labels(labels, len(rows))
+    classes, label = as_classes(labels, len(rows), unlabelled)
     return replace(rows, label=label if classes else None), classes
 
 
