@@ -15,6 +15,7 @@ from ppmix.data.rows import Rows
 from ppmix.data.sources import Source, pieces
 from ppmix.data.table import column_name, matched
 from ppmix.distributions import NoiseBox
+from ppmix.distributions.dither import CELL_VARIANCE, no_narrower
 from ppmix.engine import kernel
 from ppmix.engine.data_pass import DataPass
 from ppmix.guides import Components, Observation
@@ -31,6 +32,8 @@ class Density:
     columns: Columns
     noise: NoiseBox | None = None
     independent_tails: bool = False  # each column has a Student-t of its own
+    # Where `components` were widened to a cell of rounded columns, the precisions before that.
+    recorded_precision: np.ndarray | None = None
 
     @classmethod
     def predictive(cls, at: Components, observation: Observation, columns: Columns) -> Self:
@@ -49,6 +52,29 @@ class Density:
         )
         independent = separate and at.shape is None and shape is not None
         return cls(point, columns, observation.noise, independent)
+
+    def no_narrower_than(self, steps: np.ndarray) -> Self:
+        """With no component giving a cell of these (d,) steps a probability above 1.
+
+        That holds for densities and memberships. Samples and regressions keep the recorded spread.
+        """
+        if not steps.any():
+            return self
+        at = self.components
+        floor = blocks.from_diagonal(CELL_VARIANCE * steps**2, at.precision.shape[-1])
+        if at.shape is not None:
+            floor = floor * (at.shape / at.rate)[:, None, None, None]
+        precision = no_narrower(at.precision, floor)
+        if precision is at.precision:
+            return self
+        widened = _with_precision(at, precision)
+        return replace(self, components=widened, recorded_precision=at.precision)
+
+    @property
+    def _recorded(self) -> Components:
+        if self.recorded_precision is None:
+            return self.components
+        return _with_precision(self.components, self.recorded_precision)
 
     @property
     def n_components(self) -> int:
@@ -72,7 +98,7 @@ class Density:
     @property
     def covariances(self) -> np.ndarray:
         """(K, d, d) scale matrices, which are the covariances of Gaussians."""
-        return self.columns.widen_covariances(self.components.scale_matrices())
+        return self.columns.widen_covariances(self._recorded.scale_matrices())
 
     def score_samples(self, x: Any) -> np.ndarray:
         """(N,) log densities. Missing cells are integrated out."""
@@ -95,7 +121,7 @@ class Density:
     def impute(self, x: Any) -> Any:
         """A copy of x with each missing cell at its expected value, given the rest of its row."""
         rows = self.rows(x)
-        values = self.columns.widen(self.each_row(rows, kernel.completed))
+        values = self.columns.widen(self._completed(rows))
         for start, given in pieces(rows.x):
             np.copyto(values[start : start + len(given)], given, where=~np.isnan(given))
         if isinstance(rows.x, Source) or isinstance(x, Mapping) or is_global(x):
@@ -112,7 +138,7 @@ class Density:
     def sample(self, n: int, seed: Any = None) -> np.ndarray:
         """(n, d) independent rows. The same `seed` gives the same rows; None gives new ones."""
         check_count("n", n, least=0)
-        at, rng = self.components, np.random.default_rng(seed)
+        at, rng = self._recorded, np.random.default_rng(seed)
         k, d = at.mean.shape
         chances = np.append(at.weight, self.noise_weight)
         drawn = rng.choice(k + 1, n, p=chances / chances.sum())
@@ -137,12 +163,11 @@ class Density:
             raise ValueError(
                 "The condition covers every fitted column, which leaves none to predict."
             )
-        at, rest = self.components, ~known
+        at, rest = self._recorded, ~known
         chances = self.predict_proba(row[None])[0]
         offset = np.nan_to_num(row[self.columns.kept] - at.mean)
         force = blocks.apply(at.precision, offset)
-        inner = blocks.dense(at.precision)[:, rest][:, :, rest]
-        inner = blocks.from_dense(inner, min(at.precision.shape[-1], int(rest.sum())))
+        inner = _within(at.precision, rest)
         shift = -blocks.apply(blocks.inverse(inner), force[:, rest])
         new = Components.gaussian(chances[: len(inner)], at.mean[:, rest] + shift, inner)
         new = new._replace(shape=at.shape, rate=at.rate)
@@ -152,7 +177,11 @@ class Density:
         noise = self.noise and NoiseBox(self.noise.low[rest], self.noise.high[rest])
         if noise:
             new = new._replace(log_noise=float(np.log(chances[-1])))
-        return Density(new, self.columns.given(row), noise, self.independent_tails)
+        recorded = None
+        if self.recorded_precision is not None:
+            recorded = inner
+            new = _with_precision(new, _within(self.components.precision, rest))
+        return Density(new, self.columns.given(row), noise, self.independent_tails, recorded)
 
     def reweighted(self, weights: Any) -> Self:
         """With other weights for the components: K numbers, or "equal". Noise keeps its share."""
@@ -185,6 +214,20 @@ class Density:
         observation = Observation(at.mean.shape[1], at.precision.shape[-1], (), self.noise, None)
         return DataPass(rows, observation, one_k=True).each_row(at, body, self.independent_tails)
 
+    def _completed(self, rows: Rows) -> np.ndarray:
+        """The fitted columns, with each component's regression weighted by its probability."""
+        if self.recorded_precision is None:
+            return self.each_row(rows, kernel.completed)
+        chances, at = self.each_row(rows, kernel.probabilities), self._recorded
+        values = np.zeros((len(chances), at.mean.shape[1]))
+        for k in range(self.n_components):
+            one = at.take(np.array([k]))._replace(log_noise=None)
+            alone = Density(one, self.columns, None, self.independent_tails)
+            values += chances[:, k, None] * alone.each_row(rows, kernel.completed)
+        if self.noise is not None:
+            values += chances[:, -1:] * (self.noise.low + self.noise.high) / 2
+        return values
+
     def _partial_row(self, given: Mapping[Hashable, float]) -> np.ndarray:
         if not isinstance(given, Mapping):
             raise TypeError(f"Give the condition as {{column: value}}, not {given!r}.")
@@ -208,6 +251,16 @@ class Density:
 
     def __repr__(self) -> str:
         return f"Density({self.n_components} components over {list(self.columns.labels())})"
+
+
+def _with_precision(at: Components, precision: np.ndarray) -> Components:
+    return at._replace(precision=precision, log_det=blocks.log_det(precision).sum(1))
+
+
+def _within(precision: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """The precision blocks of some columns, given the others."""
+    inner = blocks.dense(precision)[:, chosen][:, :, chosen]
+    return blocks.from_dense(inner, min(precision.shape[-1], int(chosen.sum())))
 
 
 def _gamma_product(one: tuple[Any, Any], other: tuple[Any, Any]) -> tuple[np.ndarray, np.ndarray]:

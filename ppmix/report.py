@@ -86,8 +86,10 @@ def summary(fit: "Fit", level: float) -> Text:
         notes.append("With so many parameters intervals take a while; call fit.intervals().")
     else:
         ends = fit.intervals(level)
-        if fit.objective not in ("vb", "map"):
-            notes.append(f"The intervals do not allow for the bias of a {fit.objective} estimate.")
+        if fit.objective != "vb":
+            is_settled = fit.posterior_factors is not None
+            source = "of the posterior near" if is_settled else "centred on"
+            lines.append(f"intervals: {source} the {fit.objective} estimate")
     spread = "sd" if fit.df is None else "scale"
     interval = f"{100 * level:g}% interval"
     table = [["component", "rows", "", "estimate", *[interval] * (ends is not None)]]

@@ -16,10 +16,13 @@ from ppmix.data.summary import Summary
 from ppmix.declaration import Declaration
 from ppmix.density import Density
 from ppmix.engine import kernel
+from ppmix.guides import Factor, Guide
 from ppmix.models import Model
 from ppmix.posterior import export
 from ppmix.posterior.diagnosis import Diagnosis, diagnose
 from ppmix.posterior.intervals import Intervals, intervals
+from ppmix.posterior.recorded import Recorded
+from ppmix.posterior.settling import Settled
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -61,11 +64,21 @@ class Fit:
     declaration: Declaration
     data: Summary
     census: Census
+    # The parts of `posterior`. Without factors and counts of its own, it has the declaration's.
+    posterior_factors: tuple[Factor, ...] | None = None
+    posterior_counts: np.ndarray | None = None
+    observed: np.ndarray | None = None
+    dither: np.ndarray | None = None
 
     @classmethod
-    def build(cls, declaration: Declaration, classes: list[Hashable], **facts: Any) -> Self:
-        """A fit with the parameters of a declaration's guide."""
-        at, columns = declaration.guide.components(), declaration.columns
+    def build(
+        cls, declaration: Declaration, settled: Settled, classes: list[Hashable], **facts: Any
+    ) -> Self:
+        """A fit with the parameters of the settled estimate."""
+        estimate, posterior = settled
+        at, columns = estimate.components(), declaration.columns
+        density = Density.predictive(at, estimate.guide.observation, columns)
+        is_declared = posterior.guide is declaration.guide
         noise = [None] * (at.log_noise is not None)
         return cls(
             weights=at.weight.copy(),
@@ -73,7 +86,12 @@ class Fit:
             covariances=columns.widen_covariances(at.scale_matrices()),
             df=None if at.shape is None else 2 * at.shape,
             classes=(*classes, *_new_names(classes, len(at.mean)), *noise) if classes else None,
-            density=Density.predictive(at, declaration.guide.observation, columns),
+            counts=estimate.counts,
+            density=density.no_narrower_than(estimate.cell),
+            posterior_factors=None if is_declared else posterior.guide.factors,
+            posterior_counts=None if is_declared else posterior.counts,
+            observed=posterior.observed,
+            dither=posterior.steps,
             declaration=declaration,
             **facts,
         )
@@ -124,6 +142,17 @@ class Fit:
         if isinstance(self.declaration.function, Model):
             steps = steps / np.sqrt(self.data.observed)
         return np.bincount(columns.kept, steps, len(columns))
+
+    @property
+    def posterior(self) -> Recorded:
+        """What intervals and draws start from: the variational posterior near this fit."""
+        guide = self.declaration.guide
+        if self.posterior_factors is not None:
+            guide = Guide(
+                self.posterior_factors, guide.observation._replace(resolution=self.dither)
+            )
+        counts = self.counts if self.posterior_counts is None else self.posterior_counts
+        return Recorded(guide, counts, self.observed, self.dither)
 
     @property
     def hyper_parameters(self) -> dict[str, np.ndarray]:

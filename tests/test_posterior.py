@@ -67,9 +67,7 @@ def test_corrected_draws_need_no_reweighting_and_match_the_intervals(kind):
     for name in ("weights", "means", "sds"):
         np.testing.assert_allclose(sd(draws[name]), sd(draws[name], weights), rtol=0.1)
         width = np.diff(getattr(fit.intervals(), name))[..., 0]
-        np.testing.assert_allclose(
-            width, 3.29 * sd(draws[name]), rtol=0.25 if kind == "byy" else 0.15
-        )
+        np.testing.assert_allclose(width, 3.29 * sd(draws[name]), rtol=0.15)
 
 
 def test_linear_response_and_laplace_agree_with_nuts_where_mean_field_does_not():
@@ -243,3 +241,36 @@ def test_summary_shows_the_intervals_and_a_saved_fit_gives_the_same(tmp_path):
     loaded = ppmix.load(tmp_path / "fit")
     assert loaded.summary() == fit.summary()
     assert loaded.diagnose(x, 200).khat == fit.diagnose(x, 200).khat
+
+
+@pytest.mark.parametrize("covariance", ["full", "diag"])
+@pytest.mark.parametrize("n_observed", [0, 3, 40])
+def test_a_column_is_known_only_from_the_rows_that_observe_it(covariance, n_observed):
+    """With the covariance as good as given, a mean's variance is 1 / (prior rows + its cells)."""
+    x, z = blobs(900)
+    x[np.flatnonzero(z == 0)[n_observed:], 1] = np.nan
+    model = models.dnw(mean_precision=0.05, dof=1e4, scatter=1e4, covariance=covariance)
+    fit = ppmix.fit(x, model, labels=z)
+    exact = (0.05 + np.array([n_observed, 300, 300])) ** -0.5
+    np.testing.assert_allclose(np.ptp(fit.intervals().means[:, 1], axis=1), 3.29 * exact, rtol=0.1)
+    np.testing.assert_allclose(sd(weighted(fit, x)[0]["means"][:, :, 1]), exact, rtol=0.1)
+
+
+def test_a_width_that_no_row_observed_is_the_priors():
+    x, z = blobs(900)
+    x[z == 0, 1] = np.nan
+    fit = ppmix.fit(x, models.dnw(dof=8, scatter=8, covariance="diag"), labels=z)
+    prior = np.sqrt(stats.invgamma(4, scale=4).ppf([0.05, 0.95]))
+    np.testing.assert_allclose(fit.intervals().sds[0, 1], prior, rtol=0.1)
+    drawn = np.sqrt(weighted(fit, x)[0]["covariances"][:, 0, 1, 1])
+    assert np.ptp(np.log(np.quantile(drawn, [0.05, 0.95]))) > 0.85 * np.ptp(np.log(prior))
+
+
+@pytest.mark.parametrize("objective", ["byy", "mml", "map"])
+def test_every_objective_has_the_posteriors_intervals(objective, tmp_path):
+    x, z = blobs(3000, [[0], [3]], seed=6)
+    ppmix.fit(x, objective=objective, n_components=2, init=z).save(tmp_path / "fit")
+    found, exact = ppmix.load(tmp_path / "fit"), ppmix.fit(x, n_components=2, init=z)
+    for name in ("weights", "means", "sds"):
+        ends = [getattr(fit.intervals(), name) for fit in (found, exact)]
+        np.testing.assert_allclose(*ends, atol=0.01)

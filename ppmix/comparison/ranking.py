@@ -1,6 +1,7 @@
 """`ppmix.compare`: decide which figures the fits can share, and rank by one."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -124,6 +125,9 @@ def _held_out(fits: Fits, rows: Any) -> list[dict[str, float]]:
 
 
 def _sampled(fit: Fit, x: Any, evidence: bool, draws: int | None, seed: Any) -> dict[str, float]:
+    if fit.resolution is not None:
+        # Like the bound, these figures dither every rounded column, so that all fits pay alike.
+        fit = replace(fit, posterior_factors=None, posterior_counts=None, dither=None)
     rows, rng = fitted_rows(fit, x), np.random.default_rng(seed)
     figures = dict(
         zip(("loo", "loo_se", "loo_khat"), importance.leave_one_out(fit, rows, draws, rng))

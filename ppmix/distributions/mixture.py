@@ -10,7 +10,11 @@ from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln, logsumexp
 from numpyro.distributions import constraints
 
+from ppmix.distributions.dither import narrowing
 from ppmix.distributions.noise import NoiseBox
+
+# Of its dither, a component that is no wider than that keeps this share, and so has a density.
+_LEAST_KEPT = 1e-3
 
 
 class Mixture(dist.Distribution):
@@ -25,7 +29,8 @@ class Mixture(dist.Distribution):
         rate: of that Gamma; df / 2 unless given.
         noise: the `NoiseBox` of a background component.
         resolution: (d,) steps to which the columns were rounded. The log density is averaged
-            over the rounding error, which adds step^2 / 12 to each cell's second moment.
+            over a uniform dither of one step, so `precisions` are those of the dithered values.
+            Samples are the values as recorded, whose variance is step^2 / 12 less.
         missing: whether traced rows may hold NaN. Concrete rows are looked at.
     """
 
@@ -63,6 +68,26 @@ class Mixture(dist.Distribution):
         if jnp.ndim(self.precisions) == 2:
             return jnp.broadcast_to(self.precisions, (k, d))[:, :, None] * jnp.eye(d)
         return jnp.broadcast_to(self.precisions, (k, d, d))
+
+    @property
+    def scale_tril(self) -> Any:
+        """(K, d, d) Cholesky factors of the precisions' inverses."""
+        return jnp.linalg.cholesky(jnp.linalg.inv(self.precision_matrices))
+
+    @property
+    def recorded_tril(self) -> Any:
+        """`scale_tril` without the dither."""
+        if self.resolution is None:
+            return self.scale_tril
+        variance = jnp.broadcast_to(jnp.asarray(self.resolution) ** 2 / 12, self.event_shape)
+        if jnp.shape(self.precisions)[1:] == (1,):
+            variance = variance.mean()  # the columns share one
+        dither = variance * jnp.eye(self.event_shape[0])
+        if self.df is not None:
+            shape, rate = self.scale_prior
+            dither = dither * (shape / rate)[:, None, None]
+        root = narrowing(jnp, self.precision_matrices, dither, _LEAST_KEPT) @ self.scale_tril
+        return jnp.linalg.cholesky(root @ root.mT)
 
     @property
     def scale_prior(self) -> tuple[Any, Any]:
@@ -106,11 +131,8 @@ class Mixture(dist.Distribution):
         shape = (*sample_shape, *self.event_shape)
         drawn = jax.random.categorical(keys[0], jnp.log(self.weights), shape=sample_shape)
         z = jnp.minimum(drawn, len(self.means) - 1)
-        tril = jnp.linalg.cholesky(self.precision_matrices)
-        root = solve_triangular(
-            tril, jnp.broadcast_to(jnp.eye(shape[-1]), tril.shape), lower=True, trans=1
-        )
-        offsets = jnp.einsum("...ij,...j->...i", root[z], jax.random.normal(keys[1], shape))
+        white = jax.random.normal(keys[1], shape)
+        offsets = jnp.einsum("...ij,...j->...i", self.recorded_tril[z], white)
         if self.df is not None:
             concentration, rate = self.scale_prior
             offsets *= jnp.sqrt(rate[z] / jax.random.gamma(keys[2], concentration[z]))[..., None]

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def aligned(draws: Draws, fit: "Fit") -> Draws:
     """Each draw in the order that is nearest to the fit. Labelled classes stay where they are."""
-    guide, first = fit.declaration.guide, len(fit.census.labelled)
+    guide, first = fit.posterior.guide, len(fit.census.labelled)
     n, k = draws.means.shape[:2]
     if not guide.is_exchangeable or k - first < 2:
         return draws

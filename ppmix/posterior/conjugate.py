@@ -94,6 +94,12 @@ class Conjugate:
         return cls(guide, *weights, at.mean, strength, root, dof, df, df_evidence, df_prior)
 
     @cached_property
+    def mean_prior_rows(self) -> np.ndarray:
+        """(K,) how much of `strength` is the prior's; a little, even if there is none."""
+        given = getattr(self.guide.factor("components"), "mean_precision", None)
+        return np.clip(0 if given is None else given, 1e-3, self.strength)
+
+    @cached_property
     def triangle(self) -> tuple[np.ndarray, ...]:
         return np.tril_indices(self.root.shape[-1])
 

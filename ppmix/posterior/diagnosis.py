@@ -109,7 +109,7 @@ def _of_chains(fit: "Fit", rows: Rows, n: int, rng: np.random.Generator) -> dict
 
 
 def _overlap(fit: "Fit", rows: Rows) -> np.ndarray:
-    guide, sample = fit.declaration.guide, standing_for(rows, _OVERLAP_ROWS)
+    guide, sample = fit.posterior.guide, standing_for(rows, _OVERLAP_ROWS)
     chances = DataPass(sample, guide.observation).each_row(guide.components(), kernel.probabilities)
     shared = chances.T * sample.weights @ chances
     # A component with no rows to speak of has none to lose.

@@ -10,6 +10,7 @@ import numpy as np
 from ppmix import blocks
 from ppmix.arguments import check_choice
 from ppmix.data.rows import Rows
+from ppmix.density import Density
 from ppmix.general.sites import Slot
 from ppmix.posterior import sampling
 from ppmix.posterior.alignment import own_sites
@@ -65,15 +66,16 @@ def to_arviz(
         drawn, groups["sample_stats"] = sampling.nuts_draws(fit, rows, draws, chains, rng)
     else:
         drawn = sampling.independent_draws(fit, rows, how, draws, rng)
-    groups["posterior"] = by_chain(variables(fit, drawn), chains)
+    recorded = fit.posterior.draws(drawn)
+    groups["posterior"] = by_chain(variables(fit, recorded), chains)
     if log_likelihood:
-        pointwise = pointwise_log_likelihood(drawn, used, fit.declaration.guide.observation)
+        pointwise = pointwise_log_likelihood(drawn, used, fit.posterior.guide.observation)
         pointwise *= used.weights
         groups["log_likelihood"] = by_chain({"x": pointwise}, chains)
     if posterior_predictive:
-        groups["posterior_predictive"] = by_chain(_predicted(fit, drawn, len(used), rng), chains)
+        groups["posterior_predictive"] = by_chain(_predicted(fit, recorded, len(used), rng), chains)
     if prior or prior_predictive:
-        drawn = sampling.prior_draws(fit, draws, rng)
+        drawn = fit.posterior.draws(sampling.prior_draws(fit, draws, rng), of_prior=True)
         groups["prior"] = by_chain(variables(fit, drawn), 1)
     if prior_predictive:
         groups["prior_predictive"] = by_chain(_predicted(fit, drawn, len(used), rng), 1)
@@ -112,7 +114,7 @@ def _check_size(cells: int) -> None:
 def _predicted(fit: "Fit", draws: Draws, n: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
     x = np.empty((len(draws.means), n, len(fit.density.columns)))
     for s in range(len(x)):
-        density = replace(fit.density, components=draws.components(s), independent_tails=False)
+        density = Density(draws.components(s), fit.density.columns, fit.density.noise)
         x[s] = density.sample(n, rng)
     return {"x": x[..., 0] if x.shape[-1] == 1 else x}
 

@@ -2,11 +2,11 @@
 
 The guide is as sure as if each row's assignment, latent scale and missing cells had been seen,
 and a learned scatter had been given. The excess is the covariance of the complete-data score over
-those unknowns (Louis 1982). In the coordinates of `Conjugate` it is a sum of outer products.
+those unknowns (Louis 1982). In the coordinates of `Conjugate` it is a sum of `terms`.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,23 +17,15 @@ from ppmix import blocks
 from ppmix.data.rows import Rows
 from ppmix.engine import kernel
 from ppmix.engine.data_pass import DataPass
-from ppmix.guides import Components
+from ppmix.guides import Components, Observation
 from ppmix.posterior.conjugate import Conjugate, Parts
 from ppmix.posterior.draws import tiles_of
 from ppmix.posterior.scatter import FreeScatter
+from ppmix.posterior.terms import Outer, Products, Term
 
 _NEGLIGIBLE = 1e-6  # as a responsibility
 _CHUNK_CELLS = 2**20
-# Missing cells are drawn, as often as makes about this many rows in all.
-_IMPUTED_ROWS = 20_000
-
-
-class Term(NamedTuple):
-    """Adds sign * vectors' vectors to the missing information, at the coordinates `where`."""
-
-    where: np.ndarray  # (p,) without repeats
-    vectors: np.ndarray  # (n, p)
-    sign: int = 1
+_RAKING_STEPS = 20
 
 
 class _Seen(NamedTuple):
@@ -56,17 +48,14 @@ class MissingInformation:
     free: FreeScatter | None
 
     def terms(self) -> Iterator[Term]:
-        rng = np.random.default_rng(0)
-        size, (k, d) = len(self.q.scale), self.q.mean.shape
-        n_incomplete = int(np.isnan(self.rows.x).any(1).sum())
-        repeats = int(np.clip(min(_IMPUTED_ROWS, 2**22 * k // size) // max(n_incomplete, 1), 1, 64))
+        size, d = len(self.q.scale), self.q.mean.shape[1]
         step = int(np.clip(_CHUNK_CELLS // max(size, d * self.q.root.shape[-1]), 8, 8192))
         for _, rows in tiles_of(self.rows, step):
-            yield from self._of_rows(rows, repeats, rng)
+            yield from self._of_rows(rows)
         if self.free is not None:
             yield from self._of_scatter(self.free)
 
-    def _of_rows(self, rows: Rows, repeats: int, rng: np.random.Generator) -> Iterator[Term]:
+    def _of_rows(self, rows: Rows) -> Iterator[Term]:
         q, weight = self.q, rows.weights
         chances = DataPass(rows, q.guide.observation).each_row(self.at, kernel.probabilities)
         torn = chances.max(1) < 1 - _NEGLIGIBLE
@@ -82,13 +71,13 @@ class MissingInformation:
             if k < len(q.mean):
                 seen = self._seen(k, rows.x[chosen])
                 yield from self._of_scales(k, seen, mass)
-                yield from self._of_cells(k, seen, mass, repeats, rng)
+                yield from self._of_cells(k, seen, mass)
                 index = np.r_[index, self._own(k)]
                 score = np.hstack([score, self._expected_score(k, seen)])
             score, mass, chosen = (part[torn[chosen]] for part in (score, mass, chosen))
-            yield Term(index, score * np.sqrt(mass)[:, None])
+            yield Outer(index, score * np.sqrt(mass)[:, None])
             average[np.ix_(place[chosen], index)] += score * chance[chosen, None]
-        yield Term(np.arange(len(q.scale)), average * np.sqrt(weight[torn])[:, None], -1)
+        yield Outer(np.arange(len(q.scale)), average * np.sqrt(weight[torn])[:, None], -1)
 
     def _seen(self, k: int, x: np.ndarray) -> _Seen:
         q, root = self.q, self._roots[k]
@@ -129,28 +118,36 @@ class MissingInformation:
         a, index = self.q.df[k] / 2, self._own(k)
         tail = a * (seen.rate / seen.power - 1)
         along_u = self._score(k, seen.offset, self._squares(k, seen.offset), tail)
-        yield Term(index, along_u * (np.sqrt(mass * seen.power) / seen.rate)[:, None])
+        yield Outer(index, along_u * (np.sqrt(mass * seen.power) / seen.rate)[:, None])
         if self.q.df_evidence.size:
             rest = a * a * mass @ (zeta(2, seen.power) - 1 / seen.power)
             # The guide gives each row a curvature of 1 in ln df, where a known u gives this much.
             overcount = mass.sum() * (1 - a * (a * zeta(2, a) - 1))
-            yield Term(index[-1:], np.sqrt([[rest + overcount]]) * self.q.scale[index[-1]])
+            yield Outer(index[-1:], np.sqrt([[rest + overcount]]) * self.q.scale[index[-1]])
 
-    def _of_cells(
-        self, k: int, seen: _Seen, mass: np.ndarray, repeats: int, rng: np.random.Generator
-    ) -> Iterator[Term]:
-        rows, unknown = seen.incomplete, seen.unknown
+    def _of_cells(self, k: int, seen: _Seen, mass: np.ndarray) -> Iterator[Term]:
+        """With a constant put before the offset e, the mean's score is a product like the rest."""
+        rows, (row, column) = seen.incomplete, self.q.triangle
         if not rows.size:
             return
-        row, column = self.q.triangle
-        scale = 1 if seen.power is None else np.sqrt(seen.power / seen.rate)[rows, None, None]
-        offset, expected = seen.offset[rows] * scale, self._lower(unknown @ unknown.mT)
-        known = offset[..., row] * offset[..., column] + expected
-        for _ in range(repeats):
-            drawn = _times(unknown, rng.standard_normal(offset.shape))
-            whole = offset + drawn
-            score = self._score(k, drawn * scale, whole[..., row] * whole[..., column] - known, 0.0)
-            yield Term(self._own(k), score * np.sqrt(mass[rows] / repeats)[:, None])
+        n_blocks, size = seen.offset.shape[1:]
+        centre = np.pad(seen.offset[rows], [(0, 0), (0, 0), (1, 0)], constant_values=1)
+        if seen.power is not None:
+            centre *= np.sqrt(seen.power / seen.rate)[rows, None, None]
+        covariance = np.pad(seen.unknown @ seen.unknown.mT, [(0, 0), (0, 0), (1, 0), (1, 0)])
+        moment = centre[..., None] * centre[..., None, :] + covariance / 2
+        precision = self._index.precisions[k % len(self.q.root)]
+        precision = np.broadcast_to(precision, (n_blocks, len(row)))
+        where = np.hstack([self._index.means[k].reshape(n_blocks, size), precision])
+        yield Products(
+            where,
+            coefficient=self.q.scale[where]
+            * np.r_[np.ones(size), np.where(row == column, -0.5, -1)],
+            left=np.r_[np.zeros(size, int), row + 1],
+            right=np.r_[np.arange(size), column] + 1,
+            moment=moment * mass[rows, None, None, None],
+            covariance=covariance,
+        )
 
     def _of_scatter(self, free: FreeScatter) -> Iterator[Term]:
         """The score of each precision is linear in the scatter, whose entries are Wishart."""
@@ -168,7 +165,7 @@ class MissingInformation:
                 one, other = mixed[:, block, i], mixed[:, block, j]
                 products = one[..., row] * other[..., column] + one[..., column] * other[..., row]
                 vectors = products * scale[:, block, None] / np.sqrt(1 + (i == j))[:, None]
-                yield Term(index[:, block].ravel(), vectors.swapaxes(0, 1).reshape(len(i), -1))
+                yield Outer(index[:, block].ravel(), vectors.swapaxes(0, 1).reshape(len(i), -1))
 
     def _score(self, k: int, linear: np.ndarray, squares: np.ndarray, tail: Any) -> np.ndarray:
         """(n, p) scores from their parts in u e, in the lower triangle of u e e', and in ln df."""
@@ -205,6 +202,20 @@ class MissingInformation:
     @cached_property
     def _roots(self) -> np.ndarray:
         return np.broadcast_to(self.q.root, self.at.precision.shape)
+
+
+def with_counts(rows: Rows, observation: Observation, at: Components, counts: np.ndarray) -> Rows:
+    """Rows that stand for the fitted ones, reweighted to give each component its count.
+
+    What they miss is taken from what the count holds, so an error of one row would be a lot
+    beside a column that few rows observe.
+    """
+    chances = DataPass(rows, observation).each_row(at, kernel.probabilities)
+    weight, ratio = np.array(rows.weights), np.ones(chances.shape[1])
+    for _ in range(_RAKING_STEPS):
+        ratio[: len(counts)] = (counts + 1e-9) / (weight @ chances[:, : len(counts)] + 1e-9)
+        weight *= chances @ np.clip(ratio, 0.5, 2)
+    return replace(rows, weight=weight)
 
 
 def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:

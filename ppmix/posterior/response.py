@@ -17,7 +17,7 @@ from ppmix.objectives import VB
 from ppmix.objectives.base import State
 from ppmix.posterior.conjugate import Conjugate
 from ppmix.posterior.draws import Draws
-from ppmix.posterior.information import MissingInformation
+from ppmix.posterior.information import MissingInformation, with_counts
 from ppmix.posterior.scatter import free_scatter, honest_guide
 from ppmix.posterior.skew import skewed
 from ppmix.posterior.stretch import stretch
@@ -33,15 +33,19 @@ _MOST_ROWS, _FEWEST_ROWS, _MOST_CELLS = 200_000, 2000, 10**8
 def corrected_draws(
     fit: "Fit", rows: Rows, hold_scatter: bool, n: int, rng: np.random.Generator
 ) -> Draws:
-    guide, counts = fit.declaration.guide if hold_scatter else honest_guide(fit), fit.counts
-    if guide.is_point or guide is not fit.declaration.guide:
+    posterior = fit.posterior
+    guide = posterior.guide if hold_scatter else honest_guide(fit)
+    counts = posterior.counts
+    if guide.is_point or guide.factors is not posterior.guide.factors:
         guide, counts = _nearest_mode(guide, rows)
-    q, free = (
-        Conjugate.of(guide, counts, fit.data.total),
-        None if hold_scatter else free_scatter(guide),
-    )
+    q, at = Conjugate.of(guide, counts, fit.data.total), guide.components()
+    free = None if hold_scatter else free_scatter(guide)
     sample = standing_for(rows, int(np.clip(_MOST_CELLS // len(q.scale), _FEWEST_ROWS, _MOST_ROWS)))
-    widen = stretch(MissingInformation(q, guide.components(), sample, free), _MOST_COUPLED)
+    fewest = None
+    if posterior.observed is not None:
+        sample = with_counts(sample, guide.observation, at, counts)
+        fewest = q.mean_prior_rows + counts * posterior.observed.min(1)
+    widen = stretch(MissingInformation(q, at, sample, free), _MOST_COUPLED, fewest)
     plain = q.sample(n, rng)
     wide, log_jacobian = skewed(q, widen, widen(plain))
     draws = q.draws(wide)

@@ -70,13 +70,13 @@ def method(fit: "Fit", posterior: str) -> str:
 def independent_draws(
     fit: "Fit", rows: Rows, how: str, n: int, rng: np.random.Generator, hold_scatter: bool = False
 ) -> Draws:
-    """Draws by any method but NUTS. `hold_scatter` aims them at `fit.model` as it stands."""
+    """Draws by any method but NUTS, with any dither. `hold_scatter` leaves the prior as it is."""
     check_draws(fit, n)
-    guide = fit.declaration.guide
+    guide, counts = fit.posterior.guide, fit.posterior.counts
     if how == "linear_response":
         return corrected_draws(fit, rows, hold_scatter, n, rng)
     if how == "mean_field" and is_conjugate(guide):
-        q, free = Conjugate.of(guide, fit.counts, fit.data.total), freeing(fit)
+        q, free = Conjugate.of(guide, counts, fit.data.total), freeing(fit)
         draws = q.draws(q.sample(n, rng))
         freed = 0 if free is None or hold_scatter else free.log_factor(np, draws.precisions)
         return draws._replace(log_ratio=draws.log_ratio + freed)
@@ -119,4 +119,5 @@ def _joint(fit: "Fit", hold_scatter: bool = False) -> Iterator[Joint]:
     known = _joints.setdefault(fit, {})
     # Validation evaluates constants eagerly, and each such step compiles.
     with jax.enable_x64(True), numpyro.validation_enabled(False):
-        yield known.setdefault(free is None, Joint(fit.declaration, free))
+        declaration = replace(fit.declaration, guide=fit.posterior.guide)
+        yield known.setdefault(free is None, Joint(declaration, free))

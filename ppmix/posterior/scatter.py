@@ -45,9 +45,9 @@ class FreeScatter(NamedTuple):
 
 
 def honest_guide(fit: "Fit") -> Guide:
-    """The fit's guide under the prior that the draws assume; the same object if that is its own."""
-    guide = loosened(_with_open_form(fit), fit.counts)
-    if guide is fit.declaration.guide:
+    """The fit's posterior guide under the prior that the draws assume, not yet refitted."""
+    guide = loosened(_with_open_form(fit), fit.posterior.counts)
+    if guide.factors is fit.posterior.guide.factors:
         return guide
     # Refitting must not learn the others again: the draws hold them.
     return _with_components(
@@ -60,7 +60,7 @@ def freeing(fit: "Fit") -> FreeScatter | None:
     guide = _with_open_form(fit)
     if (free := free_scatter(guide)) is None:
         return None
-    released = _excess_dof(guide, fit.counts)
+    released = _excess_dof(guide, fit.posterior.counts)
     return free._replace(dof=free.dof - released * len(fit.counts), released=released)
 
 
@@ -106,7 +106,7 @@ def _with_open_form(fit: "Fit") -> Guide:
 
     The rows made that choice too. It pulls weak correlations to 0 with the weight of many rows.
     """
-    guide, model = fit.declaration.guide, fit.declaration.function
+    guide, model = fit.posterior.guide, fit.declaration.function
     factor, free, d = guide.factor("components"), free_scatter(guide), guide.observation.block_size
     if not isinstance(model, DNW) or d == 1 or free is None or np.count_nonzero(free.scatter) != d:
         return guide

@@ -1,0 +1,63 @@
+"""Terms of the missing information, in forms that need not hold their whole matrix.
+
+`subtract_from(curvature, place)` takes a term from the matrix in which coordinate i has the row
+`place[i]`, or none where that is -1.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Outer(NamedTuple):
+    """sign * vectors' vectors, at the coordinates `where`."""
+
+    where: np.ndarray  # (p,) without repeats
+    vectors: np.ndarray  # (n, p)
+    sign: int = 1
+
+    def diagonal(self) -> np.ndarray:
+        return self.sign * np.einsum("np,np->p", self.vectors, self.vectors)
+
+    def subtract_from(self, curvature: np.ndarray, place: np.ndarray) -> None:
+        inside = place[self.where] >= 0
+        at = place[self.where[inside]]
+        vectors = self.vectors if inside.all() else self.vectors[:, inside]
+        curvature[np.ix_(at, at)] -= self.sign * (vectors.T @ vectors)
+
+
+class Products(NamedTuple):
+    """The covariance of the scores c e_i e_j, summed over rows with e ~ Normal(m, P) in each block.
+
+    By Isserlis' theorem, with Q = m m' + P / 2,
+
+        Cov(e_i e_j, e_k e_l) = Q_ik P_jl + Q_il P_jk + Q_jk P_il + Q_jl P_ik.
+
+    It has to be exact: of a column that few rows observe, it leaves next to nothing.
+    """
+
+    where: np.ndarray  # (B, p) the coordinate of each score; blocks may share one
+    coefficient: np.ndarray  # (B, p) c
+    left: np.ndarray  # (p,) i
+    right: np.ndarray  # (p,) j
+    moment: np.ndarray  # (n, B, b, b) Q, times the row's weight
+    covariance: np.ndarray  # (n, B, b, b) P
+
+    def diagonal(self) -> np.ndarray:
+        moment, covariance = self.moment, self.covariance
+        half = np.einsum("nbii,nbjj->bij", moment, covariance)
+        half += np.einsum("nbij,nbij->bij", moment, covariance)
+        return (half + half.mT)[:, self.left, self.right] * self.coefficient**2
+
+    def subtract_from(self, curvature: np.ndarray, place: np.ndarray) -> None:
+        for block, places in enumerate(place[self.where]):
+            inside = places >= 0
+            at, coefficient = places[inside], self.coefficient[block, inside]
+            left, right = self.left[inside], self.right[inside]
+            moment, covariance = self.moment[:, block], self.covariance[:, block]
+            for row, own, i, j in zip(at, coefficient, left, right):
+                half = moment[:, i].T @ covariance[:, j] + moment[:, j].T @ covariance[:, i]
+                curvature[row, at] -= own * coefficient * (half + half.T)[left, right]
+
+
+Term = Outer | Products
