@@ -43,6 +43,7 @@ class Declaration:
         mixture = as_mixture(observed["fn"])
         assert mixture is not None
         mixture.missing = self.missing
+        mixture.resolution = self.guide.observation.resolution
         return observed["name"], mixture
 
     def model(self, x: Any = None, explicit: bool = False) -> None:

@@ -24,6 +24,7 @@ from ppmix.engine.search import FIRST_K, Bounds
 from ppmix.engine.stand_in import stand_in
 from ppmix.engine.tracing import ModelFn
 from ppmix.objectives import Objective, as_objective
+from ppmix.posterior.settling import settle
 from ppmix.progress import reporting
 from ppmix.report import notes_on
 from ppmix.result import Fit
@@ -260,7 +261,7 @@ def _result(
         reason = f"ran max_iter={driver.max_iter} sweeps, as tol=0 asks"
     return Fit.build(
         declaration,
-        counts=state.stats.count,
+        settle(outcome, driver),
         classes=classes,
         objective=driver.objective.name,
         elbo=driver.objective.elbo(state),

@@ -40,7 +40,7 @@ def model(name: str, mixture: Mixture, x: Any, label: np.ndarray | None) -> None
         wanted = jnp.isnan(x) & ~is_noise[:, None]
         spare = dist.Normal(jnp.zeros(d), 1).mask(~wanted).to_event(1)
         whole = jnp.where(jnp.isnan(x), numpyro.sample("missing_cells", spare), x)
-    root = jnp.linalg.cholesky(jnp.linalg.inv(mixture.precision_matrices))
+    root = mixture.recorded_tril if x is None else mixture.scale_tril
     cluster = dist.MultivariateNormal(
         jnp.asarray(mixture.means)[z], scale_tril=root[z] / jnp.sqrt(scale)[:, None, None]
     )
