@@ -18,7 +18,9 @@ from ppmix.guides.statistics import Statistics
 from ppmix.guides.trace import Latent, Trace, shared
 
 _FIRST_SHAPE = 5.0
-_SHAPE_LIMITS = (0.1, 1e5)
+# A scale collapses where over (df + q) / (df + d) of the rows lie in q of d dimensions.
+# Below the Cauchy's df of 1, a few ties would be enough.
+_SHAPE_LIMITS = (0.5, 1e5)
 _NEWTON_STEPS = 4
 
 
