@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from ppmix.data.heaps import heaped_columns
 from ppmix.data.kmeans import anchors, centres, kmeans
 from ppmix.data.moments import moments
 from ppmix.data.rows import Rows
@@ -30,6 +31,7 @@ class Summary(NamedTuple):
     floor: np.ndarray  # a variance far below any cluster's, always positive
     resolution: np.ndarray  # the step of the grid that a column lies on, or 0
     observed: np.ndarray | float = 1.0  # the share of a column's cells that are not missing
+    heaped: np.ndarray | bool = False  # whether many rows that differ share one value there
 
 
 def summarise(rows: Rows, names: tuple[Hashable, ...] | None = None) -> tuple[Summary, Rows]:
@@ -48,6 +50,7 @@ def summarise(rows: Rows, names: tuple[Hashable, ...] | None = None) -> tuple[Su
     spread = _spread(x, sample.weights, nominal, resolution**2 / 12, rng)
     floor = np.minimum(_FLOOR * spread, _grain(sample.x, x / np.sqrt(spread)))
     summary = Summary(total, centre, variance, low, high, spread, floor, resolution, observed)
+    summary = summary._replace(heaped=heaped_columns(sample.x))
     _refuse_placeholders(summary, names)
     return summary, sample
 

@@ -54,7 +54,10 @@ class Model(ABC):
         margin = np.maximum(summary.resolution, np.sqrt(summary.spread)) / 2
         box = NoiseBox(summary.low - margin, summary.high + margin)
         if isinstance(self.resolution, str):
-            steps = summary.resolution * self.follows_data
+            # Rows that lie exactly on a mean would drive a Student-t's df to 0. A dither of a
+            # quarter of the floor's variance stops that, and is far too small to blur a cluster.
+            on_heaps = np.where(summary.heaped, np.sqrt(3 * summary.floor), 0)
+            steps = np.where(summary.resolution > 0, summary.resolution, on_heaps)
         else:
             given = 0 if self.resolution is None else self.resolution
             steps = per_column("resolution", given, len(margin))

@@ -261,8 +261,7 @@ def dnw(
         covariance: "full", "diag", "spherical" or "tied". For "diag" and "spherical" each
             precision is Gamma(dof / 2, scatter / 2).
         noise: add a uniform background component, which K does not count.
-        resolution: the steps to which the columns were rounded, or None. "auto" detects them,
-            unless `mean` or `scatter` is given.
+        resolution: the steps to which the columns were rounded, or None. "auto" detects them.
         weights: "dirichlet", or "stick_breaking" for a truncated Dirichlet process.
     """
     return DNW(**locals())
