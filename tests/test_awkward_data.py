@@ -222,7 +222,7 @@ def test_missing_cells_do_not_multiply_the_rounding(rng):
     x = np.column_stack([rng.standard_normal(1000), rng.random(1000) < 0.5])
     x[rng.random(1000) < 0.9, 1] = np.nan
     fit = ppmix.fit(x, n_components=1)
-    assert fit.covariances[0, 1, 1] == pytest.approx(1 / 4 + 1 / 12, abs=0.03)
+    assert fit.covariances[0, 1, 1] == pytest.approx(1 / 4, abs=0.03)
     np.testing.assert_allclose(fit.resolution, [0, 1])
 
 

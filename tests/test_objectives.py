@@ -92,10 +92,10 @@ def fitted_point(fit):
     q = prior.q
     counts = guide.factor("weights").q.concentration
     if counts is None:
-        counts = np.r_[fit.weights, [fit.noise_weight] * bool(fit.noise_weight)]
+        counts = np.r_[guide.components().weight, [fit.noise_weight] * bool(fit.noise_weight)]
     at = {
         "log_counts": np.log(counts),
-        "means": fit.means,
+        "means": q.mean,
         "roots": np.linalg.cholesky(q.precision),
         "log_dof": np.full(q.log_det.shape, 3.0) if q.dof is None else np.log(q.dof),
         "log_certainty": np.zeros(K) if q.mean_precision is None else np.log(q.mean_precision),
