@@ -7,6 +7,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from ppmix.data.cuts import partition
+from ppmix.data.heaps import heaped_columns
 from ppmix.data.kmeans import anchors
 from ppmix.data.moments import moments
 from ppmix.data.rows import Rows
@@ -32,6 +33,7 @@ class Summary(NamedTuple):
     resolution: np.ndarray  # the step of the grid that a column lies on, or 0
     observed: np.ndarray | float = 1.0  # the share of a column's cells that are not missing
     bulk: np.ndarray | None = None  # (2, d) low and high without the wild values; None if none is
+    heaped: np.ndarray | bool = False  # whether many rows that differ share one value there
 
 
 def summarise(rows: Rows, names: tuple[Hashable, ...] | None = None) -> tuple[Summary, Rows]:
@@ -53,6 +55,7 @@ def summarise(rows: Rows, names: tuple[Hashable, ...] | None = None) -> tuple[Su
     summary = Summary(total, centre, variance, low, high, spread, floor, resolution, observed)
     if not np.array_equal(bulk, [low, high]):
         summary = summary._replace(bulk=bulk)
+    summary = summary._replace(heaped=heaped_columns(sample.x))
     _refuse_placeholders(summary, names)
     return summary, sample
 

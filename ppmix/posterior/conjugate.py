@@ -80,7 +80,7 @@ class Conjugate:
         if at.excess.all():
             strength = seen.n_columns / at.excess / ratio
         else:
-            given = prior.mean_precision if known else None
+            given = prior.own_prior(prior.narrowing)[0] if known else None
             strength = np.maximum(counts + (0 if given is None else given), 1e-3)
         df, df_evidence, df_prior = None, np.zeros(0), (1.0, 0.01)
         if at.shape is not None:
@@ -92,6 +92,12 @@ class Conjugate:
         root = np.linalg.cholesky(precision[free])
         weights = _weights(guide, counts, total)
         return cls(guide, *weights, at.mean, strength, root, dof, df, df_evidence, df_prior)
+
+    @cached_property
+    def mean_prior_rows(self) -> np.ndarray:
+        """(K,) how much of `strength` is the prior's; a little, even if there is none."""
+        given = getattr(self.guide.factor("components"), "mean_precision", None)
+        return np.clip(0 if given is None else given, 1e-3, self.strength)
 
     @cached_property
     def triangle(self) -> tuple[np.ndarray, ...]:

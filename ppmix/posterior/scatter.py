@@ -27,12 +27,13 @@ class FreeScatter(NamedTuple):
     dof: float  # the prior's dof, times the number of precisions that share it
     is_full: bool
     pooled: tuple[int, ...]
+    narrowing: np.ndarray  # (K', 1, 1, 1) each precision times this has the shared prior
     released: float = 0.0  # how much less dof each precision has than in the prior that is freed
 
     def log_factor(self, xp: Any, precisions: Any) -> Any:
         """What integrating adds to the log prior of (..., K, B, b, b) precisions."""
         each = precisions[..., : 1 if 0 in self.pooled else None, : len(self.scatter), :, :]
-        total = each.sum(-4)
+        total = (each * self.narrowing).sum(-4)
         if self.is_full:
             log_det = xp.linalg.slogdet(total)[1].sum(-1)
         else:
@@ -45,9 +46,9 @@ class FreeScatter(NamedTuple):
 
 
 def honest_guide(fit: "Fit") -> Guide:
-    """The fit's guide under the prior that the draws assume; the same object if that is its own."""
-    guide = loosened(_with_open_form(fit), fit.counts)
-    if guide is fit.declaration.guide:
+    """The fit's posterior guide under the prior that the draws assume, not yet refitted."""
+    guide = loosened(_with_open_form(fit), fit.posterior.counts)
+    if guide.factors is fit.posterior.guide.factors:
         return guide
     # Refitting must not learn the others again: the draws hold them.
     return _with_components(
@@ -60,7 +61,7 @@ def freeing(fit: "Fit") -> FreeScatter | None:
     guide = _with_open_form(fit)
     if (free := free_scatter(guide)) is None:
         return None
-    released = _excess_dof(guide, fit.counts)
+    released = _excess_dof(guide, fit.posterior.counts)
     return free._replace(dof=free.dof - released * len(fit.counts), released=released)
 
 
@@ -71,7 +72,8 @@ def loosened(guide: Guide, counts: np.ndarray) -> Guide:
     factor: Any = guide.factor("components")
     q, lost = factor.q, factor.scatter * (released / factor.dof)
     if q.dof is not None:
-        scatter = q.dof[..., None, None] * blocks.inverse(q.precision) - lost
+        own = factor.own_prior(q.narrowing)[1] * (released / factor.dof)
+        scatter = q.dof[..., None, None] * blocks.inverse(q.precision) - own
         q = factor.belief(q.mean, q.mean_precision, q.dof - released, scatter)
     return _with_components(guide, q=q, dof=factor.dof - released, scatter=factor.scatter - lost)
 
@@ -106,7 +108,7 @@ def _with_open_form(fit: "Fit") -> Guide:
 
     The rows made that choice too. It pulls weak correlations to 0 with the weight of many rows.
     """
-    guide, model = fit.declaration.guide, fit.declaration.function
+    guide, model = fit.posterior.guide, fit.declaration.function
     factor, free, d = guide.factor("components"), free_scatter(guide), guide.observation.block_size
     if not isinstance(model, DNW) or d == 1 or free is None or np.count_nonzero(free.scatter) != d:
         return guide
@@ -130,4 +132,6 @@ def free_scatter(guide: Guide) -> FreeScatter | None:
     if not np.any(is_free):
         return None
     dof = float(factor.dof) * len(factor.q.precision)
-    return FreeScatter((scatter * is_free)[0], dof, is_full, factor.pooled)
+    narrowing = np.ones(1) if factor.narrowing is None else factor.narrowing
+    free = (scatter * is_free)[0]
+    return FreeScatter(free, dof, is_full, factor.pooled, narrowing[:, None, None, None])

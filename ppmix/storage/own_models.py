@@ -95,7 +95,8 @@ def _run(
         "correlations": 2 + correlations,  # away from 0, where no relative tolerance holds
         "df": trace.df,
         "rate": trace.rate,
-        "noise": seen.noise,
+        "noise": seen.noise and seen.noise[:2],
+        "outer noise": seen.noise and seen.noise.outer and seen.noise.outer[:2],
         "resolution": seen.resolution,
     }
     return _arrays(values), _arrays(outputs)
