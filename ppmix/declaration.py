@@ -1,6 +1,7 @@
 """A fit as ordinary NumPyro callables: `fit.model` and `fit.guide`."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from ppmix import row_sites
 from ppmix.data.columns import Columns
 from ppmix.data.rows import Rows
 from ppmix.data.table import matched
+from ppmix.data.weighting import Weighting
 from ppmix.distributions import Mixture, as_mixture
 from ppmix.engine.tracing import ModelFn, is_likelihood
 from ppmix.guides import Guide
@@ -29,9 +31,15 @@ class Declaration:
     guide: Guide
     columns: Columns
     n_rows: int
-    weight: np.ndarray | None
+    given_weight: np.ndarray | None  # 0 for the rows without a value
     label: np.ndarray | None
     missing: bool
+    weighting: Weighting
+
+    @cached_property
+    def weight(self) -> np.ndarray | None:
+        """(N,) effective weights, to which the model raises each row's density."""
+        return self.weighting.effective(self.given_weight, self.n_rows)
 
     def mixture(self, params: dict[str, Any] | None = None) -> tuple[str, Mixture]:
         """Emit the prior's sites, and return the observed site's name and distribution.

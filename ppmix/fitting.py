@@ -10,12 +10,14 @@ import numpy as np
 from ppmix import models
 from ppmix.arguments import check_choice, check_count, check_numbers
 from ppmix.data.census import take_census
-from ppmix.data.columns import Columns, find_redundant
+from ppmix.data.columns import Columns
 from ppmix.data.pooling import pooled
 from ppmix.data.processes import is_global
+from ppmix.data.redundancy import find_redundant
 from ppmix.data.rows import Rows
 from ppmix.data.summary import summarise
 from ppmix.data.table import Table, as_labels, as_table, as_weights
+from ppmix.data.weighting import WEIGHTINGS, Weighed, weigh
 from ppmix.declaration import Declaration
 from ppmix.engine.driver import Driver, Init, Outcome, Problem
 from ppmix.engine.programs import one_blas_thread
@@ -46,6 +48,7 @@ def fit(
     max_components: int | None = None,
     labels: Any = None,
     sample_weight: Any = None,
+    weighting: str | None = None,
     init: Any = None,
     seed: Any = 0,
     max_iter: int = 2000,
@@ -67,7 +70,10 @@ def fit(
         max_components: a ceiling on K. There is none by default.
         labels: each row's class, or None or NaN where it is unknown. Each class is one component,
             and unlabelled rows may form more.
-        sample_weight: how many times each row counts.
+        sample_weight: a count or a sampling weight for each row.
+        weighting: "counts" counts every weight and every copy of a row in full. "sampling" scales
+            the weights to Kish's effective size. By default whole numbers are counts, as far as
+            rounding explains that rows repeat, and other weights are sampling weights.
         init: a `Fit`, a cluster for each row, or (K, d) means to start from.
         seed: of the starts.
         max_iter: the most sweeps at the final K.
@@ -85,6 +91,7 @@ def fit(
     if np.ndim(tol):
         raise ValueError(f"tol must be one number, not {tol!r}.")
     check_choice("search", search, ("moves", "prune"))
+    check_choice("weighting", weighting, WEIGHTINGS)
     if distributed or is_global(x):
         table, labels, sample_weight, init, seed = pooled(x, labels, sample_weight, init, seed)
     else:
@@ -94,7 +101,9 @@ def fit(
     missing = rows.refuse_extremes(table.names)
 
     with one_blas_thread(), reporting(progress) as on_step:
-        problem, columns = _problem(rows, table.names, model, len(classes), missing)
+        rows = rows.without_empty() if missing else rows
+        weighed = weigh(rows, weighting)
+        problem, columns = _problem(weighed.rows, table.names, model, len(classes), missing)
         bounds = _bounds(problem, n_components, max_components, most_tried)
         fixed = bounds.fewest == bounds.most
         moves = search == "moves" and not (fixed and (tol == 0 or init is not None))
@@ -110,7 +119,7 @@ def fit(
         driver = Driver(problem, objective, bounds, tol, max_iter, moves, rng, on_step, escapes)
         outcome = _run(driver, readings, start)
 
-    result = _result(outcome, driver, columns, classes, rows, missing, max_components)
+    result = _result(outcome, driver, columns, classes, rows, weighed, missing, max_components)
     if tol and not result.converged:
         warnings.warn(f"The fit {result.stop_reason}.", ConvergenceWarning, stacklevel=2)
     return result
@@ -151,11 +160,10 @@ def _memory_limit(model: ModelFn, d: int, k: Any) -> int:
 def _problem(
     rows: Rows, names: tuple[Hashable, ...] | None, model: ModelFn, n_classes: int, missing: bool
 ) -> tuple[Problem, Columns]:
-    rows = rows.without_empty() if missing else rows
     summary, sample = summarise(rows, names)
     columns = Columns.all(names, rows.n_columns)
     if isinstance(model, models.Model) and model.follows_data:
-        columns = find_redundant(rows, sample, summary, names)
+        columns = find_redundant(rows, sample.x, names)
     if columns.aside.size:
         rows = rows.with_columns(columns)
         rows = rows.without_empty() if missing else rows
@@ -237,20 +245,23 @@ def _result(
     columns: Columns,
     classes: list[Hashable],
     given: Rows,
+    weighed: Weighed,
     missing: bool,
     max_components: int | None,
 ) -> Fit:
     (state, history, converged), problem = outcome.ascent, driver.problem
-    weight = problem.rows.weight
+    if missing and columns.aside.size:
+        given = given.with_columns(columns).without_empty()
     declaration = Declaration(
         outcome.reading.model,
         outcome.reading.x,
         state.guide,
         columns,
         len(given),
-        weight,
+        given.weight,
         given.label,
         missing,
+        weighed.weighting,
     )
     if converged:
         reason = f"converged: three sweeps gained less than {driver.tol:g} nats"
@@ -272,7 +283,7 @@ def _result(
         notes=(
             *columns.notes(),
             *notes_on(state, problem, max_components),
-            *driver.notes,
+            *weighed.notes,
             *driver.objective.notes(state),
         ),
         data=problem.summary,

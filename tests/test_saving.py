@@ -219,8 +219,8 @@ def test_files_that_are_cut_foreign_or_newer(path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match="not a saved fit"):
             ppmix.load(path)
-    with_text(b'"format": 1', b'"format": 2')
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+    with_text(b'"format": 2', b'"format": 3')
+    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
         ppmix.load(path)
 
 

@@ -1,5 +1,8 @@
 """What a fit remembers of its rows: enough to recognise them, and too little to rebuild one."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -38,21 +41,41 @@ def fingerprint(rows: Rows) -> np.ndarray:
 
 
 def _hash_sums(rows: Rows) -> np.ndarray:
-    d, sums = rows.n_columns, np.zeros(3)
-    keys = _stirred(_stirred(np.arange(1, d + 1, dtype=np.uint64))) | np.uint64(1)
-    step = max(2**15 // d, 1)  # keeps the temporaries in cache
+    sums = np.zeros(3)
+    for start, hashed, weight in hashed_rows(replace(rows, label=None)):
+        alone = with_label = _weighted_sum(hashed, weight)
+        if rows.label is not None:
+            label = rows.label[start : start + len(hashed)]
+            with_label = _weighted_sum(_with_label(hashed, label), weight)
+        sums += weight.sum(), alone, with_label
+    return sums
+
+
+def hashed_rows(rows: Rows) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """This process's rows, a few at a time: the number of the first, their hashes and weights."""
+    step = max(2**15 // rows.n_columns, 1)  # keeps the temporaries in cache
     for batch in rows.batches():
         for start in range(0, len(batch.x), step):
             part = slice(start, start + step)
-            # Every NaN becomes infinity, and -0 becomes 0.
-            bits = (np.fmin(batch.x[part], np.inf) + 0.0).view(np.uint64)
-            hashed, weight = _stirred((bits ^ (bits >> 32)) @ keys), batch.weight[part]
-            alone = with_label = _weighted_sum(hashed, weight)
-            if batch.label is not None:
-                label = (batch.label[part] + 1).astype(np.uint64)
-                with_label = _weighted_sum(hashed + _stirred(label), weight)
-            sums += weight.sum(), alone, with_label
-    return sums
+            label = None if batch.label is None else batch.label[part]
+            yield batch.start + start, row_hashes(batch.x[part], label), batch.weight[part]
+
+
+def row_hashes(x: np.ndarray, label: np.ndarray | None) -> np.ndarray:
+    """(n,) 64 bits from each row's cells and label."""
+    # Every NaN becomes infinity, and -0 becomes 0.
+    bits = (np.fmin(x, np.inf) + 0.0).view(np.uint64)
+    hashed = _stirred((bits ^ (bits >> 32)) @ _multipliers(x.shape[1]))
+    return hashed if label is None else _with_label(hashed, label)
+
+
+@cache
+def _multipliers(d: int) -> np.ndarray:
+    return _stirred(_stirred(np.arange(1, d + 1, dtype=np.uint64))) | np.uint64(1)
+
+
+def _with_label(hashed: np.ndarray, label: np.ndarray) -> np.ndarray:
+    return hashed + _stirred((label + 1).astype(np.uint64))
 
 
 def difference(one: np.ndarray, other: np.ndarray) -> str | None:

@@ -2,16 +2,15 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import partial, reduce
 
 import numpy as np
 
+from ppmix.data.digits import ARITHMETIC, SINGLE, is_single
 from ppmix.data.rows import Rows
-from ppmix.data.summary import Summary
+from ppmix.data.sources import pieces
 from ppmix.data.table import column_name
 
-# A residual this small beside the spread within clusters is rounding, even that of float32.
-_RESIDUAL = 1e-4
+_BREAK_DF = 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,10 +22,13 @@ class Columns:
     aside: np.ndarray  # indices of the others
     loading: np.ndarray  # (aside, kept)
     intercept: np.ndarray  # (aside,)
+    tolerance: np.ndarray | None = (
+        None  # (aside,) how far rounding takes a row from its combination
+    )
 
     @classmethod
     def all(cls, names: tuple[Hashable, ...] | None, d: int) -> "Columns":
-        return cls(names, np.arange(d), np.arange(0), np.zeros((0, d)), np.zeros(0))
+        return cls(names, np.arange(d), np.arange(0), np.zeros((0, d)), np.zeros(0), np.zeros(0))
 
     def __len__(self) -> int:
         return len(self.kept) + len(self.aside)
@@ -78,7 +80,40 @@ class Columns:
             place[self.aside[aside]],
             self.loading[aside][:, kept],
             intercept[aside],
+            None if self.tolerance is None else self.tolerance[aside],
         )
+
+    def surprise(self, rows: Rows, means: np.ndarray, precisions: np.ndarray) -> np.ndarray | float:
+        """(N,) nats that each row loses by breaking a constant or a combination.
+
+        The error beyond rounding is scored as a Student-t on the scale of that rounding, relative
+        to its peak: (df + 1) / 2 ln(1 + excess^2 / (df allowed^2)).
+
+        Args:
+            means, precisions: (K, kept) of the components; the diagonals of the precisions.
+        """
+        if not self.aside.size:
+            return 0.0
+        centre = means.mean(0)
+        reach = np.ptp(means, axis=0) + 4 / np.sqrt(precisions.min(0))
+        parts = [self._surprise(np.asarray(x, float), centre, reach) for _, x in pieces(rows.x)]
+        return np.concatenate([np.zeros(0), *parts])
+
+    def _surprise(self, x: np.ndarray, centre: np.ndarray, reach: np.ndarray) -> np.ndarray:
+        kept, aside, slopes = self.narrow(x), x[:, self.aside], np.abs(self.loading).T
+        unknown = np.isnan(aside) | np.isnan(kept) @ (slopes > 0)
+        kept = np.where(np.isnan(kept), centre, kept)
+        error = np.where(unknown, 0, np.abs(aside - self.widen(kept)[:, self.aside]))
+        # The loadings are as inexact as the fitted rows, which tells more the further a row is.
+        distance = np.abs(kept - centre) @ slopes / np.maximum(reach @ slopes, 1e-300)
+        size = np.abs(kept) @ slopes + np.abs(self.intercept)
+        relative = np.where(is_single(x).all(1, keepdims=True), SINGLE, ARITHMETIC)
+        # A constant 0 has no size to go by.
+        allowed = np.where(size > 0, relative * size, ARITHMETIC)
+        allowed += (0 if self.tolerance is None else self.tolerance) * np.maximum(distance, 1)
+        scale = np.sqrt(_BREAK_DF) * np.maximum(allowed, 1e-150)
+        excess = np.maximum(error - allowed, 0)
+        return (_BREAK_DF + 1) * np.log(np.hypot(1, excess / scale)).sum(1)
 
     def notes(self) -> list[str]:
         return [
@@ -86,57 +121,3 @@ class Columns:
             + ("a combination of other columns." if loading.any() else "constant.")
             for j, loading in zip(self.aside, self.loading)
         ]
-
-
-def find_redundant(
-    rows: Rows, sample: Rows, summary: Summary, names: tuple[Hashable, ...] | None
-) -> Columns:
-    """Keep each column that varies and is no combination of earlier ones."""
-    d = rows.n_columns
-    varying = np.flatnonzero(summary.high > summary.low)
-    if not varying.size:
-        return Columns.all(names, d)
-    loading, intercept = np.zeros((d, d)), summary.low.copy()
-    complete = sample.x[~np.isnan(sample.x[:, varying]).any(1)]
-    dependent = np.arange(0)
-    # Fewer rows than this are close to dependent whatever they hold.
-    if len(complete) > 2 * len(varying) + 5:
-        dependent = _regress(complete, varying, np.sqrt(summary.spread), loading, intercept)
-        check = partial(_confirmed, rows, dependent, loading, intercept, np.sqrt(summary.spread))
-        dependent = reduce(np.intersect1d, rows.everywhere(check))
-    kept = np.setdiff1d(varying, dependent)
-    aside = np.setdiff1d(np.arange(d), kept)
-    return Columns(names, kept, aside, loading[np.ix_(aside, kept)], intercept[aside])
-
-
-def _regress(
-    x: np.ndarray,
-    varying: np.ndarray,
-    scale: np.ndarray,
-    loading: np.ndarray,
-    intercept: np.ndarray,
-) -> np.ndarray:
-    """Find the columns that earlier ones explain in `x`; fill in their loading and intercept."""
-    mean = x.mean(0)
-    scaled = (x - mean) / scale
-    residual = np.abs(np.diagonal(np.linalg.qr(scaled[:, varying], mode="r"))) / np.sqrt(len(x))
-    dependent = varying[(residual < _RESIDUAL) & (np.ptp(x[:, varying], axis=0) > 0)]
-    free = np.setdiff1d(varying, dependent)
-    slopes = np.linalg.lstsq(scaled[:, free], scaled[:, dependent])[0].T
-    slopes[np.abs(slopes) < 1e-7] = 0
-    loading[np.ix_(dependent, free)] = slopes * scale[dependent, None] / scale[free]
-    intercept[dependent] = mean[dependent] - loading[dependent] @ np.nan_to_num(mean)
-    return dependent
-
-
-def _confirmed(
-    rows: Rows, dependent: np.ndarray, loading: np.ndarray, intercept: np.ndarray, scale: np.ndarray
-) -> np.ndarray:
-    """Those of the dependent columns that no row outside the sample contradicts."""
-    for batch in rows.batches() if dependent.size else ():
-        x = batch.x[batch.weight > 0]
-        unknown = np.isnan(x) @ (loading[dependent] != 0).T
-        error = x[:, dependent] - np.nan_to_num(x) @ loading[dependent].T - intercept[dependent]
-        wrong = (np.abs(error) > 20 * _RESIDUAL * scale[dependent]) & ~unknown
-        dependent = dependent[~wrong.any(0)]
-    return dependent

@@ -1,4 +1,4 @@
-"""Why values repeat: because a column was rounded, or because whole rows are copies."""
+"""Whether the values of a column repeat because it was rounded, and to what step."""
 
 import numpy as np
 
@@ -16,7 +16,7 @@ def rounding_steps(sample: Rows) -> np.ndarray:
 def _step(column: np.ndarray, weight: np.ndarray, n_columns: int) -> float:
     seen = ~np.isnan(column)
     values, level = np.unique(column[seen], return_inverse=True)
-    step = _lattice_step(values)
+    step = lattice_step(values)
     if step and weight[seen].sum() > _CROWDED * len(values):
         # Levels that so many rows skip were never possible, as after a change of unit.
         step *= max(round(np.quantile(np.diff(values), 0.5, method="lower") / step), 1)
@@ -25,12 +25,15 @@ def _step(column: np.ndarray, weight: np.ndarray, n_columns: int) -> float:
     # A few values off the grid, such as imputed ones, do not undo it.
     mass = np.bincount(level, weight[seen])
     tied = np.bincount(level) > 2 if n_columns > 1 else mass > 2 * weight.min()
+    has_bins = n_columns == 1 and are_bins(values)
+    if has_bins:
+        tied |= mass > _CROWDED
     if tied.sum() < 2 or mass[tied].sum() < mass.sum() / 2:
         return 0.0
-    if step := _lattice_step(values[tied]):
+    if step := lattice_step(values[tied]):
         return step
     # In a lone column, many uneven levels are more likely copies of continuous rows.
-    if n_columns == 1 and len(values) > _MOST_LEVELS_ALONE:
+    if n_columns == 1 and len(values) > _MOST_LEVELS_ALONE and not has_bins:
         return 0.0
     # Uneven levels, such as the logarithms of counts: a gap that most of them do not exceed.
     gaps = np.diff(values[tied])
@@ -38,7 +41,8 @@ def _step(column: np.ndarray, weight: np.ndarray, n_columns: int) -> float:
     return float(np.quantile(nearest, 0.8, weights=mass[tied], method="inverted_cdf"))
 
 
-def _lattice_step(values: np.ndarray) -> float:
+def lattice_step(values: np.ndarray) -> float:
+    """The step of the even grid that sorted, distinct values lie on, or 0."""
     gaps = np.diff(values)
     gaps = gaps[gaps > 1e-13 * np.maximum(np.abs(values[1:]), np.abs(values[:-1]))]
     if not gaps.size:
@@ -51,17 +55,16 @@ def _lattice_step(values: np.ndarray) -> float:
     return float(step) if on_grid else 0.0
 
 
-def copies(rows: Rows, sample: Rows, cell_share: float) -> float:
-    """How many times the average distinct row counts, beyond the ties that rounding explains.
+def are_bins(values: np.ndarray) -> bool:
+    """Whether each gap between sorted values is like the next."""
+    return len(values) > 5 and _irregularity(values) < 0.4
 
-    `cell_share` is the chance that two rows of a cluster are rounded to the same point.
-    """
-    total, drawn = rows.weights.sum(), sample.weights.sum()
-    distinct: float = len(sample)
-    if drawn < total * (1 - 1e-9) and rows.weight is not None:
-        distinct = int(np.count_nonzero(rows.weight))
-    elif drawn < total * (1 - 1e-9):
-        # The rows that the sample missed, by Chao and Lin's estimate.
-        once, twice = (np.count_nonzero(sample.weights == n) for n in (1, 2))
-        distinct += once**2 / max(2 * twice + once * drawn / (total - drawn), 1e-9)
-    return float(total / distinct - total * cell_share)
+
+def are_draws(values: np.ndarray) -> bool:
+    """Whether the gaps between sorted values vary as those between continuous draws do."""
+    return len(values) > 12 and _irregularity(values) > 0.7
+
+
+def _irregularity(values: np.ndarray) -> float:
+    """The median of |ln(gap / next gap)|, which is ln 3 between draws."""
+    return float(np.median(np.abs(np.diff(np.log(np.diff(values))))))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from operator import methodcaller
 from typing import NamedTuple
 
@@ -11,7 +10,6 @@ import numpy as np
 from ppmix import blocks
 from ppmix.data.rows import Rows
 from ppmix.data.summary import SAMPLE_SIZE, Summary
-from ppmix.data.ties import copies
 from ppmix.engine.data_pass import DataPass
 from ppmix.engine.loop import Ascent, Loop
 from ppmix.engine.reading import Reading
@@ -21,7 +19,6 @@ from ppmix.guides import Components, Guide, Statistics
 from ppmix.objectives.base import Objective, State
 
 _GROWTH = 12
-_FEW_COPIES, _MOST_DISCOUNTED = 1.5, 2.5
 
 #: Makes a start out of what the user gave as `init`.
 Init = Callable[[Starts], Components | Statistics]
@@ -55,11 +52,8 @@ class Driver:
     rng: np.random.Generator
     on_step: Callable[[State], None]
     escapes: bool = False  # whether to search after all, if a start leads to a saddle
-    discounts_copies: bool = True
 
     def fit(self, readings: list[Reading], init: Init | None = None) -> Outcome:
-        if self._copies > _FEW_COPIES:
-            return self._fit_copied_rows(readings, init)
         problem, guide = self.problem, readings[0].any_guide
         robust = guide.observation.noise is not None or any(
             "tails" in f.roles for f in guide.factors
@@ -91,44 +85,6 @@ class Driver:
         """Whether it has settled with clusters on top of each other."""
         stats, n_classes = ascent.state.stats, self.problem.n_classes
         return ascent.converged and stats.n_distinct(n_classes) < len(stats.occupied(n_classes))
-
-    @cached_property
-    def _copies(self) -> float:
-        if not (self.moves and self.discounts_copies):
-            return 1.0
-        rows, sample, summary, _ = self.problem
-        cell_share = np.prod(
-            np.minimum(summary.resolution / np.sqrt(4 * np.pi * summary.spread), 1)
-        )
-        return copies(rows, sample, float(cell_share))
-
-    @property
-    def notes(self) -> list[str]:
-        if self._copies <= _FEW_COPIES or self.bounds.fewest == self.bounds.most:
-            return []
-        return [
-            f"The average distinct row counts {self._copies:.2g} times. Copies are no new evidence "
-            "of clusters, so K was chosen with each row counting about once."
-        ]
-
-    def _fit_copied_rows(self, readings: list[Reading], init: Init | None) -> Outcome:
-        """Search as if each distinct row had been seen once, then fit that K to the true weights.
-
-        Taken as independent draws, copies would earn every distinct row a component of its own.
-        """
-
-        def discounted(rows: Rows, by: float) -> Rows:
-            return replace(rows, weight=np.minimum(rows.weights / max(by, 1), _MOST_DISCOUNTED))
-
-        rows, sample = self.problem[:2]
-        sample = discounted(sample, min(self._copies, sample.weights.mean()))
-        problem = self.problem._replace(rows=discounted(rows, self._copies), sample=sample)
-        found = replace(self, problem=problem, discounts_copies=False, tol=0.1).fit(readings, init)
-        k = found.ascent.state.n_components
-        held = replace(self, bounds=Bounds(k, k, k), moves=False, escapes=False)
-        outcome = held.fit([found.reading], _like(found.ascent.state))
-        shift = outcome.path[k] - found.path[k]
-        return outcome._replace(path={j: s + shift for j, s in found.path.items()} | outcome.path)
 
     def fit_by_proxy(
         self, readings: list[Reading], proxy: list[Reading], init: Init | None

@@ -14,7 +14,7 @@ from ppmix import __version__
 from ppmix.files import replacing
 from ppmix.storage.encoding import decode, encode
 
-FORMAT = 1
+FORMAT = 2
 PathLike = str | os.PathLike[str]
 
 # What a file that was cut, altered or made by something else can raise on the way.

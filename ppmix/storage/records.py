@@ -1,6 +1,6 @@
 """The only classes that a saved file can bring into being, by names that never change.
 
-A record is stored as its fields, by name. Files of format 1 must open for good, so a class may
+A record is stored as its fields, by name. Files of every format must open for good, so a class may
 move or be renamed, but its fields keep their names and meanings, and a new one needs a default.
 """
 

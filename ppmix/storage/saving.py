@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Hashable
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, NoReturn
 
 import numpy as np
 
 from ppmix import models
 from ppmix.data.table import as_labels, as_weights, matched
+from ppmix.data.weighting import Weighting
 from ppmix.declaration import Declaration
 from ppmix.engine.reading import Reading
 from ppmix.engine.tracing import ModelFn
@@ -23,7 +24,7 @@ from ppmix.storage.records import RECORDS
 _REMEDIES = {
     "x": "its model. Use ppmix.load(path, model=...) with the function that was fitted",
     "label": "its rows' labels. Use ppmix.load(path, labels=...) with those that were fitted",
-    "weight": "its rows' weights. Use ppmix.load(path, sample_weight=...) with the fitted ones",
+    "given_weight": "its rows' weights. Use ppmix.load(path, sample_weight=...) with those fitted",
 }
 
 
@@ -60,6 +61,7 @@ def load(
     x: Any = None,
     labels: Any = None,
     sample_weight: Any = None,
+    weighting: str | None = None,
 ) -> Fit:
     """Open a file that `Fit.save` wrote. No code in it is run, for it holds none.
 
@@ -71,6 +73,7 @@ def load(
         x: the fitted rows, if that model's prior takes more from them than their number, mean and
             covariance.
         labels, sample_weight: those that were fitted, if any.
+        weighting: never needed, since the file says how the weights were taken.
     """
     content = archive.read(path)
     with archive.refusing_damage(path):
@@ -81,10 +84,14 @@ def load(
         parts = vars(declaration)
         parts.update(saved=saved, guide=guide, function=saved["model"])
         parts.update(n_rows=saved["n_rows"], missing=saved["missing"])
-        fit = Fit(declaration=declaration, **content["fit"])
+        # In format 1, every weight and every copy counted in full.
+        parts["weighting"] = Weighting(**saved.get("weighting", {}))
+        fit = Fit(declaration=declaration, **_with_tolerance(content["fit"]))
         parts["columns"] = fit.density.columns
         if guide.components().mean.shape != fit.density.components.mean.shape:
             raise ValueError("its guide and its density disagree")
+    if weighting not in (None, kind := declaration.weighting.kind):
+        raise ValueError(f"The weights were fitted as {kind!r}, not as weighting={weighting!r}.")
     parts.update(_row_parts(fit, saved, labels, sample_weight))
     if isinstance(saved["model"], SavedModel):
         parts.update({} if model is None else _own_model(fit, saved["model"], model, x))
@@ -93,9 +100,19 @@ def load(
     return fit
 
 
+def _with_tolerance(facts: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 set a column aside if no row was over 0.002 cluster widths from its combination."""
+    density, summary = facts["density"], facts["data"]
+    if density.columns.tolerance is not None:
+        return facts
+    tolerance = 2e-3 * np.abs(density.columns.loading) @ np.sqrt(summary.spread)
+    columns = replace(density.columns, tolerance=tolerance)
+    return facts | {"density": replace(density, columns=columns)}
+
+
 def _without_rows(fit: Fit) -> dict[str, Any]:
     declaration = fit.declaration
-    model, weight, label = declaration.function, declaration.weight, declaration.label
+    model, weight, label = declaration.function, declaration.given_weight, declaration.label
     # Rows without a value have weight 0, even in a fit that was given no weights.
     is_weighted = weight is not None and not np.isin(weight, (0, 1)).all()
     return {
@@ -106,6 +123,7 @@ def _without_rows(fit: Fit) -> dict[str, Any]:
         "missing": declaration.missing,
         "weightless": None if weight is None else np.packbits(weight == 0),
         "weight_digest": _digest(weight) if is_weighted else None,
+        "weighting": declaration.weighting._asdict(),
         "label_digest": None if label is None else _digest(label),
     }
 
@@ -135,13 +153,13 @@ def _row_parts(fit: Fit, saved: dict[str, Any], labels: Any, sample_weight: Any)
     counted = (
         None if saved["weightless"] is None else 1.0 - np.unpackbits(saved["weightless"], count=n)
     )
-    parts: dict[str, Any] = {"weight": counted} if saved["weight_digest"] is None else {}
+    parts: dict[str, Any] = {"given_weight": counted} if saved["weight_digest"] is None else {}
     if weight is not None:
         weight = weight if counted is None else weight * counted
         fitted = saved["weight_digest"] or _digest(np.ones(n) if counted is None else counted)
         if _digest(weight) != fitted:
             raise ValueError("sample_weight is not what was fitted, row for row.")
-        parts.setdefault("weight", weight)
+        parts.setdefault("given_weight", weight)
     if labels is not None:
         classes, parts["label"] = as_labels(labels, n)
         known: tuple[Hashable, ...] = fit.classes or ()

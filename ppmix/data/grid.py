@@ -1,0 +1,81 @@
+"""The cells that rounded or binned rows lie in, and which cells are next to which."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ppmix.data.census import row_hashes
+from ppmix.data.rows import Rows
+from ppmix.data.ties import are_bins, are_draws, lattice_step, rounding_steps
+
+_MOST_AXES = 16
+_REACH = np.arange(-2, 3)
+_NO_ROW = np.uint64(2**64 - 1)
+
+
+class Grid(NamedTuple):
+    """Each column's levels. A continuous column has none."""
+
+    values: list[np.ndarray]  # of the levels that were seen, sorted
+    positions: list[np.ndarray]  # of those among the column's possible levels
+    n_levels: np.ndarray  # (d,) the possible ones; infinite for a continuous column
+    is_even: bool  # whether every column has one step between its levels
+
+    @classmethod
+    def of(cls, distinct: Rows, is_whole: bool) -> "Grid":
+        """From distinct rows. Only if they are the whole is a level that they skip known empty."""
+        values = [np.unique(column[~np.isnan(column)]) for column in distinct.x.T]
+        steps = [lattice_step(levels) for levels in values]
+        positions = [_positions(v, step if is_whole else 0) for v, step in zip(values, steps)]
+        is_rounded = rounding_steps(distinct) > 0
+        # In a lone column, any rows with large counts pass for uneven levels.
+        if len(values) == 1 and not steps[0] and are_draws(values[0]):
+            is_rounded[0] = False
+        n_levels = [
+            own.max() + 1 if rounded or len(own) == 1 else np.inf
+            for own, rounded in zip(positions, is_rounded)
+        ]
+        is_even = all(step or len(levels) < 2 for step, levels in zip(steps, values))
+        return cls(values, positions, np.array(n_levels, float), is_even)
+
+    @property
+    def axes(self) -> np.ndarray:
+        """The columns to look along: the rounded ones with the most levels."""
+        rounded = np.flatnonzero(np.isfinite(self.n_levels) & (self.n_levels > 1))
+        return rounded[np.argsort(-self.n_levels[rounded], kind="stable")[:_MOST_AXES]]
+
+    def n_continuous(self, rows: Rows) -> np.ndarray:
+        """(n,) how many continuous cells each row has."""
+        return (~np.isnan(rows.x[:, np.isinf(self.n_levels)])).sum(1)
+
+    def most_levels(self, rows: Rows) -> np.ndarray:
+        """(n,) of any column in which each row has a value."""
+        return np.where(np.isnan(rows.x), 0, self.n_levels).max(1)
+
+    def at_corner(self, rows: Rows) -> np.ndarray:
+        """(n,) whether each row is at the lowest or the highest level of every column."""
+        low = [values.min(initial=np.inf) for values in self.values]
+        high = [values.max(initial=-np.inf) for values in self.values]
+        return ~((rows.x > low) & (rows.x < high)).any(1)
+
+    def keys_in_line(self, rows: Rows) -> np.ndarray:
+        """(n, axes, 5) hashes of each row moved by -2 to 2 cells, where there is such a level."""
+        keys = np.zeros((len(rows), len(self.axes), len(_REACH)), np.uint64)
+        for axis, j in enumerate(self.axes):
+            values, positions, moved = self.values[j], self.positions[j], rows.x.copy()
+            last = len(values) - 1
+            own = positions[np.minimum(np.searchsorted(values, rows.x[:, j]), last)]
+            for place, offset in enumerate(_REACH):
+                level = np.minimum(np.searchsorted(positions, own + offset), last)
+                moved[:, j] = values[level]
+                exists = positions[level] == own + offset
+                keys[:, axis, place] = np.where(exists, row_hashes(moved, rows.label), _NO_ROW)
+        return keys
+
+
+def _positions(values: np.ndarray, step: float) -> np.ndarray:
+    """With room for the levels of a lattice that no row has. Uneven bins follow each other."""
+    gaps = np.diff(values)
+    if not step or (np.median(gaps) > 1.5 * step and are_bins(values)):
+        return np.arange(max(len(values), 1))
+    return np.r_[0, np.cumsum(np.maximum(np.round(gaps / step), 1))]

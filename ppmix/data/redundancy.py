@@ -1,0 +1,132 @@
+"""Find the columns that are constant, or that earlier ones explain to their last digits."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from scipy.linalg import qr_delete, solve_triangular
+
+from ppmix.data.columns import Columns
+from ppmix.data.digits import Digits
+from ppmix.data.rows import Rows
+
+# Shares of a column's sd. A larger residual is data, however few digits the type has.
+_SUSPECT = 1e-2
+# Printed digits excuse no more than this; coarser steps are fitted as rounding.
+_FINELY_PRINTED = 1e-4
+# The covariance matrix of anything thinner is singular in float64.
+_THINNEST = 1e-7
+
+
+@dataclass(frozen=True)
+class _Rounding:
+    """What rounding can do to each of the d columns."""
+
+    digits: Digits
+    typical: np.ndarray  # (d,) the mean size of a cell, whose error reaches the intercept
+    sd: np.ndarray  # (d,)
+
+    def allowed(self, x: np.ndarray, target: np.ndarray, loading: np.ndarray) -> np.ndarray:
+        """(n, m) errors in the `target` columns, as combinations with (m, d) loadings."""
+        terms = np.abs(loading)
+        terms[np.arange(len(target)), target] = 1
+        used = terms.any(0)
+        x, terms, digits = x[:, used], terms[:, used], Digits(*(p[used] for p in self.digits))
+        stored = (digits.relative * (np.abs(x) + self.typical[used])) @ terms.T
+        # The loadings take up some of the error, and pass it on to other rows.
+        printed = digits.printing_error(x)
+        printed = (printed + digits.printing_error(self.typical[used]) / 2) @ terms.T
+        sd = self.sd[target]
+        return stored + np.minimum(printed, 4 * _FINELY_PRINTED * sd) + _THINNEST * sd
+
+
+def find_redundant(rows: Rows, sample: np.ndarray, names: tuple[Hashable, ...] | None) -> Columns:
+    """Keep each column that varies and is no combination of earlier ones.
+
+    The (n, d) distinct rows of `sample` suggest which to set aside, and all rows must bear it out.
+    """
+    d = rows.n_columns
+    low, high = np.fmin.reduce(sample), np.fmax.reduce(sample)
+    varying, constant = np.flatnonzero(high > low), np.flatnonzero(high == low)
+    complete = np.nan_to_num(sample[~np.isnan(sample[:, varying]).any(1)])
+    loading, intercept = np.zeros((d, d)), low.copy()
+    rounding = None
+    # Fewer rows than this are close to dependent whatever they hold.
+    if varying.size > 1 and len(complete) > 2 * len(varying) + 5:
+        rounding = _regress(complete, varying, loading, intercept)
+    aside = np.union1d(constant, np.flatnonzero(loading.any(1)))
+    if not aside.size:
+        return Columns.all(names, d)
+    check = partial(_largest_errors, rows, aside, loading[aside], intercept[aside], rounding)
+    error = np.max(rows.everywhere(check), axis=0)
+    aside, error = aside[np.isfinite(error)], error[np.isfinite(error)]
+    kept = np.setdiff1d(np.arange(d), aside)
+    if not kept.size:
+        return Columns.all(names, d)
+    # New rows may be rounded a little more unluckily than any so far.
+    return Columns(names, kept, aside, loading[np.ix_(aside, kept)], intercept[aside], 3 * error)
+
+
+def _regress(
+    x: np.ndarray, varying: np.ndarray, loading: np.ndarray, intercept: np.ndarray
+) -> _Rounding | None:
+    """Fill in the loading and intercept of each column that earlier ones explain in `x`."""
+    mean = x.mean(0)
+    sd = x.std(0)
+    free = varying[np.ptp(x[:, varying], axis=0) > 0]
+    scaled = (x - mean) / np.where(sd > 0, sd, 1)
+    r = np.linalg.qr(scaled[:, free], mode="r") / np.sqrt(len(x))
+    suspects = free[np.abs(r.diagonal()) < _SUSPECT]
+    if not suspects.size:
+        return None
+    rounding = _Rounding(Digits.of(x), np.abs(x).mean(0), sd)
+    for j in suspects:
+        place = int(np.searchsorted(free, j))
+        target, earlier, row = np.array([j]), free[:place], np.zeros((1, len(sd)))
+        slopes = solve_triangular(r[:place, :place], r[:place, place])
+        row[0, earlier] = slopes * sd[j] / sd[earlier]
+        allowed = rounding.allowed(rounding.typical[None], target, row).item() / sd[j]
+        if abs(r[place, place]) > 3 * allowed:
+            continue
+        # A slope that rounding could have made must be 0, or its missing cells would hide the rest.
+        noise = max(5 * abs(r[place, place]) / np.sqrt(len(x)), 1e-12)
+        errors = noise * np.linalg.norm(solve_triangular(r[:place, :place], np.eye(place)), axis=1)
+        terms = earlier[np.abs(slopes) > 2 * errors]
+        row[:] = 0
+        row[0, terms] = np.linalg.lstsq(scaled[:, terms], scaled[:, j])[0] * sd[j] / sd[terms]
+        offset = mean[j] - row[0] @ mean
+        if (np.abs(x[:, [j]] - x @ row.T - offset) <= rounding.allowed(x, target, row)).all():
+            loading[j] = row
+            intercept[j] = offset
+            r = qr_delete(np.eye(len(r)), r, place, which="col")[1][:-1]
+            free = np.delete(free, place)
+    return rounding
+
+
+def _largest_errors(
+    rows: Rows,
+    aside: np.ndarray,
+    loading: np.ndarray,
+    intercept: np.ndarray,
+    rounding: _Rounding | None,
+) -> np.ndarray:
+    """(aside,) over this process's rows; infinite where one is more than rounding."""
+    largest = np.zeros(len(aside))
+    is_combination = loading.any(1)
+    for batch in rows.batches():
+        x = batch.x if batch.weight.all() else batch.x[batch.weight > 0]
+        error = x[:, aside] - intercept
+        if is_combination.any():
+            error -= np.nan_to_num(x) @ loading.T
+            error[np.isnan(x) @ (loading != 0).T] = 0
+        error = np.abs(np.nan_to_num(error))
+        wrong = error > 0
+        if rounding is not None:
+            # Few rows are far enough out to need a closer look.
+            doubtful = (error > _THINNEST * rounding.sd[aside]).any(1)
+            wrong[:, is_combination] = False
+            allowed = rounding.allowed(np.nan_to_num(x[doubtful]), aside, loading)
+            wrong[doubtful] |= error[doubtful] > allowed
+        largest = np.maximum(largest, np.where(wrong, np.inf, error).max(0, initial=0))
+    return largest

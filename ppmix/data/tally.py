@@ -1,0 +1,130 @@
+"""How often each distinct row occurs, in bounded memory.
+
+Every result depends on the rows only through their total counts: not on their order, their batches,
+or whether a count is written as a weight or as repeats.
+"""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from ppmix.data.census import hashed_rows
+from ppmix.data.rows import Rows
+
+MOST_TALLIED = 2**16
+_N_BUCKETS = 2**19
+
+
+class Tally(NamedTuple):
+    """G distinct rows, in the order of their hashes. Any leading part is a fair sample."""
+
+    key: np.ndarray  # (G,) the hash of the row and its label
+    count: np.ndarray  # type: ignore[assignment]  # (G,) the sum of its weights
+    first: np.ndarray  # (G,) the number of the row where it first occurs
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it had room for every distinct row."""
+        return len(self.key) < MOST_TALLIED
+
+    def take(self, index: np.ndarray | slice) -> "Tally":
+        return Tally(self.key[index], self.count[index], self.first[index])
+
+
+def surely_differ(rows: Rows) -> bool:
+    """True only if no two rows are equal. It is far quicker than a tally, where the hashes fit."""
+    if len(rows) > _N_BUCKETS:
+        return False
+    parts = rows.everywhere(lambda: [key for _, key, _ in hashed_rows(rows)])
+    keys = np.sort(np.concatenate([key for part in parts for key in part]))
+    return bool((keys[1:] != keys[:-1]).all())
+
+
+def tally(rows: Rows) -> tuple[Tally, np.ndarray]:
+    """The distinct rows with the smallest hashes; and the count of all rows in each hash bucket."""
+
+    def own() -> tuple[np.ndarray, ...]:
+        loads = np.zeros(_N_BUCKETS if len(rows) >= MOST_TALLIED else 0)
+
+        def add_to_buckets(key: np.ndarray, weight: np.ndarray) -> np.ndarray:
+            if loads.size:
+                np.add.at(loads, _bucket(key), np.ascontiguousarray(weight))
+            return weight > 0
+
+        return (*_smallest(rows, add_to_buckets), loads)
+
+    parts = rows.everywhere(own)
+    return _merged([Tally(*part[:3]) for part in parts]), reduce(np.add, [p[3] for p in parts])
+
+
+def in_buckets(rows: Rows, chosen: np.ndarray) -> Tally:
+    """The tally of the rows in the hash buckets that a mask chooses."""
+
+    def is_chosen(key: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        return chosen[_bucket(key)] & (weight > 0)
+
+    parts = rows.everywhere(lambda: tuple(_smallest(rows, is_chosen)))
+    return _merged([Tally(*part) for part in parts])
+
+
+def counts_of(keys: np.ndarray, rows: Rows, known: Tally) -> np.ndarray:
+    """The count of the row with each hash, or 0. The rows are read if `known` lacks some."""
+    if known.is_whole:
+        place = np.minimum(np.searchsorted(known.key, keys), len(known.key) - 1)
+        return np.where(known.key[place] == keys, known.count[place], 0.0)
+    wanted, inverse = np.unique(keys, return_inverse=True)
+    index, which = occurrences(wanted, rows)
+    return np.bincount(which, rows.weights[index], len(wanted))[inverse].reshape(keys.shape)
+
+
+def occurrences(keys: np.ndarray, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers of the rows that have one of these sorted hashes, and which one each has."""
+    # Most rows are ruled out by their bucket, which is quicker than a binary search.
+    possible = np.zeros(_N_BUCKETS, bool)
+    possible[_bucket(keys)] = True
+
+    def own() -> np.ndarray:
+        found = [np.zeros((2, 0), int)]
+        for start, key, weight in hashed_rows(rows):
+            index = np.flatnonzero(possible[_bucket(key)] & (weight > 0))
+            which = np.minimum(np.searchsorted(keys, key[index]), len(keys) - 1)
+            found.append(np.array([start + index, which])[:, keys[which] == key[index]])
+        return np.concatenate(found, axis=1)
+
+    index, which = np.concatenate(rows.everywhere(own), axis=1)
+    return index, which
+
+
+def _bucket(key: np.ndarray) -> np.ndarray:
+    return key.view(np.int64) & (_N_BUCKETS - 1)
+
+
+def _smallest(rows: Rows, choose: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> Tally:
+    """Of this process's rows. `choose` maps their hashes and weights to a mask."""
+    parts = [Tally(np.zeros(0, np.uint64), np.zeros(0), np.zeros(0, int))]
+    largest = np.uint64(2**64 - 1)
+    n_waiting = 0
+    for start, key, weight in hashed_rows(rows):
+        index = np.flatnonzero(choose(key, weight) & (key <= largest))
+        parts.append(Tally(key[index], weight[index], start + index))
+        n_waiting += len(index)
+        if n_waiting > MOST_TALLIED:
+            parts = [_merged(parts)]
+            largest = largest if parts[0].is_whole else parts[0].key[-1]
+            n_waiting = 0
+    return _merged(parts)
+
+
+def _merged(parts: list[Tally]) -> Tally:
+    joined = Tally(*map(np.concatenate, zip(*parts)))
+    if not len(joined.key):
+        return joined
+    key, count, first = joined.take(np.argsort(joined.key))
+    starts = np.flatnonzero(np.r_[True, key[1:] != key[:-1]])
+    if len(starts) < len(key):
+        key = key[starts]
+        count = np.add.reduceat(count, starts)
+        first = np.minimum.reduceat(first, starts)
+    return Tally(key, count, first).take(slice(MOST_TALLIED))
