@@ -27,11 +27,6 @@ def notes_on(state: State, problem: Problem, max_components: int | None) -> list
     stats, summary, notes = state.stats, problem.summary, []
     if not (summary.high > summary.low).any():
         notes.append("All rows are equal, so the covariance comes from the prior alone.")
-    elif summary.total < 3 and len(problem.sample) > summary.total + 1:
-        notes.append(
-            f"The sample weights sum to {summary.total:.3g}. They count as repeats of the rows, "
-            "so scale them to sum to the number of observations."
-        )
     if starved := np.flatnonzero(stats.count < 0.5).tolist():
         notes.append(
             f"Components {starved} are starved: they hold no rows. A smaller K fits as well."

@@ -16,6 +16,7 @@ from numpyro.infer.util import log_density
 
 from ppmix.data.columns import Columns
 from ppmix.data.rows import Rows
+from ppmix.data.weighting import Weighting
 from ppmix.declaration import Declaration
 from ppmix.distributions import Mixture
 from ppmix.posterior.draws import Draws
@@ -163,7 +164,12 @@ class Joint:
         values, log_jacobian = self._constrained(flat)
         columns = Columns.all(None, x.shape[1])
         fitted = replace(
-            self.declaration, columns=columns, n_rows=len(x), weight=weight, label=label
+            self.declaration,
+            columns=columns,
+            n_rows=len(x),
+            given_weight=weight,
+            label=label,
+            weighting=Weighting(),  # these weights are effective already
         )
         log_joint, _ = log_density(fitted.model, (x,), {}, values)
         if self.free is not None:

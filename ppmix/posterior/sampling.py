@@ -13,6 +13,7 @@ import numpyro
 from ppmix.arguments import check_choice, check_count
 from ppmix.data.census import difference, fingerprint
 from ppmix.data.rows import Rows
+from ppmix.data.weighting import weigh
 from ppmix.posterior.alignment import aligned
 from ppmix.posterior.conjugate import Conjugate, is_conjugate
 from ppmix.posterior.draws import Draws
@@ -33,12 +34,14 @@ _joints: "WeakKeyDictionary[Fit, dict[bool, Joint]]" = WeakKeyDictionary()
 def fitted_rows(fit: "Fit", x: Any) -> Rows:
     """x with the fitted weights and labels, if it holds the fitted rows."""
     declaration, rows = fit.declaration, fit.density.rows(x)
-    weight, label = declaration.weight, declaration.label
+    weight, label = declaration.given_weight, declaration.label
     if len(rows) == fit.n_rows:
-        # Rows with no value were given no weight, and are found again in any order.
-        for given in (weight, None):
+        # Rows with no value and copies were given less weight, and are found again in any order.
+        for given in (declaration.weight, None):
             found = replace(rows, weight=given, label=label)
             found = found.without_empty() if declaration.missing else found
+            if given is None and declaration.weighting.changes_weights:
+                found = weigh(found, None).rows
             if not difference(fit.census.fingerprint, fingerprint(found)):
                 return found
         problem = "the values differ"
