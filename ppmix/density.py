@@ -76,7 +76,9 @@ class Density:
 
     def score_samples(self, x: Any) -> np.ndarray:
         """(N,) log densities. Missing cells are integrated out."""
-        return self.each_row(self.rows(x), kernel.log_density)
+        rows, at = self.rows(x), self.components
+        surprise = self.columns.surprise(rows, at.mean, blocks.diagonal(at.precision))
+        return self.each_row(rows, kernel.log_density) - surprise
 
     def predict_proba(self, x: Any) -> np.ndarray:
         """(N, K) probabilities of the components, with one more column for noise."""
