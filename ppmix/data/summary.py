@@ -14,7 +14,7 @@ from ppmix.data.ties import rounding_steps
 
 SAMPLE_SIZE = 4096
 _PILOT_CLUSTERS = 12
-_FLOOR = 1e-4
+_FLOOR, _FLOOR_OF_RESIDUAL = 1e-4, 1e-2
 _WIDEST = 1e11
 
 
@@ -47,6 +47,7 @@ def summarise(rows: Rows, names: tuple[Hashable, ...] | None = None) -> tuple[Su
     x = filled(sample.x, middle) - middle
     spread = _spread(x, sample.weights, nominal, resolution**2 / 12, rng)
     floor = np.minimum(_FLOOR * spread, _grain(sample.x, x / np.sqrt(spread)))
+    floor = np.minimum(floor, _FLOOR_OF_RESIDUAL * _residual_variance(sample.x))
     summary = Summary(total, centre, variance, low, high, spread, floor, resolution, observed)
     _refuse_placeholders(summary, names)
     return summary, sample
@@ -88,6 +89,19 @@ def _spread(
         typical = np.maximum(typical * k ** (1 / x.shape[1]), rounding)
         spread = np.where(typical > negligible, np.minimum(typical, variance), variance)
     return spread
+
+
+def _residual_variance(x: np.ndarray) -> np.ndarray:
+    """Of each column given the others: all the width there is to an end time, given its start."""
+    x = x[~np.isnan(x).any(1)]
+    if len(x) <= 2 * x.shape[1] + 5:
+        return np.full(x.shape[1], np.inf)
+    sd = np.where(np.ptp(x, axis=0) > 0, x.std(0), np.inf)
+    scaled = (x - x.mean(0)) / sd
+    values, vectors = np.linalg.eigh(scaled.T @ scaled / len(x))
+    # An exact combination has no width, and needs the floor as it is.
+    real = values > 2e-15 * values[-1]
+    return sd**2 / np.maximum((vectors[:, real] ** 2 / values[real]).sum(1), 1)
 
 
 def _grain(x: np.ndarray, scaled: np.ndarray) -> np.ndarray:

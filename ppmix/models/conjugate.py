@@ -18,6 +18,7 @@ _MOST_PRIOR_ROWS = 30
 # Beyond this df, rounding error outweighs the difference from a Gaussian.
 _GAUSSIAN_DF = 1e9
 _TAIL_RATE = 0.03
+_MOST_FLOORS = 1e6
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -74,6 +75,9 @@ class DNW(Model):
         if self.scatter is not None:
             return self._given_scatter(d)
         start, floor = dof * summary.spread, summary.floor
+        if self._has_matrices and self._learns("scatter"):
+            # Any higher, and the floor of nearly collinear columns is lost in the sum's rounding.
+            start = np.minimum(start, dof * _MOST_FLOORS * floor)
         if self.covariance == "spherical":
             start, floor = start.mean(keepdims=True), floor.mean(keepdims=True)
         if not self._has_matrices:
