@@ -81,6 +81,7 @@ class _Mixture(NamedTuple):
             self.model,
             self.objective,
             max_components=self.max_components,
+            weighting="counts",  # a flat area is as large as it looks
             search="prune",
             tol=tol_per_pixel * len(x),
             seed=self.rng,
