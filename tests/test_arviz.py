@@ -102,14 +102,18 @@ def test_netcdf_keeps_classes_weights_and_missing_cells(tmp_path):
     np.testing.assert_array_equal(back.log_likelihood["x"], data.log_likelihood["x"])
     rows = back.observed_data["row"].values
     np.testing.assert_array_equal(back.observed_data["x"], x[rows])
-    np.testing.assert_array_equal(back.constant_data["sample_weight"], weight[rows])
+    # Rows without a value have no weight, and the others have Kish's effective size.
+    weight = weight * ~np.isnan(x).all(1)
+    effective = weight * weight.sum() / (weight @ weight)
+    np.testing.assert_allclose(back.constant_data["sample_weight"], effective[rows])
     assert weight[rows].all()
 
 
 def test_pointwise_log_likelihood_is_scipys():
     x, weight = with_holes(X, 0.1)[:60], 1 + np.arange(60) % 2
     label = np.where(np.arange(60) < 20, Z[:60], np.nan)
-    fit = ppmix.fit(x, models.student_t(), n_components=3, labels=label, sample_weight=weight)
+    options = {"labels": label, "sample_weight": weight, "weighting": "counts"}
+    fit = ppmix.fit(x, models.student_t(), n_components=3, **options)
     data = fit.to_arviz(x, 3)
     weights, means, scales, df = (
         data.posterior[name].values[0, 2] for name in ("weights", "means", "covariances", "df")

@@ -186,7 +186,8 @@ def test_copies_of_rows_make_no_spikes(seed, objective):
     x, z = blobs(150, seed=seed)
     weight = np.random.default_rng(seed).integers(0, 4, 150) * np.where(z == 0, 5, 1)
     fit = finds(x, z, sample_weight=weight, objective=objective)
-    np.testing.assert_allclose(np.sort(fit.counts), np.sort(np.bincount(z, weight)), atol=1)
+    effective = weight * weight.sum() / (weight @ weight)
+    np.testing.assert_allclose(np.sort(fit.counts), np.sort(np.bincount(z, effective)), atol=0.2)
     assert "Copies are no new evidence" in fit.summary()
     assert max(fit.path, key=fit.path.get) == 3
     finds(x.round(2).repeat(10, axis=0), z.repeat(10), objective=objective)

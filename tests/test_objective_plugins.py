@@ -76,7 +76,8 @@ def test_the_compiled_pass_agrees_on_partly_labelled_rows(model, objective, monk
 def test_duplicated_rows_collapse_nothing(model, objective):
     x = np.r_[X, np.tile([20.1, 3.0], (30, 1))]
     start = np.r_[TRIANGLE, x[-1:]]
-    fit = ppmix.fit(x, model, objective, n_components=4, init=start, tol=0, max_iter=60)
+    options = {"n_components": 4, "init": start, "tol": 0, "max_iter": 60}
+    fit = ppmix.fit(x, model, objective, weighting="counts", **options)
     assert fit.counts[-1] == pytest.approx(30, abs=0.1)
     assert np.isfinite(fit.history).all()
     assert np.linalg.eigvalsh(fit.covariances).min() > fit.data.floor.min() / 400
