@@ -15,7 +15,7 @@ from ppmix.data.table import column_name
 from ppmix.data.ties import rounding_steps
 
 SAMPLE_SIZE = 4096
-_FLOOR = 1e-4
+_FLOOR, _FLOOR_OF_RESIDUAL = 1e-4, 1e-2
 _WIDEST = 1e11
 _MOST_WILD = 0.05  # of a column's values, on each side
 
@@ -52,6 +52,7 @@ def summarise(rows: Rows, names: tuple[Hashable, ...] | None = None) -> tuple[Su
     spread = _spread(sample.x - middle, sample.weights, nominal, resolution**2 / 12)
     floor = np.minimum(_FLOOR * spread, _grain(sample.x, x / np.sqrt(spread)))
     bulk = np.transpose([_bulk(*column) for column in zip(sample.x.T, low, high)])
+    floor = np.minimum(floor, _FLOOR_OF_RESIDUAL * _residual_variance(sample.x))
     summary = Summary(total, centre, variance, low, high, spread, floor, resolution, observed)
     if not np.array_equal(bulk, [low, high]):
         summary = summary._replace(bulk=bulk)
@@ -108,6 +109,19 @@ def _bulk(column: np.ndarray, low: float, high: float) -> tuple[float, float]:
         values[below[-1] + 1] if below.size else low,
         values[above[0] - few - 1] if above.size else high,
     )
+
+
+def _residual_variance(x: np.ndarray) -> np.ndarray:
+    """Of each column given the others: all the width there is to an end time, given its start."""
+    x = x[~np.isnan(x).any(1)]
+    if len(x) <= 2 * x.shape[1] + 5:
+        return np.full(x.shape[1], np.inf)
+    sd = np.where(np.ptp(x, axis=0) > 0, x.std(0), np.inf)
+    scaled = (x - x.mean(0)) / sd
+    values, vectors = np.linalg.eigh(scaled.T @ scaled / len(x))
+    # An exact combination has no width, and needs the floor as it is.
+    real = values > 2e-15 * values[-1]
+    return sd**2 / np.maximum((vectors[:, real] ** 2 / values[real]).sum(1), 1)
 
 
 def _grain(x: np.ndarray, scaled: np.ndarray) -> np.ndarray:

@@ -45,8 +45,8 @@ class NormalWishart(Factor):
     those blocks, and tied ones share a block between the components. Improper priors are limits:
     a mean_precision of 0, or None for a flat mean.
 
-    A model may multiply both `scatter` and `mean_precision` by a (K,) param, the narrowing. It stays
-    1, except for components far narrower than the rest, which a shared scatter would dissolve.
+    A model may multiply both `scatter` and `mean_precision` by a (K,) param, the narrowing. It
+    is 1, except for components far narrower than the rest, which a shared scatter would dissolve.
     """
 
     roles = ("components",)

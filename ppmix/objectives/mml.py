@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ppmix.guides import Dirichlet, Guide, Tilt
-from ppmix.objectives.base import Objective, State, Sweep, ascend, bic, half_log_rows
+from ppmix.objectives.base import Objective, State, Sweep, ascend, bic, half_log_rows, prior_rows
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,11 @@ class MML(Objective):
         if flat_means or not all(factor.is_coded for factor in guide.factors):
             return bic(state, state.stats.value)
         # At a fixed K, a weight that is driven to zero would seem to shorten the message. Such a
-        # component pays for the rows that it holds, and for one at least.
+        # component pays for the rows that it holds and those that its prior is worth.
         k, price, count = state.n_components, half_log_rows(state), state.stats.count
-        held = np.where(count <= self.min_count(guide, k), np.maximum(count, 1), 1)
+        held = np.where(
+            count <= self.min_count(guide, k), np.maximum(count + prior_rows(guide), 1), 1
+        )
         vanishing = np.minimum(state.stats.at.log_weight + 2 * price - np.log(held), 0)
         score = state.value - guide.n_learned * price
         score += (1 - _tilt(guide, k).log_weight[:k]) @ vanishing
