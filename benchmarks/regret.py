@@ -108,16 +108,19 @@ def study(seeds, model, objectives, given):
         x, z, kind, description = draw(seed)
         k = z.max() + 1
         for objective in objectives:
-            truth = score(ppmix.fit(x, model, objective, n_components=k, init=z))
+            from_truth = ppmix.fit(x, model, objective, n_components=k, init=z)
+            # MML drives the weight of a cluster with few rows for its parameters to zero.
+            vanished = objective == "mml" and from_truth.weights.min() < 1e-9
             for n_components in (None, k)[: 1 + (objective in given)]:
                 name = f"{objective}, K {'given' if n_components else 'found'}"
                 start = time.process_time()
                 fit = ppmix.fit(x, model, objective, n_components=n_components)
                 took = time.process_time() - start
                 seconds[name] += took
-                regret = truth - score(fit)
+                regret = score(from_truth) - score(fit)
                 regrets[name, kind].append(regret)
                 line = f"seed {seed}, {name}: {regret:.1f} nats at K = {fit.n_components}"
+                line += " (a true cluster's weight vanishes)" if vanished else ""
                 lines.append((regret, f"{line} in {took:.1f} s; {kind}, {description}"))
                 if regret > LIMIT:
                     print(lines[-1][1], flush=True)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ppmix.result import Fit
 
 _MOST_FOR_INTERVALS = 5000  # parameters
+_FEW_ROWS = 10
 
 
 class Text(str):
@@ -38,6 +39,13 @@ def notes_on(state: State, problem: Problem, max_components: int | None) -> list
             f"Components {spikes} are far narrower than the others, as on repeated values. "
             "The prior's floor may be setting their width."
         )
+    if summary.bulk is not None and stats.at.log_noise is None:
+        outside = (stats.at.mean < summary.bulk[0]) | (stats.at.mean > summary.bulk[1])
+        if wild := np.flatnonzero(outside.any(1) & (stats.count < _FEW_ROWS)).tolist():
+            notes.append(
+                f"Components {wild} hold only a few wild rows, so at a given K real clusters may "
+                "have been merged. Set placeholders such as -999 to NaN, or use noise=True."
+            )
     if state.n_components == max_components and max_components > problem.n_classes:
         notes.append(f"K is at max_components={max_components}; more components may fit better.")
     return notes

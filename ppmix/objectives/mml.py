@@ -52,9 +52,8 @@ class MML(Objective):
         # At a fixed K, a weight that is driven to zero would seem to shorten the message. Such a
         # component pays for the rows that it holds and those that its prior is worth.
         k, price, count = state.n_components, half_log_rows(state), state.stats.count
-        held = np.where(
-            count <= self.min_count(guide, k), np.maximum(count + prior_rows(guide), 1), 1
-        )
+        behind = np.maximum(count + prior_rows(guide), 1)
+        held = np.where(count <= self.min_count(guide, k), behind, 1)
         vanishing = np.minimum(state.stats.at.log_weight + 2 * price - np.log(held), 0)
         score = state.value - guide.n_learned * price
         score += (1 - _tilt(guide, k).log_weight[:k]) @ vanishing
