@@ -121,7 +121,7 @@ class Loop:
             if min(stats.share.min(), stats.pull.min()) < 0:
                 continue
             with suppress(np.linalg.LinAlgError), np.errstate(invalid="ignore", divide="ignore"):
-                trial = self._step(State(state.guide, stats))
+                trial = self._step(State(state.guide, stats, memo=state.memo))
                 if trial.value >= state.value:
                     secants.observe(stats, trial)
                     return trial

@@ -7,6 +7,9 @@ import numpy as np
 from ppmix.guides import Dirichlet, Guide, Tilt
 from ppmix.objectives.base import Objective, State, Sweep, ascend, bic, half_log_rows, prior_rows
 
+# Under a proper prior, a component with more rows than this is left for the score to judge.
+_ENOUGH_ROWS = 10
+
 
 @dataclass(frozen=True)
 class MML(Objective):
@@ -15,6 +18,10 @@ class MML(Objective):
     A block without a prior has no Fisher term either. K is ranked by the objective where every
     block has a prior, and by BIC otherwise. Jeffreys' joint prior would cancel the Fisher term, so
     it is taken block by block, which gives the algorithm of Figueiredo and Jain.
+
+    The Fisher term takes half a row from a component's weight for each of its rho parameters, as
+    if the rows alone had to determine them. Where a prior does that instead, a component of n < rho
+    rows gives up n / 2, and its score counts the information of the prior with that of the rows.
     """
 
     extrapolates = True
@@ -25,6 +32,9 @@ class MML(Objective):
         # A class is known to exist, so its parameters may cost it at most half its labelled rows.
         of_classes = tilt.log_weight[: len(labelled)]
         np.maximum(of_classes, 1 - _concentration(guide) - labelled / 2, out=of_classes)
+        # Decided as the ascent begins, so that one objective rises throughout.
+        spared = _spared(guide, state.stats.count) if state.memo is None else state.memo
+        tilt.log_weight[:k] = np.where(spared > 0, -spared / 2, tilt.log_weight[:k])
         n_coded = k * (not guide.factor("weights").is_flat)
         n_coded += guide.n_parameters(k) * (not guide.factor("components").is_flat)
         precision_cost = n_coded * half_log_rows(state)
@@ -38,10 +48,13 @@ class MML(Objective):
                 term += tilt.log_det * at.log_det.sum()
             return term
 
-        return ascend(state, guide.mode(state.stats, tilt), sweep, fisher)
+        return ascend(state, guide.mode(state.stats, tilt), sweep, fisher)._replace(memo=spared)
 
     def min_count(self, guide: Guide, k: int) -> float:
-        return max(guide.min_count, 1.0, 1 - _concentration(guide) - _tilt(guide, k).log_weight[0])
+        charged = 1 - _concentration(guide) - _tilt(guide, k).log_weight[0]
+        if guide.factor("components").is_proper:
+            charged = min(charged, _ENOUGH_ROWS)
+        return max(guide.min_count, 1.0, charged)
 
     def score(self, state: State, sweep: Sweep, n_classes: int) -> float:
         guide = state.guide
@@ -49,14 +62,15 @@ class MML(Objective):
         flat_means = getattr(guide.factor("components"), "mean_precision", 0) is None
         if flat_means or not all(factor.is_coded for factor in guide.factors):
             return bic(state, state.stats.value)
-        # At a fixed K, a weight that is driven to zero would seem to shorten the message. Such a
-        # component pays for the rows that it holds and those that its prior is worth.
-        k, price, count = state.n_components, half_log_rows(state), state.stats.count
-        behind = np.maximum(count + prior_rows(guide), 1)
-        held = np.where(count <= self.min_count(guide, k), behind, 1)
-        vanishing = np.minimum(state.stats.at.log_weight + 2 * price - np.log(held), 0)
-        score = state.value - guide.n_learned * price
-        score += (1 - _tilt(guide, k).log_weight[:k]) @ vanishing
+        k, price, log_weight = state.n_components, half_log_rows(state), state.stats.at.log_weight
+        power, spared = _tilt(guide, k).log_weight[:k], state.memo
+        log_share = np.log(np.maximum(state.stats.count + prior_rows(guide), 1)) - 2 * price
+        # At a fixed K, a weight that is driven to zero would seem to shorten the message.
+        vanishing = np.where(log_weight < -2 * price, log_weight - log_share, 0)
+        owed = np.where(
+            spared > 0, power * log_share + spared / 2 * log_weight, (1 - power) * vanishing
+        )
+        score = state.value + owed.sum() - guide.n_learned * price
         if guide.factor("components").is_proper:
             return score
         # No prior charges for a thin shape, and some few rows always have one. So a small
@@ -72,6 +86,13 @@ class MML(Objective):
             f"MML cannot keep small clusters here: each needs more than {least:.0f} of the "
             f"{state.stats.total:.0f} rows. Use objective='vb', or covariance='diag'."
         ]
+
+
+def _spared(guide: Guide, count: np.ndarray) -> np.ndarray:
+    """(K,) the rows of each component that has fewer than its parameters and a prior, or else 0."""
+    k = len(count)
+    is_few = (count > _ENOUGH_ROWS) & (count < guide.n_parameters(k + 1) - guide.n_parameters(k))
+    return np.where(is_few & guide.factor("components").is_proper, count, 0)
 
 
 def _concentration(guide: Guide) -> float:

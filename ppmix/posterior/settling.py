@@ -19,8 +19,8 @@ from ppmix.engine import kernel
 from ppmix.engine.data_pass import DataPass
 from ppmix.engine.driver import Driver, Outcome, Problem
 from ppmix.engine.loop import Ascent, Loop
-from ppmix.engine.programs import one_blas_thread
 from ppmix.guides import Guide
+from ppmix.isolation import one_blas_thread
 from ppmix.objectives import VB
 from ppmix.objectives.base import Objective, State, prior_rows
 from ppmix.posterior.conjugate import has_known_prior
