@@ -29,7 +29,7 @@ def against_closed_forms(x):
     print(f"hand-typed DNW less the built-in: {gap:.1e} nats")
     for objective in ("vb", "map", "mml", "byy"):
         closed = ppmix.fit(x, DNW, objective, n_components=2, tol=1e-9)
-        with mock.patch("ppmix.engine.reading.FACTORS", []):
+        with mock.patch("ppmix._reading.reading.FACTORS", []):
             general = ppmix.fit(x, DNW, objective, n_components=2, tol=1e-9)
         parts = ("weights", "means", "covariances")
         worst = max(np.abs(getattr(general, p) - getattr(closed, p)).max() for p in parts)

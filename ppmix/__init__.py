@@ -3,9 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ppmix import forks as forks  # it has to be there before any fork
+from ppmix._util import forks as forks
 
 if TYPE_CHECKING:
+    from ppmix._storage import load as load
     from ppmix.comparison import Comparison as Comparison
     from ppmix.comparison import compare as compare
     from ppmix.comparison import select as select
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from ppmix.image import segment as segment
     from ppmix.objectives import Objective as Objective
     from ppmix.result import Fit as Fit
-    from ppmix.storage import load as load
 
 __version__ = "0.1.0"
 
@@ -30,7 +30,7 @@ _HOMES = {
     "Objective": "objectives",
     "compare": "comparison",
     "fit": "fitting",
-    "load": "storage",
+    "load": "_storage",
     "select": "comparison",
     "segment": "image",
 }

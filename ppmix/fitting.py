@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 
 from ppmix import models
-from ppmix.arguments import check_choice, check_count, check_numbers
+from ppmix._fitted.declaration import Declaration
+from ppmix._posterior.settling import settle
+from ppmix._reading.reading import Reading
+from ppmix._reading.stand_in import stand_in
+from ppmix._reading.tracing import ModelFn
+from ppmix._search.driver import Driver, Init, Outcome, Problem
+from ppmix._search.progress import reporting
+from ppmix._search.search import FIRST_K, Bounds
+from ppmix._util.arguments import check_choice, check_count, check_numbers
+from ppmix._util.isolation import one_blas_thread
 from ppmix.data.census import take_census
 from ppmix.data.columns import Columns
 from ppmix.data.frames import check_index
@@ -20,16 +29,7 @@ from ppmix.data.rows import Rows
 from ppmix.data.summary import summarise
 from ppmix.data.table import Table, as_table, as_weights
 from ppmix.data.weighting import WEIGHTINGS, Weighed, weigh
-from ppmix.declaration import Declaration
-from ppmix.engine.driver import Driver, Init, Outcome, Problem
-from ppmix.engine.reading import Reading
-from ppmix.engine.search import FIRST_K, Bounds
-from ppmix.engine.stand_in import stand_in
-from ppmix.engine.tracing import ModelFn
-from ppmix.isolation import one_blas_thread
 from ppmix.objectives import Objective, as_objective
-from ppmix.posterior.settling import settle
-from ppmix.progress import reporting
 from ppmix.report import notes_on
 from ppmix.result import Fit
 from ppmix.warm_start import as_init

@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ppmix import blocks
-from ppmix.engine.driver import Problem
+from ppmix._posterior.conjugate import has_known_prior
+from ppmix._posterior.intervals import NEEDS_ROWS
+from ppmix._search.driver import Problem
+from ppmix._util import blocks
 from ppmix.objectives.base import State
-from ppmix.posterior.conjugate import has_known_prior
-from ppmix.posterior.intervals import NEEDS_ROWS
 
 if TYPE_CHECKING:
     from ppmix.result import Fit

@@ -10,20 +10,20 @@ import numpy as np
 from scipy.special import digamma, softmax
 
 from ppmix import report
-from ppmix.arguments import check_numbers
+from ppmix._fitted.declaration import Declaration
+from ppmix._fitted.density import Density
+from ppmix._fitted.recorded import Recorded
+from ppmix._posterior import export
+from ppmix._posterior.diagnosis import Diagnosis, diagnose
+from ppmix._posterior.intervals import Intervals, intervals
+from ppmix._posterior.settling import Settled
+from ppmix._sweep import kernel
+from ppmix._util.arguments import check_numbers
+from ppmix._util.frozen import ReadOnly
 from ppmix.data.census import Census
 from ppmix.data.summary import Summary
-from ppmix.declaration import Declaration
-from ppmix.density import Density
-from ppmix.engine import kernel
-from ppmix.frozen import ReadOnly
 from ppmix.guides import Factor, Guide
 from ppmix.models import Model
-from ppmix.posterior import export
-from ppmix.posterior.diagnosis import Diagnosis, diagnose
-from ppmix.posterior.intervals import Intervals, intervals
-from ppmix.posterior.recorded import Recorded
-from ppmix.posterior.settling import Settled
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -282,7 +282,7 @@ class Fit(ReadOnly):
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one file for `ppmix.load`. It holds no code and none of the rows."""
-        from ppmix.storage import save
+        from ppmix._storage import save
 
         save(self, path)
 

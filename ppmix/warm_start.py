@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ppmix._search.driver import Init, Problem
 from ppmix.data.columns import Columns
 from ppmix.data.labels import as_classes, recoded
 from ppmix.data.table import matched
-from ppmix.engine.driver import Init, Problem
 from ppmix.result import Fit
 
 

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from support import MANY, blobs, with_holes
 
 import ppmix
-from ppmix.engine import programs, slabs
+from ppmix._sweep import programs, slabs
 
 X, Z = blobs(MANY)
 HOLES = with_holes(X, 0.05)

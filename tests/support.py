@@ -5,7 +5,7 @@ import numpy as np
 from numpyro.infer import Trace_ELBO
 from scipy.special import multigammaln
 
-from ppmix.engine.data_pass import MOST_EAGER_ROWS
+from ppmix._sweep.data_pass import MOST_EAGER_ROWS
 
 MANY = MOST_EAGER_ROWS + 832  # rows enough for the compiled pass
 TRIANGLE = np.array([[0.0, 0.0], [8.0, 0.0], [4.0, 7.0]])

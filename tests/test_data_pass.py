@@ -8,10 +8,11 @@ from scipy.stats import multivariate_normal, multivariate_t
 from support import MANY, blobs, with_holes
 
 import ppmix
-from ppmix import blocks
+from ppmix._sweep import compiled_math, data_pass, kernel, programs, slabs
+from ppmix._sweep.data_pass import DataPass
+from ppmix._util import blocks
 from ppmix.data.rows import Rows
-from ppmix.engine import compiled_math, data_pass, geometry, kernel, programs, slabs
-from ppmix.engine.data_pass import DataPass
+from ppmix.families.elliptical import geometry
 from ppmix.guides import Components, Observation
 from ppmix.objectives.byy import harmony_assign
 

@@ -14,9 +14,9 @@ from support import blobs
 
 import ppmix
 from ppmix import fitting
-from ppmix.engine.reading import Reading
-from ppmix.engine.supports import support
-from ppmix.isolation import scoped
+from ppmix._reading.reading import Reading
+from ppmix._reading.supports import support
+from ppmix._util.isolation import scoped
 from ppmix.models import Model, dnw
 
 LINE, ON_LINE = blobs(150, [[-8], [0], [8]], seed=3)

@@ -13,7 +13,7 @@ import pytest
 from support import blobs
 
 import ppmix
-from ppmix.engine import programs, slabs
+from ppmix._sweep import programs, slabs
 
 
 def run_together(*arguments):

@@ -14,10 +14,10 @@ import pytest
 from support import blobs
 
 import ppmix
+from ppmix._util.atomic import replacing
 from ppmix.cli import main
 from ppmix.data import files
 from ppmix.data.table import as_table
-from ppmix.files import replacing
 
 N = 60
 X = blobs(N)[0]

@@ -12,8 +12,8 @@ import pytest
 from support import TRIANGLE, blobs
 
 import ppmix
-from ppmix import progress
-from ppmix.engine.search import Search
+from ppmix._search import progress
+from ppmix._search.search import Search
 from ppmix.models import dnw, student_t
 
 X, Z = blobs()

@@ -16,8 +16,8 @@ from own_models import ROOT, SHORT, X, dirichlet, example, normal_gamma, observe
 from support import blobs, numpyro_elbo
 
 import ppmix
-from ppmix.engine.reading import Reading
-from ppmix.general.features import compiled
+from ppmix._reading.general.features import compiled
+from ppmix._reading.reading import Reading
 from ppmix.guides.factor import FACTORS
 from ppmix.models import dnw
 
@@ -30,7 +30,7 @@ def fit_two(model, x=X, objective="vb", init=SHORT, **options):
 
 
 def forced():
-    return mock.patch("ppmix.engine.reading.FACTORS", [])
+    return mock.patch("ppmix._reading.reading.FACTORS", [])
 
 
 def assert_numpyros_elbo(fit, x):

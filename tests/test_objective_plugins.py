@@ -10,8 +10,8 @@ import pytest
 from support import TRIANGLE, blobs, with_holes
 
 import ppmix
+from ppmix._sweep import data_pass
 from ppmix.distributions import Mixture, MultivariateNormal, Wishart
-from ppmix.engine import data_pass
 from ppmix.models import dirichlet, dnw, flat, jeffreys, student_t
 from ppmix.objectives import BYY, DirichletBYY, LaplaceVB, MinibatchBYY, PredictiveBYY
 

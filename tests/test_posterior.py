@@ -9,16 +9,16 @@ from support import blobs, with_holes
 
 import ppmix
 from ppmix import models
+from ppmix._posterior import importance, sampling
+from ppmix._posterior.alignment import aligned
+from ppmix._posterior.conjugate import Conjugate
+from ppmix._posterior.draws import log_likelihood
+from ppmix._posterior.export import variables
+from ppmix._posterior.information import MissingInformation
+from ppmix._posterior.scatter import free_scatter
+from ppmix._posterior.stretch import stretch
+from ppmix._sweep.data_pass import DataPass
 from ppmix.data.rows import Rows
-from ppmix.engine.data_pass import DataPass
-from ppmix.posterior import importance, sampling
-from ppmix.posterior.alignment import aligned
-from ppmix.posterior.conjugate import Conjugate
-from ppmix.posterior.draws import log_likelihood
-from ppmix.posterior.export import variables
-from ppmix.posterior.information import MissingInformation
-from ppmix.posterior.scatter import free_scatter
-from ppmix.posterior.stretch import stretch
 
 NEAR = [[0, 0], [3.5, 1]]
 X, Z = blobs(600, NEAR, seed=1)

@@ -10,9 +10,9 @@ from own_models import CENTRE, SCATTER, SHORT, X, dirichlet, example, normal_gam
 from support import blobs, numpyro_elbo
 
 import ppmix
-from ppmix.engine.reading import Reading
+from ppmix._posterior.scatter import honest_guide
+from ppmix._reading.reading import Reading
 from ppmix.models import dnw, student_t
-from ppmix.posterior.scatter import honest_guide
 
 Y = X[:, 0]
 PRIOR = {"concentration": 1.0, "mean": CENTRE, "mean_precision": 0.1, "dof": 4.0}

@@ -19,10 +19,10 @@ from saved_fits import KINDS, LABELS, WEIGHTS, FixedWeights, X, Z, conjugate, ge
 from support import blobs
 
 import ppmix
+from ppmix._storage.records import RECORDS
+from ppmix._util.isolation import scoped
 from ppmix.data.table import as_table
 from ppmix.guides.factor import FACTORS
-from ppmix.isolation import scoped
-from ppmix.storage.records import RECORDS
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 

@@ -11,8 +11,8 @@ import pytest
 from support import blobs, with_holes
 
 import ppmix
+from ppmix._sweep import data_pass
 from ppmix.data import files, sources
-from ppmix.engine import data_pass
 
 X, Z = blobs(9000)
 QUICK = {"n_components": 3, "tol": 0, "max_iter": 3}

@@ -10,10 +10,10 @@ from numpyro.infer.util import log_density
 from support import blobs, with_holes
 
 import ppmix
+from ppmix._reading.tracing import scoped
 from ppmix.data import tally
 from ppmix.data.rows import Rows
 from ppmix.data.weighting import weigh
-from ppmix.engine.tracing import scoped
 from ppmix.models import dnw, student_t
 
 X, Z = blobs(1500)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ppmix.files import replacing
+from ppmix._util.atomic import replacing
 
 
 def add_model_arguments(parser: ArgumentParser, objective: str | None = "vb") -> None:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
-from ppmix.arguments import check_choice
+from ppmix._posterior import importance
+from ppmix._posterior.sampling import fitted_rows
+from ppmix._util.arguments import check_choice
 from ppmix.comparison.table import Comparison, Entry
 from ppmix.data.census import difference
-from ppmix.posterior import importance
-from ppmix.posterior.sampling import fitted_rows
 from ppmix.report import family, structure
 from ppmix.result import Fit
 

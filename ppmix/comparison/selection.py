@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ppmix import models
-from ppmix.arguments import check_choice
+from ppmix._util.arguments import check_choice
 from ppmix.comparison.ranking import compare
 from ppmix.comparison.table import Comparison
 from ppmix.data.table import as_table

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
-from ppmix import plain
-from ppmix.isolation import jax_settings
+from ppmix._util import plain
+from ppmix._util.isolation import jax_settings
 
 _T = TypeVar("_T")
 _SHORTEST_MESSAGE = 2**14

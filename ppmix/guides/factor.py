@@ -9,7 +9,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from ppmix.guides.statistics import Statistics
+from ppmix.families.elliptical.records import Statistics
 from ppmix.guides.trace import Site, Trace
 
 

@@ -6,10 +6,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ppmix import blocks
+from ppmix._util import blocks
 from ppmix.distributions import NoiseBox
+from ppmix.families.elliptical.records import Components, Statistics
 from ppmix.guides.factor import Factor, Tilt
-from ppmix.guides.statistics import Components, Statistics
 
 
 class Observation(NamedTuple):

@@ -9,10 +9,10 @@ import numpy as np
 import numpyro.distributions as dist
 from scipy.optimize import linear_sum_assignment
 
-from ppmix import blocks
+from ppmix._util import blocks
+from ppmix.families.elliptical.records import Statistics
 from ppmix.guides import normal_wishart_sites, wishart
 from ppmix.guides.factor import Factor, Learned, Tilt, emit, emit_point, register
-from ppmix.guides.statistics import Statistics
 from ppmix.guides.trace import Trace, changed
 
 _LOG_2PI = float(np.log(2 * np.pi))

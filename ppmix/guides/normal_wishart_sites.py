@@ -6,7 +6,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from ppmix import blocks
+from ppmix._util import blocks
 from ppmix.distributions import ImproperNormal, ImproperWishart, MultivariateNormal, Wishart
 from ppmix.guides.trace import Latent, Site, Trace, inverse_of_square, normal_parameters, shared
 

@@ -12,9 +12,9 @@ import numpy as np
 import numpyro.distributions as dist
 from scipy.special import digamma, gammaln, zeta
 
+from ppmix.families.elliptical.records import Statistics
 from ppmix.guides.factor import Factor, Tilt, emit, emit_point, register
 from ppmix.guides.normal_wishart import NormalWishart
-from ppmix.guides.statistics import Statistics
 from ppmix.guides.trace import Latent, Trace, shared
 
 _FIRST_SHAPE = 5.0

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpyro.distributions as dist
 
-from ppmix import blocks
+from ppmix._util import blocks
 from ppmix.distributions import MultivariateNormal
 
 TOLERANCE = 1e-9

@@ -8,8 +8,8 @@ import numpyro.distributions as dist
 from scipy.special import digamma, gammaln
 
 from ppmix.distributions import Beta, ImproperDirichlet
+from ppmix.families.elliptical.records import Statistics
 from ppmix.guides.factor import Factor, Tilt, emit, emit_point, register
-from ppmix.guides.statistics import Statistics
 from ppmix.guides.trace import Trace, shared
 
 # Where a prior would push a weight to zero or below, it stops at this.

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import digamma, gammaln
 
-from ppmix import blocks
+from ppmix._util import blocks
 from ppmix.guides.factor import Learned
 
 LOG_2, _LOG_PI = log(2), log(pi)

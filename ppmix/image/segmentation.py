@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppmix.arguments import check_choice, check_count, check_numbers
-from ppmix.engine.tracing import ModelFn
+from ppmix._reading.tracing import ModelFn
+from ppmix._util.arguments import check_choice, check_count, check_numbers
 from ppmix.fitting import fit
 from ppmix.image.features import N_FEATURES, WINDOW, as_windowed, calmest_windows, project
 from ppmix.image.regions import enlarge, find_regions, shrink

@@ -12,12 +12,12 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from ppmix.arguments import check_choice, check_numbers, is_option
+from ppmix._util.arguments import check_choice, check_numbers, is_option
+from ppmix._util.frozen import ReadOnly
 from ppmix.data.rows import Rows
 from ppmix.data.summary import Summary, summarise
 from ppmix.data.table import as_table
 from ppmix.distributions import Mixture, NoiseBox, as_mixture
-from ppmix.frozen import ReadOnly
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -8,7 +8,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from ppmix.arguments import check_choice, check_numbers, is_option
+from ppmix._util.arguments import check_choice, check_numbers, is_option
 from ppmix.data.summary import Summary
 from ppmix.distributions import Beta, Mixture, MultivariateNormal, Wishart
 from ppmix.models.base import Model, per_column, per_weight

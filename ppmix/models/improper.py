@@ -8,7 +8,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from ppmix.arguments import check_numbers
+from ppmix._util.arguments import check_numbers
 from ppmix.data.summary import Summary
 from ppmix.distributions import ImproperDirichlet, ImproperNormal, ImproperWishart, Mixture
 from ppmix.models.base import Model, per_weight

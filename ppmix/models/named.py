@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ppmix.arguments import check_choice
+from ppmix._util.arguments import check_choice
 from ppmix.models import Model, dirichlet, dnw, flat, jeffreys, student_t
 
 _FACTORIES: dict[str, Any] = {f.__name__: f for f in (dnw, student_t, jeffreys, dirichlet, flat)}

@@ -2,12 +2,12 @@
 
 from ppmix.objectives.base import Objective, State, Sweep, ascend, bic, soft_assign
 from ppmix.objectives.byy import BYY
-from ppmix.objectives.dirichlet_byy import DirichletBYY
-from ppmix.objectives.laplace_vb import LaplaceVB
 from ppmix.objectives.map import MAP
-from ppmix.objectives.minibatch_byy import MinibatchBYY
 from ppmix.objectives.mml import MML
-from ppmix.objectives.predictive_byy import PredictiveBYY
+from ppmix.objectives.paper.dirichlet_byy import DirichletBYY
+from ppmix.objectives.paper.laplace_vb import LaplaceVB
+from ppmix.objectives.paper.minibatch_byy import MinibatchBYY
+from ppmix.objectives.paper.predictive_byy import PredictiveBYY
 from ppmix.objectives.vb import VB
 
 __all__ = [

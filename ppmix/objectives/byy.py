@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.special import digamma, zeta
 
-from ppmix import blocks
+from ppmix._util import blocks
 from ppmix.guides import Guide, Statistics
 from ppmix.objectives.base import Objective, State, Sweep, prior_rows, soft_assign
 

@@ -1,0 +1,162 @@
+"""A fit as ordinary NumPyro callables: `fit.model` and `fit.guide`."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax.scipy.special import logsumexp
+from numpyro.primitives import Messenger
+
+from ppmix._fitted import row_sites
+from ppmix._reading.tracing import ModelFn, is_likelihood
+from ppmix.data.columns import Columns
+from ppmix.data.rows import Rows
+from ppmix.data.table import matched
+from ppmix.data.weighting import Weighting
+from ppmix.distributions import Mixture, as_mixture
+from ppmix.guides import Guide
+
+
+@dataclass(frozen=True, eq=False)
+class Declaration:
+    """The model as it was fitted: its K, its learned hyper-parameters, the weights and labels."""
+
+    function: ModelFn
+    x: np.ndarray  # the rows that the prior was read on; one stub row for a built-in model
+    guide: Guide
+    columns: Columns
+    n_rows: int
+    given_weight: np.ndarray | None  # 0 for the rows without a value
+    label: np.ndarray | None
+    missing: bool
+    weighting: Weighting
+
+    @cached_property
+    def weight(self) -> np.ndarray | None:
+        """(N,) effective weights, to which the model raises each row's density."""
+        return self.weighting.effective(self.given_weight, self.n_rows)
+
+    def mixture(self, params: dict[str, Any] | None = None) -> tuple[str, Mixture]:
+        """Emit the prior's sites, and return the observed site's name and distribution.
+
+        `params` replaces learned hyper-parameters.
+        """
+        with _Intercept(len(self.x), self.guide.params() | (params or {})) as observed:
+            self._run()
+        mixture = as_mixture(observed["fn"])
+        assert mixture is not None
+        mixture.missing = self.missing
+        mixture.resolution = self.guide.observation.resolution
+        return observed["name"], mixture
+
+    def model(self, x: Any = None, explicit: bool = False) -> None:
+        """The NumPyro model. Without `x` it draws as many rows as were fitted.
+
+        `explicit=True` gives each row's assignment, and its latent scale and missing cells if it
+        has them, a site of its own. Otherwise they are integrated out.
+        """
+        name, mixture = self.mixture()
+        rows = None if x is None else self._fitted_columns(x)
+        with self._each_row(rows):
+            if explicit:
+                row_sites.model(name, mixture, rows, self.label)
+            else:
+                known = rows is not None and self.label is not None
+                numpyro.sample(name, Labelled(mixture, self.label) if known else mixture, obs=rows)
+
+    def guide_fn(self, x: Any = None, explicit: bool = False) -> None:
+        """The fitted guide. `explicit=True` adds the sites of each row, for the explicit model."""
+        for factor in self.guide.factors:
+            factor.bound(self._run).sample()
+        if explicit:
+            if x is None or isinstance(x, jax.core.Tracer):
+                raise ValueError(
+                    "The explicit guide needs the rows x as an array, outside any jit."
+                )
+            rows = np.asarray(self._fitted_columns(x))
+            with self._each_row(rows):
+                row_sites.guide(self.guide, Rows(rows, label=self.label))
+
+    def _run(self) -> None:
+        self.function(self.x, len(self.guide.components().mean))
+
+    def _fitted_columns(self, x: Any) -> Any:
+        if isinstance(x, jax.Array):
+            x = x.reshape(len(x), len(self.columns))
+        else:
+            x = np.asarray(matched(x, self.columns.names, len(self.columns)), dtype=float)
+        if len(x) != self.n_rows and not (self.weight is None and self.label is None):
+            raise ValueError(
+                f"This model holds the weights or labels of the {self.n_rows} fitted rows, "
+                f"but x has {len(x)}."
+            )
+        if not self.columns.aside.size:
+            return x
+        return (
+            x[:, self.columns.kept]
+            if isinstance(x, jax.core.Tracer)
+            else self.columns.narrow(np.asarray(x))
+        )
+
+    def _each_row(self, rows: Any) -> "_EachRow":
+        return _EachRow(self.n_rows if rows is None else len(rows), self.weight)
+
+
+class _EachRow(numpyro.plate):
+    """The plate of the rows, with each row's density raised to its weight."""
+
+    def __init__(self, size: int, weight: np.ndarray | None) -> None:
+        self.weight = weight
+        super().__init__("rows", size)
+
+    def process_message(self, msg: Any) -> None:
+        super().process_message(msg)
+        if msg["type"] == "sample" and self.weight is not None:
+            msg["scale"] = self.weight if msg["scale"] is None else msg["scale"] * self.weight
+
+
+class _Intercept(Messenger):
+    """Hide the model's own likelihood and its plate, and hold its params at the learned values."""
+
+    def __init__(self, n_rows: int, params: dict[str, Any]) -> None:
+        self.n_rows, self.params = n_rows, params
+        self.observed: dict[str, Any] = {}
+        super().__init__()
+
+    def __enter__(self) -> dict[str, Any]:
+        super().__enter__()
+        return self.observed
+
+    def process_message(self, msg: Any) -> None:
+        if is_likelihood(msg):
+            self.observed.update(msg)
+        elif msg["type"] == "param":
+            msg["value"] = self.params.get(msg["name"], msg["args"][0])
+        elif not (msg["type"] == "plate" and msg["args"][0] == self.n_rows):
+            return
+        msg["stop"] = True
+
+
+class Labelled(dist.Distribution):
+    """The density of each row together with its class, where it has one (label >= 0)."""
+
+    support = dist.constraints.real_vector
+    pytree_data_fields = ("mixture", "label")
+
+    def __init__(self, mixture: Mixture, label: Any) -> None:
+        self.mixture, self.label = mixture, label
+        super().__init__(jnp.shape(label), mixture.event_shape)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+        joint = self.mixture.log_joint(value)
+        return logsumexp(
+            jnp.where(row_sites.allowed(self.label, joint.shape[-1]), joint, -jnp.inf), -1
+        )
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+        return self.mixture.sample(key, sample_shape + self.batch_shape)

@@ -1,0 +1,89 @@
+"""A guide as a description of the values as recorded: without the dither that it was fitted to."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ppmix._posterior.draws import Draws
+from ppmix._util import blocks
+from ppmix.distributions import dither
+from ppmix.guides import Components, Guide, NormalWishart
+
+
+class Recorded(NamedTuple):
+    """A guide, with what it takes to remove its dither.
+
+    Each component is narrowed about its mean by a linear map. For a Normal-Wishart, that gives
+    the posterior with the same assignments and the dither's share taken out of the scatter.
+    """
+
+    guide: Guide
+    counts: np.ndarray  # (K,) the rows in each component
+    observed: np.ndarray | None  # (K, d) the share of them with each cell; None if all have it
+    steps: np.ndarray | None  # (d,) of the dither to remove
+
+    def components(self) -> Components:
+        """The guide's expectations."""
+        at = self.guide.components()
+        if self.steps is None:
+            return at
+        ratio = 1 if at.shape is None else (at.shape / at.rate)[:, None, None, None]
+        precision = dither.narrowed(at.precision, self.undithering(at.precision * ratio))
+        gain = (blocks.log_det(precision) - blocks.log_det(at.precision)).sum(1)
+        return at._replace(precision=precision, log_det=at.log_det + gain)
+
+    def draws(self, drawn: Draws, of_prior: bool = False) -> Draws:
+        """Draws of the guide's model, from its posterior or its prior."""
+        if self.steps is None:
+            return drawn
+        by = self.undithering(drawn.precisions.mean(0), of_prior)
+        centre = drawn.means.mean(0)
+        offsets = by @ (drawn.means - centre).reshape(-1, *by.shape[:-1], 1)
+        means = centre + offsets.reshape(drawn.means.shape)
+        return drawn._replace(means=means, precisions=dither.narrowed(drawn.precisions, by))
+
+    def undithering(self, precision: np.ndarray, of_prior: bool = False) -> np.ndarray:
+        """The (K, B, b, b) maps, for components whose scale matrices have these inverses.
+
+        Of n rows, m observe a column. Each row added r to its scatter, and a prior of v rows adds
+        the whole column's R if it was learned. So the dither's share is (n r + v R) / (m + v).
+        """
+        size = precision.shape[-1]
+        if self.steps is None:
+            return np.broadcast_to(blocks.identity(size), precision.shape)
+        prior, prior_rows, learned = self.guide.factor("components"), 1e-9, False
+        if isinstance(prior, NormalWishart) and prior.normalised:
+            prior_rows, learned = float(np.mean(prior.dof)), "scatter" in prior.learned
+        counts = np.zeros_like(self.counts) if of_prior else self.counts
+        added = self._pooled(counts[:, None] * self.steps**2 / 12)
+        if learned:
+            whole = self.cell**2 / 12
+            is_spherical = 1 in self.guide.observation.pooled
+            own = 1 if prior.narrowing is None else prior.narrowing[:, None]
+            added = added + own * prior_rows * (whole.mean() if is_spherical else whole)
+        rows = self._pooled(counts[:, None] * self.shares) + prior_rows
+        # A column that is constant in a component keeps the variance of one row a step away.
+        least = np.minimum(12 / rows.max(1), 1)[:, None, None]
+        return dither.undithering(np, precision, blocks.from_diagonal(added / rows, size), least)
+
+    @property
+    def shares(self) -> np.ndarray:
+        """`observed`, always as a (K, d) array."""
+        shape = (len(self.counts), self.guide.observation.n_columns)
+        return np.ones(shape) if self.observed is None else self.observed
+
+    @property
+    def cell(self) -> np.ndarray:
+        """(d,) the steps of one observed cell. `steps` spreads their dither over all cells."""
+        if self.steps is None:
+            return np.zeros(self.guide.observation.n_columns)
+        share = np.average(self.shares, axis=0, weights=self.counts + 1e-9)
+        return self.steps / np.sqrt(np.maximum(share, 1e-9))
+
+    def unobserved_rows(self) -> np.ndarray:
+        """(K, d) how many of the rows behind each variance lack its cell."""
+        return self._pooled(self.counts[:, None] * (1 - self.shares))
+
+    def _pooled(self, sums: np.ndarray) -> np.ndarray:
+        """(K, d) sums, added up wherever the structure shares a variance."""
+        return np.broadcast_to(sums.sum(self.guide.observation.pooled, keepdims=True), sums.shape)

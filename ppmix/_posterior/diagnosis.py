@@ -1,0 +1,167 @@
+"""`Fit.diagnose`: whether the draws can be trusted, and what to do if not."""
+
+import textwrap
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ppmix._posterior import export, sampling
+from ppmix._posterior.importance import KHAT_LIMIT, smoothed, weighted_draws
+from ppmix._posterior.response import standing_for
+from ppmix._sweep import kernel
+from ppmix._sweep.data_pass import DataPass
+from ppmix._util.arguments import check_count
+from ppmix.data.rows import Rows
+from ppmix.report import printable
+
+if TYPE_CHECKING:
+    from ppmix.result import Fit
+
+_OVERLAP_ROWS = 20_000
+_HEAVY_OVERLAP = 0.1
+_MANY = 100  # parameters
+# Weights this even move no estimate, whatever the shape of their tail.
+_EVEN = 0.95
+_ROUGH = 0.3
+_CHAINS, _RHAT_LIMIT, _FEWEST_EFFECTIVE = 4, 1.01, 400
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Diagnosis:
+    """What `Fit.diagnose` found. Print it.
+
+    Attributes:
+        posterior: the method whose draws were checked.
+        ok: whether the fit converged and its draws passed.
+        overlap: (K, K), with noise last: the share of component i's rows that j would claim.
+        khat: the Pareto shape of the importance weights, good below 0.7; 0 for exact draws.
+        efficiency: the share of the draws that those weights leave in effect.
+        rhat, ess, divergences: of NUTS alone; the worst over the parameters.
+    """
+
+    posterior: str
+    ok: bool
+    verdict: str
+    advice: tuple[str, ...]
+    converged: bool
+    overlap: np.ndarray
+    khat: float | None = None
+    efficiency: float | None = None
+    rhat: float | None = None
+    ess: float | None = None
+    divergences: int | None = None
+
+    @property
+    def max_overlap(self) -> float:
+        return float((self.overlap - np.diag(self.overlap.diagonal())).max())
+
+    def __repr__(self) -> str:
+        lines = [f"draws: {self.posterior.replace('_', ' ')}"]
+        if self.khat is not None:
+            lines += [f"k-hat: {self.khat:.2f} (good below {KHAT_LIMIT})"]
+            lines += [f"importance weights keep: {self.efficiency:.0%} of the draws"]
+        else:
+            lines += [f"R-hat: {self.rhat:.3f} (good below {_RHAT_LIMIT})", f"ESS: {self.ess:.0f}"]
+            lines += [f"divergences: {self.divergences}"]
+        lines += [f"converged: {'yes' if self.converged else 'no'}"]
+        lines += [f"largest overlap: {self.max_overlap:.1%}", "", textwrap.fill(self.verdict, 80)]
+        steps = (textwrap.fill(f"- {step}", 80, subsequent_indent="  ") for step in self.advice)
+        return "\n".join([*lines, *steps])
+
+
+def diagnose(fit: "Fit", x: Any, posterior: str, draws: int | None, seed: Any) -> Diagnosis:
+    how, rng = sampling.method(fit, posterior), np.random.default_rng(seed)
+    rows = sampling.fitted_rows(fit, x)
+    if how == "nuts":
+        figures = _of_chains(fit, rows, 1000 if draws is None else draws, rng)
+        passed = figures["rhat"] < _RHAT_LIMIT and figures["ess"] >= _FEWEST_EFFECTIVE
+        passed = passed and not figures["divergences"]
+    else:
+        log_weights, khat = smoothed(weighted_draws(fit, rows, how, draws, rng).log_weights)
+        efficiency = float(1 / np.exp(2 * log_weights).sum() / len(log_weights))
+        figures = {"khat": khat, "efficiency": efficiency}
+        passed = khat < KHAT_LIMIT or efficiency > _EVEN
+    overlap = _overlap(fit, rows)
+    return Diagnosis(
+        posterior=how,
+        ok=passed and fit.converged,
+        verdict=_verdict(how, passed, fit.converged, figures.get("efficiency", 1.0)),
+        advice=tuple(_advice(fit, how, passed, overlap)),
+        converged=fit.converged,
+        overlap=overlap,
+        **figures,
+    )
+
+
+def _of_chains(fit: "Fit", rows: Rows, n: int, rng: np.random.Generator) -> dict[str, Any]:
+    from arviz_stats.base import array_stats
+
+    check_count("draws", n, least=100)
+    draws, stats = sampling.nuts_draws(fit, rows, n, _CHAINS, rng)
+    flat = np.hstack([v.reshape(len(v), -1) for v in export.variables(fit, draws).values()])
+    chains = flat[:, np.ptp(flat, axis=0) > 1e-12 * np.abs(flat[0])].T.reshape(-1, _CHAINS, n)
+    return {
+        "rhat": float(np.max(array_stats.rhat(chains))),
+        "ess": float(np.min(array_stats.ess(chains))),
+        "divergences": int(stats["diverging"].sum()),
+    }
+
+
+def _overlap(fit: "Fit", rows: Rows) -> np.ndarray:
+    guide, sample = fit.posterior.guide, standing_for(rows, _OVERLAP_ROWS)
+    chances = DataPass(sample, guide.observation).each_row(guide.components(), kernel.probabilities)
+    shared = chances.T * sample.weights @ chances
+    # A component with no rows to speak of has none to lose.
+    return shared / np.maximum(shared.sum(1, keepdims=True), 0.5)
+
+
+def _verdict(how: str, passed: bool, converged: bool, efficiency: float) -> str:
+    if not converged:
+        return "The fit did not converge, so do not rely on it or on its draws yet."
+    if how == "nuts":
+        if passed:
+            return "The chains agree and mix well. Use their draws."
+        return "The chains disagree, mix slowly or diverge. Do not rely on their draws yet."
+    if passed and efficiency < _ROUGH:
+        return (
+            "The draws cover the posterior around this fit, but match its shape only roughly. "
+            "Confirm the intervals that matter with fit.to_arviz(x, posterior='nuts')."
+        )
+    if passed:
+        return "The draws are close to the posterior around this fit. Use them."
+    if how == "mean_field":
+        return (
+            "The mean-field draws are not close to the posterior: their intervals are too narrow."
+        )
+    return (
+        "The draws miss part of the posterior. Take their intervals as rough, the tails above all."
+    )
+
+
+def _advice(fit: "Fit", how: str, passed: bool, overlap: np.ndarray) -> list[str]:
+    steps, k = [], fit.n_components
+    if not fit.converged:
+        steps.append("Fit again with init=fit and a larger max_iter.")
+    if not passed:
+        remedies = {
+            "mean_field": "Leave posterior= at its default, which corrects them.",
+            "nuts": "Raise draws=, or try a smaller K or a stronger prior.",
+        }
+        steps.append(remedies.get(how, "For exact draws, use fit.to_arviz(x, posterior='nuts')."))
+    if not passed and how != "nuts" and (size := fit.declaration.guide.n_parameters(k)) > _MANY:
+        steps.append(
+            f"k-hat judges all {size:,} parameters at once, and small errors in so many add up. "
+            "Each one's own interval may still be right."
+        )
+    between = overlap[:k, :k] * (1 - np.eye(k))
+    if between.max() > _HEAVY_OVERLAP:
+        names = [printable(name) for name in fit.classes or range(k)]
+        i, j = np.unravel_index(between.argmax(), between.shape)
+        steps.append(
+            f"Component {names[j]} could claim {between[i, j]:.0%} of the rows of {names[i]}. Use "
+            "predict_proba in place of hard labels, and do not read the two as separate clusters."
+        )
+    if starved := np.flatnonzero(fit.counts < 0.5).tolist():
+        steps.append(f"Components {starved} hold no rows, so their draws are the prior's. Lower K.")
+    return steps

@@ -1,0 +1,96 @@
+"""Draws of a mixture's parameters, and the likelihood of rows under them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ppmix._fitted.row_sites import allowed
+from ppmix._sweep import kernel
+from ppmix._sweep.data_pass import MOST_EAGER_ROWS, DataPass
+from ppmix.data.rows import Rows
+from ppmix.guides import Components, Observation
+
+# A tile of rows x components that stays in cache.
+_TILE_ROWS, _TILE_COMPONENTS = 512, 128
+
+
+class Draws(NamedTuple):
+    """S draws, over the fitted columns."""
+
+    weights: np.ndarray  # (S, K), or (S, K + 1) with the noise's last
+    means: np.ndarray  # (S, K, d)
+    precisions: np.ndarray  # (S, K, B, b, b); of a Student-t, the inverse of its scale matrix
+    df: np.ndarray | None  # (S, K)
+    sites: dict[str, np.ndarray]  # the model's own sites, where they were drawn
+    log_ratio: Any = None  # (S,) ln prior - ln of the density that they were drawn from
+
+    def take(self, index: Any) -> "Draws":
+        return jax.tree.map(lambda values: values[index], self)
+
+    def components(self, index: int | slice) -> Components:
+        """One draw; or those of a slice end to end, without their noise."""
+        k, d = self.means.shape[1:]
+        weights = np.maximum(self.weights[index], 1e-300)
+        precisions = self.precisions[index].reshape(-1, *self.precisions.shape[2:])
+        at = Components.gaussian(
+            weights[..., :k].ravel(), self.means[index].reshape(-1, d), precisions
+        )
+        if self.df is not None:
+            at = at._replace(shape=self.df[index].ravel() / 2, rate=self.df[index].ravel() / 2)
+        return at._replace(log_noise=float(np.log(weights[k]))) if weights.shape == (k + 1,) else at
+
+
+def pointwise_log_likelihood(draws: Draws, rows: Rows, observation: Observation) -> np.ndarray:
+    """(S, N) ln p(row, its label | draw), without the rows' weights."""
+    result = np.empty((len(draws.means), len(rows)))
+    for where, values in _tiles(draws, rows, observation):
+        result[where] = values
+    return result
+
+
+def log_likelihood(draws: Draws, rows: Rows, observation: Observation) -> np.ndarray:
+    """(S,) ln p(rows | draw)."""
+    n_draws = len(draws.means)
+    if len(rows) > MOST_EAGER_ROWS:
+        data = DataPass(rows, observation)
+        return np.array([data(draws.components(s)).value for s in range(n_draws)])
+    total = np.zeros(n_draws)
+    for (some_draws, some_rows), values in _tiles(draws, rows, observation):
+        total[some_draws] += values @ rows.weights[some_rows]
+    return total
+
+
+def tiles_of(rows: Rows, size: int) -> Iterator[tuple[slice, Rows]]:
+    """The rows in memory, at most `size` at a time, with their positions."""
+    for x, weight, label, first in rows.batches():
+        for start in range(0, len(x), size):
+            part = slice(start, min(start + size, len(x)))
+            tile = Rows(x[part], weight[part], None if label is None else label[part])
+            yield slice(first + start, first + part.stop), tile
+
+
+def _tiles(
+    draws: Draws, rows: Rows, observation: Observation
+) -> Iterator[tuple[tuple[slice, slice], np.ndarray]]:
+    """Many draws go through the data pass at once, as the components of one large mixture."""
+    n_draws, k = draws.means.shape[:2]
+    step = max(_TILE_COMPONENTS // k, 1)
+    groups = [slice(start, start + step) for start in range(0, n_draws, step)]
+    mixtures = [draws.components(group) for group in groups]
+    for where, part in tiles_of(rows, _TILE_ROWS):
+        data = DataPass(replace(part, label=None), observation)
+        for group, mixture in zip(groups, mixtures):
+            joint = data.each_row(mixture, kernel.log_joint).T.copy().reshape(-1, k, len(part))
+            if observation.noise is not None:
+                log_noise = np.log(np.maximum(draws.weights[group, k:], 1e-300))
+                background = log_noise + observation.noise.log_density(np, part.x)
+                joint = np.concatenate([joint, background[:, None]], axis=1)
+            if part.label is not None:
+                joint = np.where(allowed(part.label, joint.shape[1]).T, joint, kernel.IMPOSSIBLE)
+            top = joint.max(1)
+            joint -= top[:, None]
+            np.exp(np.maximum(joint, -300.0, out=joint), out=joint)
+            yield (group, where), top + np.log(joint.sum(1))

@@ -1,0 +1,72 @@
+"""Linear response (Giordano, Broderick and Jordan 2015), applied to the guide's own draws.
+
+In the coordinates of `Conjugate` the guide's curvature is I and the posterior's is I - M, where M
+is the missing information. Stretching draws by (I - M)^(-1/2) corrects their covariance, keeps
+their skew, and leaves an exact guide exact.
+"""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ppmix._posterior.conjugate import Conjugate
+from ppmix._posterior.draws import Draws
+from ppmix._posterior.information import MissingInformation, with_counts
+from ppmix._posterior.scatter import free_scatter, honest_guide
+from ppmix._posterior.skew import skewed
+from ppmix._posterior.stretch import stretch
+from ppmix._sweep.data_pass import DataPass
+from ppmix.data.rows import Rows
+from ppmix.guides import Guide
+from ppmix.objectives import VB
+from ppmix.objectives.base import State
+
+if TYPE_CHECKING:
+    from ppmix.result import Fit
+
+_MOST_COUPLED = 1500
+_MOST_SWEEPS = 100
+_MOST_ROWS, _FEWEST_ROWS, _MOST_CELLS = 200_000, 2000, 10**8
+
+
+def corrected_draws(
+    fit: "Fit", rows: Rows, hold_scatter: bool, n: int, rng: np.random.Generator
+) -> Draws:
+    posterior = fit.posterior
+    guide = posterior.guide if hold_scatter else honest_guide(fit)
+    counts = posterior.counts
+    if guide.is_point or guide.factors is not posterior.guide.factors:
+        guide, counts = _nearest_mode(guide, rows)
+    q, at = Conjugate.of(guide, counts, fit.data.total), guide.components()
+    free = None if hold_scatter else free_scatter(guide)
+    sample = standing_for(rows, int(np.clip(_MOST_CELLS // len(q.scale), _FEWEST_ROWS, _MOST_ROWS)))
+    fewest = None
+    if posterior.observed is not None:
+        sample = with_counts(sample, guide.observation, at, counts)
+        fewest = q.mean_prior_rows + counts * posterior.observed.min(1)
+    widen = stretch(MissingInformation(q, at, sample, free), _MOST_COUPLED, fewest)
+    plain = q.sample(n, rng)
+    wide, log_jacobian = skewed(q, widen, widen(plain))
+    draws = q.draws(wide)
+    change = q.log_density(wide) - q.log_density(plain) + widen.log_det + log_jacobian
+    if free is not None:
+        change += free.log_factor(np, draws.precisions)
+    return draws._replace(log_ratio=draws.log_ratio + change)
+
+
+def _nearest_mode(guide: Guide, rows: Rows) -> tuple[Guide, np.ndarray]:
+    """Where the posterior lies, if the fit had another objective or form of the scatter."""
+    sweep = DataPass(rows, guide.observation)
+    state = State(guide, sweep(guide.components()))
+    for _ in range(_MOST_SWEEPS):
+        before, state = state.value, VB().step(state, sweep)
+        if state.value - before < 1e-3:
+            break
+    return state.guide, state.stats.count
+
+
+def standing_for(rows: Rows, size: int) -> Rows:
+    """About `size` of the rows, weighted to stand for them all."""
+    sample = rows.sample(size, np.random.default_rng(0))
+    return replace(sample, weight=sample.weights * (rows.weights.sum() / sample.weights.sum()))

@@ -1,0 +1,137 @@
+"""Allow for a learned Wishart prior, which would otherwise count the rows twice.
+
+Under Jeffreys' prior, the scatter given the precisions T_k is Wishart(dof, sum T_k), or a
+product of Gammas if it is diagonal. The H-step's value is the mean of that distribution.
+"""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ppmix._util import blocks
+from ppmix.guides import Guide, NormalWishart
+from ppmix.models import DNW
+
+if TYPE_CHECKING:
+    from ppmix.result import Fit
+
+# As a share of a covariance. Less is not worth refitting for.
+_NEGLIGIBLE = 0.02
+
+
+class FreeScatter(NamedTuple):
+    """The learned part of the Wishart's scatter. What rests on its floor is held, and is 0 here."""
+
+    scatter: np.ndarray  # (B', b, b)
+    dof: float  # the prior's dof, times the number of precisions that share it
+    is_full: bool
+    pooled: tuple[int, ...]
+    narrowing: np.ndarray  # (K', 1, 1, 1) each precision times this has the shared prior
+    released: float = 0.0  # how much less dof each precision has than in the prior that is freed
+
+    def log_factor(self, xp: Any, precisions: Any) -> Any:
+        """What integrating adds to the log prior of (..., K, B, b, b) precisions."""
+        each = precisions[..., : 1 if 0 in self.pooled else None, : len(self.scatter), :, :]
+        total = (each * self.narrowing).sum(-4)
+        if self.is_full:
+            log_det = xp.linalg.slogdet(total)[1].sum(-1)
+        else:
+            is_free = self.scatter.diagonal(axis1=-2, axis2=-1) > 0
+            log_det = (xp.log(xp.diagonal(total, axis1=-2, axis2=-1)) * is_free).sum((-2, -1))
+        twice = (self.scatter * total).sum((-3, -2, -1)) - self.dof * log_det
+        if self.released:
+            twice -= self.released * xp.linalg.slogdet(each)[1].sum((-2, -1))
+        return twice / 2
+
+
+def honest_guide(fit: "Fit") -> Guide:
+    """The fit's posterior guide under the prior that the draws assume, not yet refitted."""
+    guide = loosened(_with_open_form(fit), fit.posterior.counts)
+    if guide.factors is fit.posterior.guide.factors:
+        return guide
+    # Refitting must not learn the others again: the draws hold them.
+    return _with_components(
+        guide, learned={"scatter": guide.factor("components").learned["scatter"]}
+    )
+
+
+def freeing(fit: "Fit") -> FreeScatter | None:
+    """What turns the prior of `fit.model` into that of `honest_guide`, with its scatter free."""
+    guide = _with_open_form(fit)
+    if (free := free_scatter(guide)) is None:
+        return None
+    released = _excess_dof(guide, fit.posterior.counts)
+    return free._replace(dof=free.dof - released * len(fit.counts), released=released)
+
+
+def loosened(guide: Guide, counts: np.ndarray) -> Guide:
+    """The guide with its learned dof lowered, for the same assignments."""
+    if not (released := _excess_dof(guide, counts)):
+        return guide
+    factor: Any = guide.factor("components")
+    q, lost = factor.q, factor.scatter * (released / factor.dof)
+    if q.dof is not None:
+        own = factor.own_prior(q.narrowing)[1] * (released / factor.dof)
+        scatter = q.dof[..., None, None] * blocks.inverse(q.precision) - own
+        q = factor.belief(q.mean, q.mean_precision, q.dof - released, scatter)
+    return _with_components(guide, q=q, dof=factor.dof - released, scatter=factor.scatter - lost)
+
+
+def _excess_dof(guide: Guide, counts: np.ndarray) -> float:
+    """The best dof pools few covariances too much, since it takes their mean and spread as known.
+
+    With K of them of p entries each, the James-Stein rule has ((K - 1) p - 2) / (K p) of the
+    best dof's pooling, the share of a covariance that the prior decides.
+    """
+    factor: Any = guide.factor("components")
+    free, seen, k = free_scatter(guide), guide.observation, int((counts > 0.5).sum())
+    if free is None or "dof" not in factor.learned or k < 2 or 0 in seen.pooled:
+        return 0.0
+    prior_rows, entries = float(factor.dof) - factor.size - 1, seen.n_precision_parameters(1)
+    if prior_rows <= 0 or not blocks.diagonal(free.scatter[None]).all():
+        return 0.0
+    rows = counts.sum() / k * (seen.n_columns if 1 in seen.pooled else 1)
+    best = prior_rows / (prior_rows + rows)
+    pooling = best * max((k - 1) * entries - 2, 0) / (k * entries)
+    excess = prior_rows - rows * pooling / (1 - pooling) if best - pooling > _NEGLIGIBLE else 0.0
+    return min(excess, float(factor.dof) - factor.learned["dof"].low)
+
+
+def _with_components(guide: Guide, **changes: Any) -> Guide:
+    factors = (replace(f, **changes) if "components" in f.roles else f for f in guide.factors)
+    return replace(guide, factors=tuple(factors))
+
+
+def _with_open_form(fit: "Fit") -> Guide:
+    """The fit's guide, set to learn a full scatter if ppmix chose a diagonal one for it.
+
+    The rows made that choice too. It pulls weak correlations to 0 with the weight of many rows.
+    """
+    guide, model = fit.posterior.guide, fit.declaration.function
+    factor, free, d = guide.factor("components"), free_scatter(guide), guide.observation.block_size
+    if not isinstance(model, DNW) or d == 1 or free is None or np.count_nonzero(free.scatter) != d:
+        return guide
+    if len(replace(model, covariance="full").candidates(fit.data)) == 1:
+        return guide
+    opened = {"scatter": factor.learned["scatter"]._replace(shape=(d, d))}
+    return _with_components(guide, learned=factor.learned | opened)
+
+
+def free_scatter(guide: Guide) -> FreeScatter | None:
+    factor = guide.factor("components")
+    if not isinstance(factor, NormalWishart) or "scatter" not in factor.learned:
+        return None
+    how, scatter = factor.learned["scatter"], factor.scatter
+    is_full, floor = len(how.shape) == 2 and factor.size > 1, 1.01 * how.intercept
+    if is_full:
+        scale = blocks.diagonal(scatter)[0] ** -0.5
+        is_free = np.linalg.eigvalsh((scatter - floor) * np.outer(scale, scale)).min() > 0
+    else:
+        is_free = scatter > floor
+    if not np.any(is_free):
+        return None
+    dof = float(factor.dof) * len(factor.q.precision)
+    narrowing = np.ones(1) if factor.narrowing is None else factor.narrowing
+    free = (scatter * is_free)[0]
+    return FreeScatter(free, dof, is_full, factor.pooled, narrowing[:, None, None, None])

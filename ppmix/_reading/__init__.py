@@ -1,0 +1,1 @@
+"""Read a NumPyro model: its family, and a factor for each block of its parameters."""

@@ -1,0 +1,272 @@
+"""Run a model at made-up values of its sites, and check the form of its likelihood."""
+
+from collections.abc import Callable, Iterator
+from traceback import walk_tb
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro.distributions import constraints
+from numpyro.primitives import Messenger
+
+from ppmix._reading.supports import base_constraint, support_of
+from ppmix._util import blocks
+from ppmix._util.isolation import scoped
+from ppmix.distributions import Mixture, as_mixture, unwrap
+from ppmix.guides import Observation
+from ppmix.guides.trace import Latent, Site, Trace
+
+ModelFn = Callable[[Any, int], Any]
+
+EXPECTED_FORM = """A model observes x once, as a mixture of Gaussians or Student-t's:
+    components = dist.MultivariateNormal(means, precision_matrix=precisions)
+    with numpyro.plate("rows", len(x)):
+        numpyro.sample("x", dist.MixtureSameFamily(dist.Categorical(weights), components), obs=x)"""
+
+
+class Param(NamedTuple):
+    value: np.ndarray
+    constraint: constraints.Constraint
+
+
+class Run(NamedTuple):
+    """Everything that one run of a model showed."""
+
+    trace: Trace
+    observation: Observation
+    params: dict[str, Param]
+    others: tuple[str, ...]  # factors, and latent sites whose density is scaled or masked
+    sites: dict[str, Site]  # of every latent and param, as are the next two
+    values: dict[str, np.ndarray]
+    supports: dict[str, constraints.Constraint]
+    messages: dict[str, Any]  # NumPyro's record of every site
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return ("weights", "components") + ("tails",) * (self.trace.df is not None)
+
+
+def parts_of(distribution: dist.Distribution) -> Iterator[dist.Distribution]:
+    """A distribution, and all those that it is built from."""
+    yield distribution
+    for held in list(vars(distribution).values()):
+        for part in held if isinstance(held, list) else [held]:
+            if isinstance(part, dist.Distribution):
+                yield from parts_of(part)
+
+
+def is_factor(site: dict[str, Any]) -> bool:
+    return isinstance(unwrap(site["fn"]), dist.Unit)
+
+
+def is_likelihood(site: dict[str, Any]) -> bool:
+    return site["type"] == "sample" and site["is_observed"] and not is_factor(site)
+
+
+def run_model(
+    model: ModelFn, x: np.ndarray, k: int, probe: int, values: dict[str, Any] | None = None
+) -> Run:
+    """Run the model without sampling. Each `probe` has its own values; `values` replace some."""
+    with scoped():
+        sites = _probed(model, x, k, probe, values or {})
+        name, mixture = _likelihood(sites, x, k)
+        samples = [
+            site for site in sites.values() if site["type"] == "sample" and site["name"] != name
+        ]
+        others = tuple(s["name"] for s in samples if s["is_observed"] or _is_reweighted(s))
+        latents = tuple(_latent(site) for site in samples if site["name"] not in others)
+        free = {
+            name: site
+            for name, site in sites.items()
+            if site["type"] == "param" or (site["type"] == "sample" and not site["is_observed"])
+        }
+        values = {name: np.asarray(site["value"], dtype=float) for name, site in free.items()}
+        supports = {name: support_of(site) for name, site in free.items()}
+        params = {n: Param(values[n], supports[n]) for n in free if free[n]["type"] == "param"}
+        shapes = {
+            n: Site(n, values[n].shape, getattr(site["fn"], "event_dim", 0))
+            for n, site in free.items()
+        }
+        trace = _trace(latents, mixture)
+    for part in ("weights", "means", "precisions", "df", "rate"):
+        if (held := getattr(trace, part)) is not None and np.isnan(held).any():
+            raise ValueError(f"The {part} at site {name!r} are NaN at the start. Check the priors.")
+    return Run(trace, _observation(trace, mixture), params, others, shapes, values, supports, sites)
+
+
+def _probed(model: ModelFn, x: np.ndarray, k: int, probe: int, values: Any) -> dict[str, Any]:
+    try:
+        try:
+            return sites_of(model, x, k, _Probe(probe, values, np.asarray))
+        except AttributeError:
+            # NumPy values compile nothing, but lack `.at`.
+            return sites_of(model, x, k, _Probe(probe, values, jax.numpy.asarray))
+    except (AssertionError, IndexError, TypeError, ValueError) as error:
+        *_, (frame, _) = walk_tb(error.__traceback__)
+        is_ours = frame.f_globals.get("__name__", "").startswith("ppmix.")
+        if is_ours and isinstance(error, ValueError):
+            raise
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(
+            f"model(x, n_components) failed for x of shape {x.shape} and n_components={k}: "
+            f"{error}\nSize every prior by n_components, or pass fit the one n_components that "
+            f"the model is written for. {EXPECTED_FORM}"
+        ) from error
+
+
+def sites_of(model: ModelFn, x: np.ndarray, k: int, handler: Messenger) -> dict[str, Any]:
+    """The sites of one run, with the values that a handler gives them."""
+    with numpyro.handlers.trace() as sites, handler:
+        model(x, k)
+    return sites
+
+
+def _is_reweighted(site: dict[str, Any]) -> bool:
+    return site["scale"] is not None or isinstance(unwrap(site["fn"]), dist.MaskedDistribution)
+
+
+class _Probe(Messenger):
+    def __init__(self, probe: int, values: dict[str, Any], convert: Callable[[Any], Any]) -> None:
+        self.rng, self.values, self.convert = np.random.default_rng(probe), values, convert
+        # A wide range of sizes shows up a jitter or a clip.
+        self.size = (1.0, 1e-2, 1e2)[probe % 3]
+        super().__init__()
+
+    def process_message(self, msg: Any) -> None:
+        if msg["type"] == "plate" and msg["value"] is None:
+            raise ValueError(
+                f"Plate {msg['name']!r} subsamples, which ppmix does not honour. Remove "
+                f"subsample_size; every sweep reads all rows. {EXPECTED_FORM}"
+            )
+        if msg["type"] == "param" and (not msg["args"] or msg["args"][0] is None):
+            raise ValueError(f"Give the param {msg['name']!r} an array or number to start from.")
+        if msg["type"] == "sample" and msg["value"] is None:
+            if msg["fn"].support.is_discrete:
+                raise ValueError(
+                    f"Site {msg['name']!r} is discrete, but ppmix sums the assignments out itself. "
+                    + EXPECTED_FORM
+                )
+            shape = msg["fn"].shape(msg["kwargs"].get("sample_shape", ()))
+            msg["value"] = self.convert(made_up(support_of(msg), shape, self.rng, self.size))
+        if msg["type"] in ("sample", "param") and msg["name"] in self.values:
+            msg["value"] = self.convert(self.values[msg["name"]])
+
+
+def made_up(support: Any, shape: tuple[int, ...], rng: np.random.Generator, size: float) -> Any:
+    """A generic point of a support; on NumPy for those of the conjugate priors."""
+    base = base_constraint(support)
+    if base is constraints.real:
+        return rng.standard_normal(shape)
+    if base is constraints.positive:
+        return size * rng.uniform(0.5, 2, shape)
+    if base is constraints.unit_interval:
+        return rng.uniform(0.1, 0.6, shape)
+    if base is constraints.simplex:
+        return rng.dirichlet(np.full(shape[-1], 5.0), shape[:-1])
+    if base is constraints.positive_definite:
+        root = rng.standard_normal(shape) / np.sqrt(shape[-1])
+        return size * (root @ root.mT + np.eye(shape[-1]))
+    if base in (constraints.corr_cholesky, constraints.corr_matrix):
+        matrix = made_up(constraints.positive_definite, shape, rng, 1)
+        scale = np.sqrt(matrix.diagonal(axis1=-2, axis2=-1))
+        matrix = matrix / scale[..., None] / scale[..., None, :]
+        return matrix if base is constraints.corr_matrix else np.linalg.cholesky(matrix)
+    transform = dist.biject_to(support)
+    return transform(rng.uniform(-1, 1, transform.inverse_shape(shape)))
+
+
+def _likelihood(sites: dict[str, Any], x: np.ndarray, k: int) -> tuple[str, Mixture]:
+    observed = [site for site in sites.values() if is_likelihood(site)]
+    if len(observed) != 1:
+        names = [site["name"] for site in observed]
+        found = f"several observed sites, {names}" if names else "no observed site"
+        raise ValueError(f"The model has {found}. {EXPECTED_FORM}")
+    site = observed[0]
+    name, inner = site["name"], unwrap(site["fn"])
+    if _is_reweighted(site):
+        raise ValueError(
+            f"Site {name!r} is scaled or masked, which ppmix does not honour. Pass sample_weight= "
+            f"to fit, and NaN for missing cells. {EXPECTED_FORM}"
+        )
+    mixture = as_mixture(inner)
+    if mixture is None:
+        parts = getattr(inner, "component_distribution", None)
+        kind = type(inner).__name__ + (f" of {type(unwrap(parts)).__name__}" if parts else "")
+        raise ValueError(f"Site {name!r} has an unsupported likelihood, {kind}. {EXPECTED_FORM}")
+    if len(mixture.means) != k:
+        raise ValueError(
+            f"The model ignores n_components: asked for {k}, site {name!r} has "
+            f"{len(mixture.means)} components. Size every prior by n_components."
+        )
+    value, d = site["value"], x.size // len(x)
+    same = value is x or (
+        np.size(value) == x.size and np.array_equal(np.reshape(value, x.shape), x, equal_nan=True)
+    )
+    if not same:
+        raise ValueError(
+            f"Site {name!r} observes something other than x. Transform the rows before the fit, "
+            f"and pass obs=x. {EXPECTED_FORM}"
+        )
+    n_terms = np.prod(np.broadcast_shapes(site["fn"].shape(), np.shape(value)))
+    if mixture.event_shape != (d,) or n_terms != x.size:
+        raise ValueError(
+            f"Site {name!r} has shape {site['fn'].shape()}, but x has shape {x.shape}. "
+            + EXPECTED_FORM
+        )
+    if np.shape(mixture.weights) != (k + (mixture.noise is not None),):
+        raise ValueError(
+            f"Site {name!r} has {np.size(mixture.weights)} weights for {k} components."
+        )
+    weights = np.asarray(mixture.weights, dtype=float)
+    if abs(weights.sum() - 1) > 1e-5 or weights.min() < 0:
+        raise ValueError(
+            f"The weights at site {name!r} must be positive and sum to 1. Divide them by their "
+            "sum, or pass logits= to Categorical."
+        )
+    return name, mixture
+
+
+def _latent(site: dict[str, Any]) -> Latent:
+    prior, value = unwrap(site["fn"]), np.asarray(site["value"], dtype=float)
+    if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(prior)):
+        raise ValueError(
+            f"The prior at site {site['name']!r} is NaN at the start. Check that its scales are "
+            "positive and, if it is computed from x, that it allows for missing cells."
+        )
+    return Latent(Site(site["name"], value.shape, site["fn"].event_dim), prior, value)
+
+
+def _trace(latents: tuple[Latent, ...], mixture: Mixture) -> Trace:
+    means, precisions = (
+        np.asarray(part, dtype=float) for part in (mixture.means, mixture.precisions)
+    )
+    k, d = means.shape
+    if precisions.ndim == 2:
+        precisions = blocks.from_diagonal(np.broadcast_to(precisions, (k, d)), 1)
+    else:
+        precisions = np.broadcast_to(precisions, (k, d, d))
+        precisions = blocks.from_dense(
+            precisions, 1 if np.count_nonzero(precisions) == k * d else d
+        )
+    df, rate = (
+        None if part is None else np.broadcast_to(np.asarray(part, dtype=float), (k,))
+        for part in (mixture.df, mixture.rate)
+    )
+    return Trace(latents, np.asarray(mixture.weights, dtype=float), means, precisions, df, rate)
+
+
+def _observation(trace: Trace, mixture: Mixture) -> Observation:
+    precisions, d = trace.precisions, trace.means.shape[1]
+    pooled = tuple(
+        axis
+        for axis in (0, 1)
+        if precisions.shape[axis] > 1 and trace.close(precisions.take([0], axis), precisions)
+    )
+
+    def columns(values: Any) -> np.ndarray:
+        return np.broadcast_to(np.asarray(values, dtype=float), (d,)).copy()
+
+    noise = None if mixture.noise is None else mixture.noise.in_columns(d)
+    resolution = None if mixture.resolution is None else columns(mixture.resolution)
+    return Observation(d, precisions.shape[-1], pooled, noise, resolution)

@@ -1,0 +1,1 @@
+"""The loop, starts, moves and the search over K."""

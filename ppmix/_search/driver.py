@@ -1,0 +1,174 @@
+"""A whole fit: search on a sample, follow it to all the rows, and converge there."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from operator import methodcaller
+from typing import NamedTuple
+
+import numpy as np
+
+from ppmix._reading.reading import Reading
+from ppmix._search.loop import Ascent, Loop
+from ppmix._search.search import Bounds, Search
+from ppmix._search.starts import Starts
+from ppmix._sweep.data_pass import DataPass
+from ppmix._util import blocks
+from ppmix.data.rows import Rows
+from ppmix.data.summary import SAMPLE_SIZE, Summary
+from ppmix.guides import Components, Guide, Statistics
+from ppmix.objectives.base import Objective, State
+
+_GROWTH = 12
+
+#: Makes a start out of what the user gave as `init`.
+Init = Callable[[Starts], Components | Statistics]
+
+
+class Problem(NamedTuple):
+    """The rows, as the engine wants them."""
+
+    rows: Rows
+    sample: Rows  # the summary's; all the rows, merged, if they are few
+    summary: Summary
+    n_classes: int
+
+
+class Outcome(NamedTuple):
+    ascent: Ascent
+    reading: Reading
+    path: dict[int, float]
+
+
+@dataclass(frozen=True)
+class Driver:
+    """The settings of one fit."""
+
+    problem: Problem
+    objective: Objective
+    bounds: Bounds
+    tol: float
+    max_iter: int
+    moves: bool  # whether to search by moves; pruning goes on either way
+    rng: np.random.Generator
+    on_step: Callable[[State], None]
+    escapes: bool = False  # whether to search after all, if a start leads to a saddle
+
+    def fit(self, readings: list[Reading], init: Init | None = None) -> Outcome:
+        problem, guide = self.problem, readings[0].any_guide
+        robust = guide.observation.noise is not None or any(
+            "tails" in f.roles for f in guide.factors
+        )
+        starts = Starts(
+            problem.sample, problem.summary, guide.observation, problem.n_classes, robust, self.rng
+        )
+        start = None if init is None else init(starts)
+        if self.moves:
+            search = self._searched(readings, starts, start)
+            best = search.finish(self.tol, self.max_iter)
+            loop, ascent = search.loops[best.form], best.ascent
+        else:
+            search = self._search(readings, self._all_rows())
+            loop, k = search.loops[0], min(self.bounds.most, len(problem.sample))
+            start = starts.by_kmeans(max(k, self.bounds.fewest)) if start is None else start
+            ascent = loop.run(loop.enter(start), self.tol, self.max_iter)
+            if self.escapes and loop.reading.one_fits_all and self._is_saddle(ascent):
+                return replace(self, moves=True).fit(readings, _like(ascent.state))
+        confirmed = loop.reading.confirm(ascent.state.guide)
+        if confirmed is None:
+            return self.fit(readings, _like(ascent.state))
+        state = _finished(ascent.state._replace(guide=confirmed))
+        path = search.path | {state.n_components: float(loop.score(state))}
+        state = _in_canonical_order(state, problem.n_classes)
+        return Outcome(ascent._replace(state=state), loop.reading, dict(sorted(path.items())))
+
+    def _is_saddle(self, ascent: Ascent) -> bool:
+        """Whether it has settled with clusters on top of each other."""
+        stats, n_classes = ascent.state.stats, self.problem.n_classes
+        return ascent.converged and stats.n_distinct(n_classes) < len(stats.occupied(n_classes))
+
+    def fit_by_proxy(
+        self, readings: list[Reading], proxy: list[Reading], init: Init | None
+    ) -> Outcome:
+        """For a model that is slow to read or compile at each K: start it from a proxy's fit."""
+        if init is None and self.moves:
+            rough = replace(self, tol=0.1, max_iter=100).fit(proxy)
+            init = _like(rough.ascent.state)
+        moves = self.moves and self.bounds.fewest < self.bounds.most
+        return replace(self, moves=moves).fit(readings, init)
+
+    def _searched(
+        self, readings: list[Reading], starts: Starts, start: Components | Statistics | None
+    ) -> Search:
+        like, form = None, 0
+        for rows in self._stages() if start is None else [self._all_rows()]:
+            search = self._search(readings, rows)
+            if start is None:
+                search.explore(starts)
+            else:
+                search.resume(start, like, form)
+            start, like, form = search.best.stats.at, search.best.guide, search.best.form
+        return search
+
+    def _all_rows(self) -> Rows:
+        rows = self.problem.rows
+        few = len(rows) <= SAMPLE_SIZE or np.count_nonzero(rows.weights) <= SAMPLE_SIZE
+        return self.problem.sample if few else rows
+
+    def _stages(self) -> Iterator[Rows]:
+        """Ever larger samples, and last all the rows."""
+        yield self.problem.sample
+        rows, size = self._all_rows(), SAMPLE_SIZE * _GROWTH
+        if rows is self.problem.sample:
+            return
+        while size * 6 < len(rows) and size * rows.n_columns <= 2**23:
+            yield rows.sample(size, self.rng)
+            size *= _GROWTH
+        yield rows
+
+    def _search(self, readings: list[Reading], rows: Rows) -> Search:
+        observation = readings[0].any_guide.observation
+        one_k = not self.moves and self.bounds.fewest == self.bounds.most
+        data = sample = DataPass(rows, observation, one_k=one_k)
+        if self.moves and len(rows) > 3 * SAMPLE_SIZE:
+            sample = DataPass(rows.sample(SAMPLE_SIZE * 3 // 2, self.rng), observation)
+        loops = [
+            Loop(
+                reading,
+                self.objective,
+                data,
+                self.problem.n_classes,
+                self.bounds.fewest,
+                self.on_step,
+            )
+            for reading in readings
+        ]
+        return Search(loops, data, sample, self.problem.summary.resolution**2 / 12, self.bounds)
+
+
+def _like(state: State) -> Init:
+    at = state.stats.at
+    return methodcaller("like", at.weight, at.mean, blocks.inverse(at.precision))
+
+
+def _finished(state: State) -> State:
+    """A factor that was fitted on fixed draws is scored again on fresh ones."""
+    factors = tuple(factor.finished(state.stats) for factor in state.guide.factors)
+    guide = replace(state.guide, factors=factors)
+    value = state.value + (state.guide.penalty() - guide.penalty())
+    return state._replace(guide=guide, value=value)
+
+
+def _in_canonical_order(state: State, n_classes: int) -> State:
+    """Classes first, then clusters by their means, first column first."""
+    guide: Guide = state.guide
+    if not guide.is_exchangeable:
+        return state
+    at = state.stats.at
+    # Means that differ by no more than convergence leaves open count as equal.
+    unit = 1e-3 / np.sqrt(blocks.diagonal(at.precision).max(0))
+    ranks = []
+    for column in (at.mean[n_classes:] / unit).T:
+        ordered = np.sort(column)
+        ranks.append(np.searchsorted(ordered[1:][np.diff(ordered) > 1], column, side="right"))
+    order = np.r_[np.arange(n_classes), n_classes + np.lexsort(ranks[::-1])].astype(int)
+    return state._replace(guide=guide.take(order), stats=state.stats.take(order))

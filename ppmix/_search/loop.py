@@ -1,0 +1,150 @@
+"""The one loop: step an objective to convergence, dropping components that starve."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ppmix._reading.reading import Reading
+from ppmix._search.ordering import arranged
+from ppmix._search.secants import Secants
+from ppmix._util import blocks
+from ppmix.guides import Components, Guide, Statistics
+from ppmix.objectives.base import Objective, State, Sweep
+
+# Progress is judged over this many accepted steps.
+_WINDOW = 3
+_QUICK_STEPS = 8
+# A trial stops once this many windows at its present pace would not reach its rival.
+_PATIENCE = 8
+# Extrapolating steps that gain more nats a row than this may jump to another optimum.
+_CRAWL = 1e-3
+# The extrapolation starts afresh this often, since its metric is that of where it began.
+_FRAME_STEPS = 50
+
+
+class Ascent(NamedTuple):
+    """Where the loop stopped."""
+
+    state: State
+    history: tuple[float, ...] = ()  # the objective after each step at this K
+    converged: bool = False
+
+
+@dataclass(frozen=True)
+class Loop:
+    """One objective on one model and one set of rows."""
+
+    reading: Reading
+    objective: Objective
+    sweep: Sweep
+    n_classes: int  # the first components belong to labelled classes, and stay
+    fewest: int  # pruning stops at this K
+    on_step: Callable[[State], None]
+
+    def enter(self, start: Components | Statistics, like: Guide | None = None) -> Ascent:
+        """The first state from a start or a move, with the hyper-parameters of `like`."""
+        stats = start if isinstance(start, Statistics) else self.sweep(start)
+        guide = like or self.reading.any_guide
+        while (weakest := self._starved(stats, guide)) is not None:
+            stats = self.sweep(stats.at.take(np.delete(np.arange(len(stats.count)), weakest)))
+        guide = self.reading.guide(len(stats.count), like)
+        if self.n_classes == 0:
+            stats = arranged(stats, guide, compare=not self.reading.one_fits_all)
+        return Ascent(self._step(State(guide, stats)))
+
+    def run(self, ascent: Ascent, tol: float, max_iter: int, rival: float | None = None) -> Ascent:
+        """Step until a window gains less than `tol`, or the score cannot reach `rival`.
+
+        Without a rival, a slow ascent must gain up to ten times less. A `tol` of 0 takes plain
+        steps until the history holds `max_iter`.
+        """
+        state, history = ascent.state, list(ascent.history)
+        accepted, secants, target = [state.value], None, None
+        while len(history) < max_iter:
+            if self._starved(state.stats, state.guide) is not None:
+                return self.run(self.enter(state.stats, state.guide), tol, max_iter, rival)
+            crawls = len(accepted) > 1 and np.ptp(accepted[-2:]) < _CRAWL * state.stats.total
+            if secants and secants.n_seen >= _FRAME_STEPS:
+                secants = None
+            if tol and self.objective.extrapolates and crawls:
+                secants = secants or Secants(state)
+            before = state
+            state = self._step(state) if secants is None else self._extrapolated(state, secants)
+            if (
+                tol
+                and self.objective.extrapolates
+                and state.value < before.value - 1e-6
+                and _is_rounding(before, state)
+            ):
+                return Ascent(before, (*history, before.value), True)
+            history.append(state.value)
+            if state.pending or not tol:
+                continue
+            accepted.append(state.value)
+            # A slow ascent may be on a plateau, with more to come than its last steps show.
+            slowness = np.clip(len(history) / _QUICK_STEPS, 1, 10) if rival is None else 1
+            if _settled(accepted, tol / slowness):
+                return Ascent(state, tuple(history), True)
+            if len(accepted) > 2 and rival is not None and rival > -np.inf:
+                target = rival - self.score(state) + state.value if target is None else target
+                recent = accepted[-1 - _WINDOW :]
+                patience = _PATIENCE if len(recent) > _WINDOW else 3 * _PATIENCE
+                if target - state.value > patience * abs(state.value - recent[0]):
+                    break
+        return Ascent(state, tuple(history), False)
+
+    def score(self, state: State) -> float:
+        return self.objective.score(state, self.sweep, self.n_classes)
+
+    def _step(self, state: State) -> State:
+        state = self.objective.step(state, self.sweep)
+        if not np.isfinite(state.value):
+            raise np.linalg.LinAlgError(f"the objective is {state.value}")
+        self.on_step(state)
+        return state
+
+    def _starved(self, stats: Statistics, guide: Guide) -> int | None:
+        k = len(stats.count)
+        if k <= self.fewest:
+            return None
+        weakest = self.n_classes + int(stats.count[self.n_classes :].argmin())
+        return weakest if stats.count[weakest] <= self.objective.min_count(guide, k) else None
+
+    def _extrapolated(self, state: State, secants: Secants) -> State:
+        """A step from where the last ones point to, unless it loses."""
+        plain = secants.n_seen < 2 or (secants.holds_tails and secants.n_seen % _WINDOW == 0)
+        for reach in () if plain else (1, 0.25):
+            stats = secants.proposal(reach)
+            if min(stats.share.min(), stats.pull.min()) < 0:
+                continue
+            with suppress(np.linalg.LinAlgError), np.errstate(invalid="ignore", divide="ignore"):
+                trial = self._step(State(state.guide, stats, memo=state.memo))
+                if trial.value >= state.value:
+                    secants.observe(stats, trial)
+                    return trial
+        if not plain:
+            secants.pairs.clear()
+        trial = self._step(state)
+        secants.observe(state.stats, trial)
+        return trial
+
+
+def _is_rounding(before: State, after: State) -> bool:
+    """Whether a loss is no more than float64 leaves open in nearly singular covariances."""
+    precision = after.stats.at.precision
+    condition = (blocks.diagonal(precision) * blocks.diagonal(blocks.inverse(precision))).sum(1)
+    return before.value - after.value < 1e-14 * after.stats.count @ condition
+
+
+def _settled(values: list[float], tol: float) -> bool:
+    tol = max(tol, 1e-14 * abs(values[-1]))
+    if (
+        len(values) > 2
+        and abs(values[-1] - values[-2]) < tol / 100
+        and abs(values[-2] - values[-3]) < tol
+    ):
+        return True
+    return len(values) > _WINDOW and np.ptp(values[-1 - _WINDOW :]) < tol

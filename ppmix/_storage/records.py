@@ -1,0 +1,56 @@
+"""The only classes that a saved file can bring into being, by names that never change.
+
+A record is stored as its fields, by name. Files of every format must open for good, so a class may
+move or be renamed, but its fields keep their names and meanings, and a new one needs a default.
+"""
+
+from ppmix import guides, models
+from ppmix._fitted.density import Density
+from ppmix._reading.general.factor import Approximation, General
+from ppmix._reading.general.newton import Arrow
+from ppmix._reading.general.program import Layout
+from ppmix._reading.general.sites import Slot
+from ppmix._storage.own_factors import SavedFactor
+from ppmix._storage.own_models import SavedModel
+from ppmix.data.census import Census
+from ppmix.data.columns import Columns
+from ppmix.data.summary import Summary
+from ppmix.distributions import NoiseBox
+from ppmix.guides.factor import Learned
+from ppmix.guides.normal_wishart import Belief
+from ppmix.guides.tails import Tails
+from ppmix.guides.weights import Simplex
+
+RECORDS: dict[str, type] = {
+    "census": Census,
+    "columns": Columns,
+    "components": guides.Components,
+    "density": Density,
+    "noise box": NoiseBox,
+    "observation": guides.Observation,
+    "summary": Summary,
+    # Models
+    "dnw model": models.DNW,
+    "improper model": models.Improper,
+    "student-t model": models.StudentT,
+    "own model": SavedModel,
+    # Factors
+    "dirichlet factor": guides.Dirichlet,
+    "equal weights factor": guides.EqualWeights,
+    "fixed tails factor": guides.FixedTails,
+    "gamma tails factor": guides.GammaTails,
+    "general factor": General,
+    "normal-wishart factor": guides.NormalWishart,
+    "stick-breaking factor": guides.StickBreaking,
+    "own factor": SavedFactor,
+    # Their parts
+    "approximation": Approximation,
+    "arrow": Arrow,
+    "belief": Belief,
+    "layout": Layout,
+    "learned": Learned,
+    "simplex": Simplex,
+    "site": guides.Site,
+    "slot": Slot,
+    "tails": Tails,
+}

@@ -1,0 +1,215 @@
+"""`Fit.save` and `ppmix.load`: what a file holds, and how the rest is handed back."""
+
+import hashlib
+from dataclasses import fields, replace
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ppmix import models
+from ppmix._fitted.declaration import Declaration
+from ppmix._reading.reading import Reading
+from ppmix._reading.tracing import ModelFn
+from ppmix._storage import archive
+from ppmix._storage.encoding import UnsavableError, encode, fields_of
+from ppmix._storage.own_factors import SavedFactor
+from ppmix._storage.own_models import SavedModel
+from ppmix._storage.records import RECORDS
+from ppmix._util.frozen import freeze
+from ppmix.data.frames import check_index
+from ppmix.data.labels import recoded
+from ppmix.data.table import as_labels, as_weights, matched, one_per_row
+from ppmix.data.weighting import Weighting
+from ppmix.guides import Factor, Guide
+from ppmix.result import Fit
+
+_REMEDIES = {
+    "x": "its model. Use ppmix.load(path, model=...) with the function that was fitted",
+    "label": "its rows' labels. Use ppmix.load(path, labels=...) with those that were fitted",
+    "given_weight": "its rows' weights. Use ppmix.load(path, sample_weight=...) with those fitted",
+}
+_IN_ORDER = "A Series must have its index in the order of the fitted rows."
+
+
+class Loaded(Declaration):
+    """A declaration from a file. To touch a part that was not handed back is an error."""
+
+    saved: dict[str, Any]  # as the file has it
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name == "x" and isinstance(self.function, models.Model):
+            raise ValueError(
+                f"The prior of {self.function} has changed since this fit was saved, so the fit "
+                "predicts as it did, but has no NumPyro model. Fit again, with init=fit."
+            )
+        if name in _REMEDIES:
+            raise ValueError(f"This needs more than a saved fit holds: {_REMEDIES[name]}.")
+        raise AttributeError(name)
+
+    def __repr__(self) -> str:
+        return f"Loaded({self.function!r})"
+
+
+def save(fit: Fit, path: archive.PathLike) -> None:
+    declaration = fit.declaration
+    facts = {f.name: getattr(fit, f.name) for f in fields(fit) if f.name != "declaration"}
+    saved = getattr(declaration, "saved", None) or _without_rows(fit)
+    archive.write(path, {"fit": facts, "declaration": saved})
+
+
+def load(
+    path: archive.PathLike,
+    model: ModelFn | None = None,
+    *,
+    x: Any = None,
+    labels: Any = None,
+    sample_weight: Any = None,
+    weighting: str | None = None,
+) -> Fit:
+    """Open a file that `Fit.save` wrote. No code in it is run, for it holds none.
+
+    The path alone gives a fit that predicts, samples, summarises and compares. `fit.model`,
+    `to_arviz` and `diagnose` also need what the file leaves out. Each is checked against the fit.
+
+    Args:
+        model: the NumPyro function, if the model was your own.
+        x: the fitted rows, if that model's prior takes more from them than their number, mean and
+            covariance.
+        labels, sample_weight: those that were fitted, if any.
+        weighting: never needed, since the file says how the weights were taken.
+    """
+    content = archive.read(path)
+    with archive.refusing_damage(path):
+        saved = content["declaration"]
+        factors = (f.resolved() if isinstance(f, SavedFactor) else f for f in saved["factors"])
+        guide = Guide(tuple(factors), saved["observation"])
+        declaration = object.__new__(Loaded)
+        parts = vars(declaration)
+        parts.update(saved=saved, guide=guide, function=saved["model"])
+        parts.update(n_rows=saved["n_rows"], missing=saved["missing"])
+        # In format 1, every weight and every copy counted in full.
+        parts["weighting"] = Weighting(**saved.get("weighting", {}))
+        fit = Fit(declaration=declaration, **_with_tolerance(content["fit"]))
+        parts["columns"] = fit.density.columns
+        if guide.components().mean.shape != fit.density.components.mean.shape:
+            raise ValueError("its guide and its density disagree")
+    check_index({"x": x, "labels": labels, "sample_weight": sample_weight})
+    if weighting not in (None, kind := declaration.weighting.kind):
+        raise ValueError(f"The weights were fitted as {kind!r}, not as weighting={weighting!r}.")
+    parts.update(_row_parts(fit, saved, labels, sample_weight))
+    if isinstance(saved["model"], SavedModel):
+        parts.update({} if model is None else _own_model(fit, saved["model"], model, x))
+    else:
+        parts.update(_built_in_model(fit, saved["model"], model))
+    freeze(declaration)
+    return fit
+
+
+def _with_tolerance(facts: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 set a column aside if no row was over 0.002 cluster widths from its combination."""
+    density, summary = facts["density"], facts["data"]
+    if density.columns.tolerance is not None:
+        return facts
+    tolerance = 2e-3 * np.abs(density.columns.loading) @ np.sqrt(summary.spread)
+    columns = replace(density.columns, tolerance=tolerance)
+    return facts | {"density": replace(density, columns=columns)}
+
+
+def _without_rows(fit: Fit) -> dict[str, Any]:
+    declaration = fit.declaration
+    model, weight, label = declaration.function, declaration.given_weight, declaration.label
+    # Rows without a value have weight 0, even in a fit that was given no weights.
+    is_weighted = weight is not None and not np.isin(weight, (0, 1)).all()
+    return {
+        "model": model if _is_record(model) else SavedModel.of(fit.model_name, declaration),
+        "factors": [f if _is_record(f) else _own_factor(f) for f in declaration.guide.factors],
+        "observation": declaration.guide.observation,
+        "n_rows": declaration.n_rows,
+        "missing": declaration.missing,
+        "weightless": None if weight is None else np.packbits(weight == 0),
+        "weight_digest": _digest(weight) if is_weighted else None,
+        "weighting": declaration.weighting._asdict(),
+        "label_digest": None if label is None else _digest(label),
+    }
+
+
+def _is_record(value: Any) -> bool:
+    return type(value) in RECORDS.values()
+
+
+def _own_factor(factor: Factor) -> SavedFactor:
+    state, q_fields = fields_of(factor), None
+    if hasattr(factor.q, "_fields") and not _is_record(factor.q):
+        state["q"], q_fields = tuple(factor.q), factor.q._fields
+    try:
+        encode(state, [])
+    except UnsavableError:
+        return SavedFactor.of(factor, None, None)
+    return SavedFactor.of(factor, state, q_fields)
+
+
+def _digest(values: Any) -> str:
+    return hashlib.sha256(np.ascontiguousarray(values, "<f8").data).hexdigest()
+
+
+def _row_parts(fit: Fit, saved: dict[str, Any], labels: Any, sample_weight: Any) -> dict[str, Any]:
+    """The weights and labels of the fitted rows, as far as they are known."""
+    n, weight = fit.n_rows, as_weights(sample_weight, fit.n_rows)
+    counted = (
+        None if saved["weightless"] is None else 1.0 - np.unpackbits(saved["weightless"], count=n)
+    )
+    parts: dict[str, Any] = {"given_weight": counted} if saved["weight_digest"] is None else {}
+    if weight is not None:
+        weight = weight if counted is None else weight * counted
+        fitted = saved["weight_digest"] or _digest(np.ones(n) if counted is None else counted)
+        if _digest(weight) != fitted:
+            raise ValueError(f"sample_weight is not what was fitted, row for row. {_IN_ORDER}")
+        parts.setdefault("given_weight", weight)
+    if labels is not None:
+        parts["label"] = _fitted_labels(fit, saved["label_digest"], labels)
+    return parts | ({"label": None} if saved["label_digest"] is None else {})
+
+
+def _fitted_labels(fit: Fit, digest: str | None, labels: Any) -> np.ndarray:
+    """Each row's class. The fit's classes tell which label, if any, marked the unlabelled rows."""
+    classes = fit.classes or ()
+    values = one_per_row(labels, fit.n_rows, "labels")
+    if values.dtype.kind in "mM" and classes and type(classes[0]) is int:
+        values = values.astype(object)  # release 0.1.0 named such classes by their nanoseconds
+    names, codes = as_labels(values, fit.n_rows)
+    for n_classes in (len(names), len(names) - 1):
+        label = recoded(codes, names, classes[:n_classes])
+        all_named = len(set(names) & set(classes[:n_classes])) == n_classes
+        if all_named and digest == (_digest(label) if n_classes else None):
+            return label
+    raise ValueError(f"labels are not what was fitted, row for row. {_IN_ORDER}")
+
+
+def _own_model(fit: Fit, saved: SavedModel, model: ModelFn, x: Any) -> dict[str, Any]:
+    if not callable(model):
+        raise TypeError(f"model must be the NumPyro function {saved.name}, not {model!r:.60}.")
+    if x is None:
+        rows = saved.stand_in()
+    else:
+        rows = np.array(matched(x, fit.columns, fit.means.shape[1]), dtype=float)
+        rows = rows.reshape(len(rows), *saved.shape[1:])
+    rows.flags.writeable = False
+    forms = model.candidates(fit.data) if isinstance(model, models.Model) else (model,)
+    for form in forms:
+        if not (difference := saved.difference(form, rows, fit.declaration.guide)):
+            return {"function": form, "x": rows}
+    advice = "If its prior is computed from the rows, pass them too: x=..."
+    raise ValueError(
+        f"This is not the model that was fitted, {saved.name!r}: {difference}. "
+        + (advice if x is None else "Or x is not what was fitted.")
+    )
+
+
+def _built_in_model(fit: Fit, saved: Any, model: ModelFn | None) -> dict[str, Any]:
+    """The stub that a built-in model runs on, if this release still gives it the saved prior."""
+    forms = model.candidates(fit.data) if isinstance(model, models.Model) else ()
+    if model is not None and repr(saved) not in map(repr, forms):
+        raise ValueError(f"The file holds its own model, {saved}; leave model= out.")
+    stub = fit.data.centre[None]
+    confirmed = Reading(saved, stub, fit.n_components).confirm(fit.declaration.guide)
+    return {} if confirmed is None else {"x": stub}

@@ -1,0 +1,1 @@
+"""The data pass: chunks, back ends and assignment."""

@@ -1,0 +1,216 @@
+"""The one data pass: the only code that sees N."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cached_property, reduce
+from operator import call
+from typing import Any
+
+import numpy as np
+
+from ppmix._sweep import kernel, programs, slabs
+from ppmix._sweep.job import Job
+from ppmix._sweep.kernel import Sums
+from ppmix._sweep.slabs import Kind, Layout, Maker, Slab
+from ppmix._util import blocks
+from ppmix._util.isolation import one_blas_thread
+from ppmix.data.rows import Rows
+from ppmix.data.sources import PIECE_CELLS, Spread
+from ppmix.families.elliptical import geometry
+from ppmix.guides import Components, Observation, Statistics
+from ppmix.objectives.base import Assign, soft_assign
+
+#: Up to here, NumPy adds less to a usual fit than compiling the pass would.
+MOST_EAGER_ROWS = 2**15
+# A long search compiles after all, once rows x K has added up to about the cost of doing so.
+_MOST_EAGER_WORK, _FEWEST_COMPILED_ROWS = 3 * 10**7, 2048
+# Streamed rows that take no more room than this (64 MB) are kept between sweeps.
+_MOST_KEPT_CELLS = 2**23
+
+
+class DataPass:
+    """Maps components to statistics, or to an output for each row.
+
+    Args:
+        layout: by default NumPy for few rows, or for wide ones on a CPU; otherwise JAX's devices.
+        one_k: whether K will stay as it is, so that a program can be compiled for that K alone.
+    """
+
+    def __init__(
+        self,
+        rows: Rows,
+        observation: Observation,
+        layout: Layout | None = None,
+        one_k: bool = False,
+    ) -> None:
+        few = len(rows) <= MOST_EAGER_ROWS
+        self.rows = rows.take(np.arange(len(rows))) if few and rows.streamed else rows
+        self.observation, self.one_k = observation, one_k
+        self.layout = layout or _layout(len(rows), observation.block_size)
+        self._origin: np.ndarray | None = None
+        may_compile = layout is None and few and len(rows) >= _FEWEST_COMPILED_ROWS
+        self._eager_work_left = _MOST_EAGER_WORK if may_compile else np.inf
+
+    def __call__(
+        self, components: Components, assign: Assign = soft_assign, parameter: Any = None
+    ) -> Statistics:
+        """One sweep."""
+        self._spend(len(self.rows) * len(components.mean))
+        parts = self.rows.everywhere(lambda: self._own_statistics(components, assign, parameter))
+        stats = reduce(_added, [part for own in parts for part in own])
+        if stats.at is not components:
+            stats = stats._replace(at=components)
+        if (steps := self.observation.resolution) is None:
+            return stats
+        rounding = blocks.from_diagonal(steps**2 / 12, self.observation.block_size)
+        return stats._replace(second=stats.second + stats.pull[:, None, None, None] * rounding)
+
+    def _spend(self, work: int) -> None:
+        if MOST_EAGER_ROWS // 4 < len(self.rows) <= MOST_EAGER_ROWS and self.has_missing:
+            # NumPy is far slower at completing rows, which here outweighs their many programs.
+            work *= 1 + self.rows.n_columns**2 // 40
+        self._eager_work_left -= work
+        if self._eager_work_left < 0:
+            self.layout = _layout(MOST_EAGER_ROWS + 1, self.observation.block_size)
+            self._eager_work_left = np.inf
+            vars(self).pop("_kept", None)
+
+    def _own_statistics(self, at: Components, assign: Assign, parameter: Any) -> list[Statistics]:
+        """Those of this process's complete rows, and of its others."""
+        job = self._job(at, kernel.statistics, assign, parameter)
+        sums: dict[tuple[Kind, bool], Sums] = {}
+        for slab, part in job.run(self._sources(), lambda *both: both, summed=True):
+            key = slab.kind, slab.compiled
+            sums[key] = _sum(sums[key], part) if key in sums else part
+        return [job.statistics(kind, part) for (kind, _), part in sums.items()]
+
+    def each_row(
+        self, components: Components, body: Callable[..., Any], independent_tails: bool = False
+    ) -> np.ndarray:
+        """A kernel body's output for every row of this process, in order."""
+        job = self._job(components, body, independent_tails=independent_tails)
+        own = self.rows.x if isinstance(self.rows.x, Spread) else None
+        first, n = (0, len(self.rows)) if own is None else (own.first, len(own.own))
+        result: dict[None, np.ndarray] = {}
+
+        def store(slab: Slab, part: np.ndarray) -> None:
+            if body in (kernel.log_joint, kernel.probabilities, kernel.distances):
+                part = job.unpadded(part.T).T
+            # The first thread to finish sets it.
+            out = result.setdefault(None, np.empty((n, *part.shape[1:]), part.dtype))
+            if isinstance(index := slab.index, slice):
+                out[index.start - first : index.stop - first] = part[: index.stop - index.start]
+            else:
+                out[index[index >= 0] - first] = part[np.flatnonzero(index >= 0)]
+
+        with one_blas_thread() if self.layout is slabs.WIDE else nullcontext():
+            list(job.run(self._sources(once=True), store, summed=False))
+        out = result[None]
+        return np.minimum(out, job.k, out=out) if body is kernel.most_probable else out
+
+    def least_likely(self, components: Components, n: int) -> tuple[np.ndarray, ...]:
+        """The n unlabelled rows of lowest density, worst first: cells, weights and -ln density."""
+        return _worst(self.rows.everywhere(lambda: self._own_least_likely(components, n)), n)
+
+    def _own_least_likely(self, components: Components, n: int) -> tuple[np.ndarray, ...]:
+        def candidates(slab: Slab, density: np.ndarray) -> tuple[np.ndarray, ...]:
+            used = slab.n_chunks * slab.chunks.weight.shape[-1]
+            weight, label = np.ravel(np.asarray(slab.chunks.weight)), slab.chunks.label
+            eligible = weight[:used] > 0
+            if label is not None:
+                eligible &= np.asarray(label).ravel()[:used] < 0
+            rows = np.flatnonzero(eligible)
+            if len(rows) > n:
+                rows = rows[np.argpartition(density[rows], n)[:n]]
+            x = np.asarray(slab.chunks.x).reshape(len(weight), -1)
+            return x[rows], weight[rows], -density[rows]
+
+        job = self._job(components, kernel.log_density)
+        found = job.run(self._sources(), candidates, summed=False)
+        return reduce(lambda one, other: _worst([one, other], n), found)
+
+    def minibatches(self, size: int, rng: np.random.Generator) -> Iterator["DataPass"]:
+        """An epoch of passes over `size` rows drawn by weight. Each stands for all the rows."""
+        n, total = len(self.rows), self.rows.weights.sum()
+        size = min(size, n)
+        running, n_batches = np.cumsum(self.rows.weights), -(-n // size)
+        # Taking rows costs a stream a whole reading, so many batches are taken at once.
+        at_once = max(PIECE_CELLS // (size * self.rows.n_columns), 1)
+        for done in range(0, n_batches, at_once):
+            drawn = np.sort(rng.random((min(at_once, n_batches - done), size))).ravel()
+            taken = self.rows.take(np.searchsorted(running, drawn * running[-1], side="right"))
+            for index in np.arange(len(taken)).reshape(-1, size):
+                rows = replace(taken.take(index), weight=np.full(size, total / size))
+                yield DataPass(rows, self.observation)
+
+    @cached_property
+    def has_missing(self) -> bool:
+        batches = self.rows.batches()
+        return any(self.rows.everywhere(lambda: any(np.isnan(b.x.min()) for b in batches)))
+
+    @cached_property
+    def labelled(self) -> np.ndarray:
+        label = self.rows.label
+        return np.zeros(0) if label is None else np.bincount(label + 1, self.rows.weights)[1:]
+
+    def _job(self, components: Components, *how: Any, **options: Any) -> Job:
+        job = Job(
+            self.observation, self.layout, self.one_k, self._origin, components, *how, **options
+        )
+        self._origin = job.origin
+        return job
+
+    def _sources(self, once: bool = False) -> Iterable[Slab | Maker]:
+        """Every slab, placed, or what makes it. Rows that are read `once` are not kept."""
+        if once and self.layout.compiled and "_kept" not in vars(self):
+            # An output for each row can be far wider than the row, so these slabs are smaller.
+            # And one reading takes more rows to repay compiling.
+            cells, few = self.layout.slab_cells // 4, self.layout.eager_rows * 4
+            return self._cut(self.layout._replace(slab_cells=cells, eager_rows=few))
+        if once and len(self.rows) > MOST_EAGER_ROWS:
+            return vars(self).get("_kept") or self._cut(self.layout)
+        return self._kept or self._cut(self.layout)
+
+    def _cut(self, layout: Layout) -> Iterator[Maker]:
+        for batch in self.rows.batches():
+            for make in slabs.cut(batch, layout, self.observation.block_size):
+                yield lambda make=make: programs.place(make(), layout)  # type: ignore[misc]
+
+    @cached_property
+    def _kept(self) -> list[Slab] | None:
+        held = self.rows.x.own if isinstance(self.rows.x, Spread) else self.rows.x
+        if Rows(held).streamed and len(held) * held.shape[1] > _MOST_KEPT_CELLS:
+            return None
+        return list(programs.map_on(self.layout, call, self._cut(self.layout)))
+
+
+def _layout(n_rows: int, block_size: int) -> Layout:
+    if n_rows <= MOST_EAGER_ROWS:
+        wide = block_size >= geometry.WIDE_COLUMNS and n_rows > slabs.WIDE_ROWS
+        return slabs.WIDE if wide else slabs.EAGER
+    layout, wide = programs.compiled_layout(), block_size > geometry.MOST_EXPANDED_COLUMNS
+    return slabs.WIDE if wide and all(d.platform == "cpu" for d in layout.devices) else layout
+
+
+def _sum(one: Any, other: Any) -> Any:
+    """Of two trees of tuples. It is `jax.tree.map`, less the cost that small fits would feel."""
+    if not isinstance(one, tuple):
+        return None if one is None else one + other
+    sums = map(_sum, one, other)
+    return Sums(*sums) if isinstance(one, Sums) else tuple(sums)
+
+
+def _added(one: Statistics, other: Statistics) -> Statistics:
+    if one.at is not other.at and not np.array_equal(one.at.mean, other.at.mean):
+        raise ValueError(
+            "The processes have reached different components. Each must call fit with the same "
+            "arguments, on the same kind of machine and the same versions of the libraries."
+        )
+    return Statistics(one.at, *_sum(one[1:], other[1:]))
+
+
+def _worst(found: list[tuple[np.ndarray, ...]], n: int) -> tuple[np.ndarray, ...]:
+    x, weight, misfit = map(np.concatenate, zip(*found))
+    worst = np.argsort(-misfit, kind="stable")[:n]
+    return x[worst], weight[worst], misfit[worst]

@@ -1,0 +1,160 @@
+"""Run a kernel body over slabs: eagerly for few rows, compiled and on every core for many."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
+from os import getpid
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ppmix._sweep import compiled_math, slabs
+from ppmix._sweep.kernel import Chunk, Plan, Terms
+from ppmix._sweep.slabs import N_CORES, Layout, Slab
+from ppmix._util.forks import lost_jax
+from ppmix._util.isolation import jax_settings
+from ppmix.families.elliptical.incomplete import OnePattern
+
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
+
+_AXIS = "chunks"
+_SHARDED, _WHOLE = PartitionSpec(_AXIS), PartitionSpec()
+_FEWEST_ROWS, _MOST_SPILL = 16, 32
+
+
+def compiled_layout() -> Layout:
+    """For all of this process's devices, or for the one that `jax.default_device` names.
+
+    A process that has lost JAX to a fork runs on NumPy, in threads.
+    """
+    if lost_jax():
+        return slabs.WIDE
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    if chosen is None or isinstance(chosen, str):
+        devices = tuple(jax.local_devices(backend=chosen))
+    else:
+        devices = (chosen,)
+    layout = slabs.CPU if devices[0].platform == "cpu" else slabs.ACCELERATOR
+    return layout._replace(devices=devices)
+
+
+@cache
+def _sharding(devices: tuple[Any, ...]) -> NamedSharding:
+    return NamedSharding(Mesh(np.array(devices), (_AXIS,)), _SHARDED)
+
+
+def _chunk(chunks: Chunk, index: Any) -> Chunk:
+    return Chunk(*(None if part is None else part[index] for part in chunks))
+
+
+def _parts(plan: Plan, terms: Terms, chunks: Chunk, scratch_cells: int) -> int:
+    """Into how many parts to split each chunk, for its arrays to stay within `scratch_cells`."""
+    if isinstance(plan.geometry, OnePattern):
+        return 1
+    _, length, d = chunks.x.shape
+    n_holes = 0 if chunks.holes is None else chunks.holes.shape[-1]
+    cells, parts = plan.geometry.scratch(len(terms.family.excess), d, n_holes), 1
+    while (rows := length // parts) > 1:
+        # A matrix product wants about as many rows as it has columns, even if they spill the cache.
+        room = scratch_cells * (1 if rows > max(_FEWEST_ROWS, d) else _MOST_SPILL)
+        if cells * rows <= room:
+            break
+        parts *= 2
+    return parts
+
+
+@partial(
+    jax.jit,
+    static_argnames=("plan", "layout", "summed"),
+    # Every core has a slab of its own, so handing part of one step to another only delays it.
+    compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"},
+)
+def _program(
+    plan: Plan, layout: Layout, summed: bool, terms: Terms, chunks: Chunk, n_chunks: Any
+) -> Any:
+    """Each device loops over its share of the chunks. The host adds their sums, in order."""
+    parts = _parts(plan, terms, chunks, layout.scratch_cells)
+
+    def on_device(terms: Terms, chunks: Chunk, n_chunks: Any) -> Any:
+        share = len(chunks.x)
+        n = jnp.clip(n_chunks - jax.lax.axis_index(_AXIS) * share, 0, share) * parts
+        if parts > 1:
+            chunks = jax.tree.map(lambda a: a.reshape(share * parts, -1, *a.shape[2:]), chunks)
+
+        @jax.jit  # so that it is traced once
+        def body(chunk: Chunk) -> Any:
+            return plan.body(compiled_math, plan, terms, chunk)
+
+        def add(i: Any, sums: Any) -> Any:
+            return jax.tree.map(jnp.add, sums, body(_chunk(chunks, i)))
+
+        def store(i: Any, outputs: Any) -> Any:
+            return outputs.at[i].set(body(_chunk(chunks, i)))
+
+        one = jax.eval_shape(body, _chunk(chunks, 0))
+        if summed:
+            sums = jax.lax.fori_loop(0, n, add, jax.tree.map(jnp.zeros_like, one))
+            return jax.tree.map(lambda part: part[None], sums)
+        return jax.lax.fori_loop(0, n, store, jnp.zeros((share * parts, *one.shape), one.dtype))
+
+    return jax.shard_map(
+        on_device,
+        mesh=_sharding(layout.devices).mesh,
+        in_specs=(_WHOLE, _SHARDED, _WHOLE),
+        out_specs=_SHARDED,
+        check_vma=False,
+    )(terms, chunks, n_chunks)
+
+
+def run(plan: Plan, terms: Terms, slab: Slab, layout: Layout, *, summed: bool) -> Any:
+    """The body's sums over a placed slab, or else its output for each position in the slab."""
+    if not slab.compiled:
+        return plan.body(np, plan, terms, slab.chunks)
+    with jax_settings():
+        result = _program(plan, layout, summed, terms, slab.chunks, slab.n_chunks)
+        if summed:
+            return jax.tree.map(lambda each: np.asarray(each).sum(0), result)
+        return np.asarray(result).reshape(-1, *result.shape[2:])
+
+
+def place(slab: Slab, layout: Layout) -> Slab:
+    """The slab sharded over the devices; for NumPy, as its one chunk, with room for a memo."""
+    if not slab.compiled:
+        memo: Any = None if layout is slabs.WIDE else {}
+        return slab._replace(chunks=_chunk(slab.chunks, 0)._replace(memo=memo))
+    with jax_settings():
+        return slab._replace(chunks=jax.device_put(slab.chunks, _sharding(layout.devices)))
+
+
+@cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    """Keyed by process, because threads do not survive a fork."""
+    return ThreadPoolExecutor(N_CORES, thread_name_prefix="ppmix")
+
+
+def map_on(layout: Layout, work: Callable[[_In], _Out], items: Iterable[_In]) -> Iterator[_Out]:
+    """`map`, on every core where the layout gains from it."""
+    return _in_parallel(work, items) if layout.threaded else map(work, items)
+
+
+def _in_parallel(work: Callable[[_In], _Out], items: Iterable[_In]) -> Iterator[_Out]:
+    """`map` on host threads, since XLA keeps a loop of small products on one core.
+
+    Few items are in flight, which bounds memory, and Ctrl-C drops those that have not begun.
+    """
+    waiting: deque[Future[_Out]] = deque()
+    try:
+        for item in items:
+            waiting.append(_threads(getpid()).submit(work, item))
+            if len(waiting) > 2 * N_CORES + 2:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        for future in waiting:
+            future.cancel()

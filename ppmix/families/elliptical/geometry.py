@@ -1,0 +1,197 @@
+"""The structure's part of the data pass: rows to squared distances, and weights to moments.
+
+Every form gives the same answer; they differ in speed and in how many digits they keep.
+`xp` is numpy or its like for JAX. `ppmix.families.elliptical.incomplete` has the forms for missing cells.
+"""
+
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ppmix._util import blocks
+from ppmix.families.elliptical.records import shift_moments
+
+Moments = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+# Expanded squares lose about this factor of the 16 digits.
+_MOST_CANCELLATION = 1e6
+_MOST_KEPT_FEATURES = 600
+#: `Wide` is NumPy's fastest form from the first number of columns, and a CPU's above the second.
+WIDE_COLUMNS, MOST_EXPANDED_COLUMNS = 36, 64
+_BAND, _NEGLIGIBLE = 64, 1e-18
+
+
+class Cells:
+    """A chunk's rows, with what follows from them alone. An eager pass keeps it between sweeps."""
+
+    def __init__(self, xp: Any, x: Any, holes: Any = None) -> None:
+        self.xp, self.holes = xp, holes
+        self.x = x  # (d, rows), less a common origin
+        self._features: Any = None
+
+    def features(self, size: int) -> Any:
+        """(P, rows): 1, x and the products within blocks of this size."""
+        if self._features is not None:
+            return self._features
+        left, right = _pairs(len(self.x), size)
+        x = self.xp.concatenate([self.xp.ones_like(self.x[:1]), self.x])
+        features = x[left] * x[right]
+        self._features = features if len(features) <= _MOST_KEPT_FEATURES else None
+        return features
+
+    @cached_property
+    def missing(self) -> Any:
+        return self.xp.isnan(self.x)
+
+    @cached_property
+    def n_seen(self) -> Any:
+        return len(self.x) - self.missing.sum(0)
+
+    @cached_property
+    def zero_filled(self) -> "Cells":
+        return Cells(self.xp, self.xp.where(self.missing, 0, self.x))
+
+
+class Measured(NamedTuple):
+    """A chunk, seen from each component."""
+
+    distance: Any  # (K, rows)
+    basis: Any  # what the moments are sums of: features, or (K, d, rows) offsets
+    seen: Any = None  # (rows,) the number of observed cells; None if all are
+    log_volume: Any = None  # (K, rows) half the log determinant of the missing cells' covariance
+    unknown: Any = None  # that covariance, in the form that `moments` wants
+
+
+@cache
+def _pairs(d: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The two factors of each feature, as indices into [1, x]: first 1, then x, then products."""
+    left, right = np.triu_indices(d + 1)
+    wanted = (left == 0) | ((left - 1) // size == (right - 1) // size)
+    return left[wanted], right[wanted]
+
+
+@cache
+def _entries(d: int, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each product's flat position in the blocks and its multiplicity; each position's product."""
+    left, right = (index[d + 1 :] - 1 for index in _pairs(d, size))
+    position = left * size + right % size
+    product = np.empty(d * size, int)
+    product[position] = product[right * size + left % size] = np.arange(len(left))
+    return position, 2.0 - (left == right), product + d + 1
+
+
+@dataclass(frozen=True)
+class Expanded:
+    """Distances and moments are one matrix product each, with the features 1, x and x x'."""
+
+    size: int
+
+    def prepare(self, xp: Any, mean: Any, precision: Any) -> tuple[Any, ...]:
+        position, multiplicity, _ = _entries(mean.shape[1], self.size)
+        linear = blocks.apply(precision, mean)
+        squares = precision.reshape(len(mean), -1)[:, position] * multiplicity
+        return (xp.concatenate([xp.vecdot(linear, mean)[:, None], -2 * linear, squares], axis=1),)
+
+    def measure(self, xp: Any, terms: tuple[Any, ...], cells: Cells) -> Measured:
+        features = cells.features(self.size)
+        return Measured(terms[0] @ features, features)
+
+    def moments(self, xp: Any, measured: Measured, pull: Any, mass: Any) -> tuple[Any, ...]:
+        if xp is not np:
+            pull = xp.pad(pull, ((0, -len(pull) % xp.TILE), (0, 0)))
+        return (measured.basis @ pull.T,)
+
+    def scratch(self, k: int, d: int, n_holes: int) -> int:
+        """The numbers that each row adds to the arrays that should stay in cache."""
+        return len(_pairs(d, self.size)[0]) + 2 * k
+
+    def collect(self, sums: tuple[np.ndarray, ...], mean: np.ndarray) -> Moments:
+        k, d = mean.shape
+        total = sums[0].T[:k]
+        second = total[:, _entries(d, self.size)[2]].reshape(k, -1, self.size, self.size)
+        return total[:, 0], *shift_moments(total[:, 0], total[:, 1 : d + 1], second, mean)
+
+
+@dataclass(frozen=True)
+class Centred:
+    """Works on each row's offset from each mean: for many columns, or very distant clusters."""
+
+    size: int
+
+    def prepare(self, xp: Any, mean: Any, precision: Any) -> tuple[Any, ...]:
+        return mean[:, :, None], precision[:, :, 0] if self.size == 1 else precision[:, 0]
+
+    def measure(self, xp: Any, terms: tuple[Any, ...], cells: Cells) -> Measured:
+        mean, precision = terms
+        offset = cells.x - mean
+        return Measured((offset * self._times(precision, offset)).sum(1), offset)
+
+    def moments(self, xp: Any, measured: Measured, pull: Any, mass: Any) -> tuple[Any, ...]:
+        offset = measured.basis
+        weighted = offset * pull[:, None]
+        second = (weighted * offset).sum(2) if self.size == 1 else weighted @ offset.mT
+        return pull.sum(1), weighted.sum(2), second
+
+    def collect(self, sums: tuple[np.ndarray, ...], mean: np.ndarray) -> Moments:
+        pull, first, second = (part[: len(mean)] for part in sums)
+        second = second.reshape(len(mean), -1, self.size, self.size)
+        return pull, first, (second + second.mT) / 2
+
+    def offsets(self, measured: Measured, cells: Cells) -> Any:
+        """(K, d, rows) from each mean, with the expected ones in missing cells."""
+        return measured.basis
+
+    def scratch(self, k: int, d: int, n_holes: int) -> int:
+        return k * d
+
+    def _times(self, precision: Any, offset: Any) -> Any:
+        return precision * offset if self.size == 1 else precision @ offset
+
+
+@dataclass(frozen=True)
+class Wide(Centred):
+    """For large full matrices, on NumPy. It skips a triangle's zeros, and rows without weight."""
+
+    def prepare(self, xp: Any, mean: Any, precision: Any) -> tuple[Any, ...]:
+        root = np.linalg.cholesky(precision[:, 0])
+        return mean, [root[:, j:, j : j + _BAND].copy() for j in range(0, self.size, _BAND)]
+
+    def measure(self, xp: Any, terms: tuple[Any, ...], cells: Cells) -> Measured:
+        (means, bands), x = terms, np.ascontiguousarray(cells.x.T)
+        distance, (offset, white) = np.empty((len(means), len(x))), np.empty((2, *x.shape))
+        for k, mean in enumerate(means):
+            np.subtract(x, mean, out=offset)
+            for j, band in zip(range(0, self.size, _BAND), bands):
+                np.matmul(offset[:, j:], band[k], out=white[:, j : j + _BAND])
+            distance[k] = np.vecdot(white, white)
+        return Measured(distance, (x, means))
+
+    def moments(self, xp: Any, measured: Measured, pull: Any, mass: Any) -> tuple[Any, ...]:
+        x, means = measured.basis
+        first, second = np.zeros(means.shape), np.zeros((*means.shape, self.size))
+        for k, counted in enumerate(np.abs(mass) > _NEGLIGIBLE * np.abs(mass).max()):
+            offset, weight = x[counted] - means[k], pull[k, counted]
+            first[k] = weight @ offset
+            offset *= np.sqrt(np.abs(weight))[:, None]
+            # NumPy computes only one triangle of a matrix times its own transpose.
+            signed = offset if weight.min(initial=0) >= 0 else offset * np.sign(weight)[:, None]
+            np.matmul(signed.T, offset, out=second[k])
+        return pull.sum(1), first, second
+
+
+Geometry = Expanded | Centred
+
+
+def is_near(mean: np.ndarray, precision: np.ndarray) -> bool:
+    """Whether expanded squares keep enough digits. `mean` is measured from the origin."""
+    return np.vecdot(mean * mean, blocks.diagonal(precision)).max() < _MOST_CANCELLATION
+
+
+def choose(k: int, d: int, size: int, near: bool, compiled: bool) -> Geometry:
+    """The fastest form for complete rows that keeps enough digits."""
+    if size >= WIDE_COLUMNS and not compiled:
+        return Wide(size)
+    few_features = size == 1 or d <= min(MOST_EXPANDED_COLUMNS, 8 * max(k, 2))
+    return Expanded(size) if few_features and near else Centred(size)

@@ -1,0 +1,179 @@
+"""The forms of the data pass for rows with missing cells.
+
+A missing cell takes its conditional mean, and adds its conditional covariance to the moments.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppmix.families.elliptical.geometry import Cells, Centred, Geometry, Measured
+
+
+@dataclass(frozen=True)
+class IncompleteDiagonal(Centred):
+    """Independent cells: a missing one drops out."""
+
+    def measure(self, xp: Any, terms: tuple[Any, ...], cells: Cells) -> Measured:
+        mean, precision = terms
+        offset = xp.where(cells.missing, 0, cells.x - mean)
+        absent = cells.missing.astype(offset.dtype)
+        log_volume = xp.log(precision[:, :, 0]) @ absent / -2
+        distance = (offset * offset * precision).sum(1)
+        return Measured(distance, offset, cells.n_seen, log_volume, (absent, precision))
+
+    def moments(self, xp: Any, measured: Measured, pull: Any, mass: Any) -> tuple[Any, ...]:
+        total, first, second = super().moments(xp, measured, pull, mass)
+        absent, precision = measured.unknown
+        return total, first, second + mass @ absent.T / precision[:, :, 0]
+
+
+@dataclass(frozen=True)
+class OnePattern(Centred):
+    """All rows of the chunk lack the same cells: `holes` is (d,), those columns padded with d.
+
+    The rows take a form for complete ones, under the marginal precision of the cells they have.
+    Their moments are then completed once for the whole chunk.
+    """
+
+    inner: Geometry
+
+    def measure(self, xp: Any, terms: tuple[Any, ...], cells: Cells) -> Measured:
+        mean, precision, d = terms[0][:, :, 0], terms[1], self.size
+        n_holes = (cells.holes < d).sum()
+        gone = (cells.holes[:, None] == xp.arange(d)).any(0)
+        swept, log_det = _sweep(xp, precision.transpose(1, 2, 0), cells.holes, n_holes)
+        swept = swept.transpose(2, 0, 1)
+        marginal = xp.where(gone[:, None] | gone, 0, swept)
+        completion = xp.where(gone, 0, xp.where(gone[:, None], -swept, xp.eye(d)))
+        covariance = xp.where(gone[:, None] & gone, -swept, 0)
+        inner_terms = self.inner.prepare(xp, mean, marginal[:, None])
+        return self.inner.measure(xp, inner_terms, cells.zero_filled)._replace(
+            seen=(d - n_holes)[None],
+            log_volume=log_det[:, None] / -2,
+            unknown=(mean, completion, covariance),
+        )
+
+    def moments(self, xp: Any, measured: Measured, pull: Any, mass: Any) -> tuple[Any, ...]:
+        mean, completion, covariance = measured.unknown
+        total, first, second = self.inner.collect(
+            self.inner.moments(xp, measured, pull, mass), mean
+        )
+        second = completion @ second[:, 0] @ completion.mT
+        held = total if mass is pull else mass.sum(1)
+        return (
+            total,
+            (completion * first[:, None]).sum(2),
+            second + held[:, None, None] * covariance,
+        )
+
+    def offsets(self, measured: Measured, cells: Cells) -> Any:
+        mean, completion, _ = measured.unknown
+        return completion @ (cells.zero_filled.x - mean[:, :, None])
+
+    def scratch(self, k: int, d: int, n_holes: int) -> int:
+        return self.inner.scratch(k, d, 0)
+
+
+@dataclass(frozen=True)
+class ManyPatterns(Centred):
+    """Each row lacks cells of its own: `holes` is (rows, h), those columns padded with d.
+
+    Only h x h matrices are inverted. They keep K as their last axis, so that fetching the entries
+    and adding them back each move K adjacent numbers.
+    """
+
+    def prepare(self, xp: Any, mean: Any, precision: Any) -> tuple[Any, ...]:
+        # Two more entries, 0 and 1, make an identity matrix of the padding.
+        entries = np.r_[
+            precision.reshape(len(mean), -1).T, np.arange(2.0).repeat(len(mean)).reshape(2, -1)
+        ]
+        return *super().prepare(xp, mean, precision), entries
+
+    def measure(self, xp: Any, terms: tuple[Any, ...], cells: Cells) -> Measured:
+        mean, precision, entries = terms
+        holes, k, d = cells.holes.T, len(mean), self.size
+        (h, rows), real = holes.shape, holes < d
+        each, most = xp.arange(rows), real.any(1).sum()
+        offset = xp.where(cells.missing, 0, cells.x - mean)
+        force = precision @ offset
+
+        padding = d * d + xp.eye(h, dtype=holes.dtype)[:, :, None]
+        entry = xp.where(real[:, None] & real, holes[:, None] * d + holes, padding)
+        inner = _fetch(xp, entries, entry).reshape(h, h, -1)
+        swept, log_det = _sweep(xp, inner, xp.arange(h), most)
+        on_holes = force.transpose(1, 2, 0).reshape(-1, k)
+        on_holes = _fetch(xp, on_holes, xp.minimum(holes, d - 1) * rows + each) * real[:, :, None]
+        on_holes = on_holes.reshape(h, -1)
+        guess = _repeat(xp, most, lambda j, g: g + swept[j] * on_holes[j], xp.zeros_like(on_holes))
+        distance = (offset * force).sum(1) + (guess * on_holes).sum(0).reshape(rows, k).T
+
+        slot = xp.minimum((holes[:, None] < xp.arange(d)[:, None]).sum(0), h - 1)
+        guess = _fetch(xp, guess.reshape(-1, k), slot * rows + each).transpose(2, 0, 1)
+        offset = xp.where(cells.missing, guess, offset)
+        log_volume = log_det.reshape(rows, k).T / -2
+        return Measured(distance, offset, d - real.sum(0), log_volume, (entry, swept))
+
+    def moments(self, xp: Any, measured: Measured, pull: Any, mass: Any) -> tuple[Any, ...]:
+        total, first, second = super().moments(xp, measured, pull, mass)
+        (entry, swept), d = measured.unknown, self.size
+        # The matrices are symmetric, so the entries above the diagonal stand for those below.
+        upper = np.triu_indices(len(entry))
+        weighted = (swept[upper] * mass.T.ravel()).reshape(-1, len(mass))
+        half = _add_at(xp, d * d + 2, entry[upper].ravel(), weighted)[:-2].T.reshape(-1, d, d)
+        return total, first, second - half * (2 - xp.eye(d))
+
+    def scratch(self, k: int, d: int, n_holes: int) -> int:
+        return k * (d + n_holes**2)
+
+
+def _sweep(xp: Any, matrices: Any, pivots: Any, n: Any) -> tuple[Any, Any]:
+    """Sweep (h, h, G) positive definite matrices on the first n pivots.
+
+    That leaves minus the inverse in the pivots' block, whose log determinant is also returned, the
+    Schur complement in the other block, and the regression coefficients between them. One LAPACK
+    call for each tiny matrix would cost far more than this arithmetic across them all.
+    """
+
+    def pivot_column(matrices: Any, i: Any) -> tuple[Any, ...]:
+        j = pivots[xp.minimum(i, n - 1)]
+        column = matrices[j]
+        edge = xp.where((xp.arange(len(matrices)) == j)[:, None], -1.0, column) / column[j]
+        return j, column, edge
+
+    # The next column travels with the state, which lets XLA vectorise the update, in place.
+    def step(i: Any, state: tuple[Any, ...]) -> tuple[Any, ...]:
+        matrices, log_det, j, column, edge = state
+        matrices = matrices - column[:, None] * edge
+        if xp is np:
+            matrices[j] = matrices[:, j] = edge
+        else:
+            matrices = matrices.at[j].set(edge).at[:, j].set(edge)
+        return matrices, log_det + xp.log(column[j]), *pivot_column(matrices, i + 1)
+
+    start = matrices, xp.zeros_like(matrices[0, 0]), *pivot_column(matrices, 0)
+    return _repeat(xp, n, step, start)[:2]
+
+
+def _repeat(xp: Any, n: Any, step: Callable[[Any, Any], Any], state: Any) -> Any:
+    if xp is not np:
+        return jax.lax.fori_loop(0, n, step, state)
+    for i in range(n):
+        state = step(i, state)
+    return state
+
+
+def _fetch(xp: Any, table: Any, index: Any) -> Any:
+    return xp.take(table, index, axis=0, mode="clip")
+
+
+def _add_at(xp: Any, length: int, index: Any, rows: Any) -> Any:
+    """(length, K) sums of the rows that have each index."""
+    k = rows.shape[1]
+    if xp is not np:
+        return xp.zeros((length, k)).at[index].add(rows, mode="promise_in_bounds")
+    flat = (index[:, None] * k + np.arange(k)).ravel()
+    return np.bincount(flat, rows.ravel(), length * k).reshape(length, k)

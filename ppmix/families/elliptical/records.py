@@ -1,0 +1,102 @@
+"""What goes into the data pass, and what comes out of it.
+
+Matrices are (K, B, b, b) blocks; see `ppmix._util.blocks`. Everything is in the data's units.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import zeta
+
+from ppmix._util import blocks
+
+
+class Components(NamedTuple):
+    """The expectations under a guide that the pass needs. A point estimate is its own."""
+
+    weight: np.ndarray  # (K,) E weight
+    log_weight: np.ndarray  # (K,) E ln weight
+    mean: np.ndarray  # (K, d)
+    precision: np.ndarray  # (K, B, b, b) E T
+    log_det: np.ndarray  # (K,) E ln|T|
+    excess: np.ndarray  # (K,) what the mean's uncertainty adds to a squared distance
+    dof: Any = None  # (K,) of the Student-t that T's uncertainty makes of a Gaussian
+    log_noise: Any = None  # E ln weight of the noise component
+    shape: Any = None  # (K,) of the Gamma prior on the latent scales; None for Gaussians
+    rate: Any = None  # (K,)
+    slack: Any = None  # (K,) what uncertainty in that Gamma takes from each row's log density
+
+    @classmethod
+    def gaussian(cls, weight: np.ndarray, mean: np.ndarray, precision: np.ndarray) -> "Components":
+        """Gaussians with known parameters."""
+        log_det = blocks.log_det(precision).sum(1)
+        return cls(weight, np.log(weight), mean, precision, log_det, np.zeros(len(mean)))
+
+    def scale_matrices(self) -> np.ndarray:
+        """(K, d, d) covariances of Gaussians, or scales of Student-t's."""
+        scale = blocks.dense(blocks.inverse(self.precision))
+        return scale if self.shape is None else scale * (self.rate / self.shape)[:, None, None]
+
+    def take(self, index: np.ndarray) -> "Components":
+        return Components(*(f[index] if isinstance(f, np.ndarray) else f for f in self))
+
+
+class Statistics(NamedTuple):
+    """Sums over the rows. Each row enters with its sample weight.
+
+    r is a row's responsibility, w the weight that the objective gives it (r itself, except under
+    BYY), z its expected latent scale (1 for Gaussians), and e its offset from `at.mean`.
+    """
+
+    at: Components
+    count: np.ndarray  # type: ignore[assignment]  # (K,) sum r
+    share: np.ndarray  # (K,) sum w, for the weights; (K + 1,) with noise
+    mass: np.ndarray  # (K,) sum w, for the components
+    pull: np.ndarray  # (K,) sum w z
+    first: np.ndarray  # (K, d) sum w z e
+    second: np.ndarray  # (K, B, b, b) sum w z e e'
+    value: float  # the sum of the objective's row values
+    total: float  # N
+    log_scale: Any = None  # (K,) sum w E ln z; None leaves the tails as they are
+    curvature: Any = None  # (K,) the rows' part of the second derivative in ln shape
+
+    def take(self, order: np.ndarray) -> "Statistics":
+        """With the components in another order."""
+        share = np.concatenate([self.share[order], self.share[len(self.count) :]])
+        taken = Statistics._make(f[order] if isinstance(f, np.ndarray) else f for f in self)
+        return taken._replace(at=self.at.take(order), share=share)
+
+    def tail_bend(self) -> np.ndarray:
+        """(K,) the likelihood's curvature in ln shape, with the latent scales integrated out."""
+        shape = self.at.shape
+        return self.curvature + self.mass * shape * (1 - shape * zeta(2, shape))
+
+    def occupied(self, n_classes: int) -> np.ndarray:
+        """The unlabelled components that hold rows."""
+        return n_classes + np.flatnonzero(self.count[n_classes:] > 0.5)
+
+    def n_distinct(self, n_classes: int) -> int:
+        """How many are `occupied`, if those that coincide count once."""
+        occupied = self.occupied(n_classes)
+        if len(occupied) < 2:
+            return len(occupied)
+        at, count = self.at.take(occupied), self.count[occupied]
+        k, d = at.mean.shape
+        trace = at.precision.reshape(k, -1) @ blocks.inverse(at.precision).reshape(k, -1).T
+        gaps = (at.mean - at.mean[:, None]).reshape(k, k, -1, at.precision.shape[-1]).swapaxes(1, 2)
+        divergence = trace - d + np.vecdot(gaps @ at.precision, gaps).sum(1)
+        same = (divergence + divergence.T) * np.minimum(count, count[:, None]) < 2
+        return k - int(np.tril(same, -1).any(1).sum())
+
+    def about(self, at: Components) -> "Statistics":
+        """With the moments taken about other means."""
+        first, second = shift_moments(self.pull, self.first, self.second, at.mean - self.at.mean)
+        return self._replace(at=at, first=first, second=second)
+
+
+def shift_moments(
+    pull: np.ndarray, first: np.ndarray, second: np.ndarray, shift: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The first and second moments after the origin has moved by `shift`."""
+    cross = blocks.outer(first - pull[:, None] / 2 * shift, shift, second.shape[-1])
+    return first - pull[:, None] * shift, second - cross - cross.mT

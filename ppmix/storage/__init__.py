@@ -1,5 +1,0 @@
-"""Saved fits: arrays and JSON in one zip file, which names no code and holds no rows."""
-
-from ppmix.storage.saving import load, save
-
-__all__ = ["load", "save"]
