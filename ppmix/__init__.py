@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ppmix._util import forks as forks
+from ppmix._util.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from ppmix._storage import load as load
     from ppmix.comparison import Comparison as Comparison
     from ppmix.comparison import compare as compare
     from ppmix.comparison import select as select
@@ -17,8 +17,7 @@ if TYPE_CHECKING:
     from ppmix.image import segment as segment
     from ppmix.objectives import Objective as Objective
     from ppmix.result import Fit as Fit
-
-__version__ = "0.1.0"
+    from ppmix.result import load as load
 
 # Names load on first use, so that the command's --help does not wait for JAX.
 _HOMES = {
@@ -30,13 +29,14 @@ _HOMES = {
     "Objective": "objectives",
     "compare": "comparison",
     "fit": "fitting",
-    "load": "_storage",
+    "load": "result",
     "select": "comparison",
     "segment": "image",
 }
 _SUBMODULES = [
     "datasets",
     "distributions",
+    "families",
     "guides",
     "image",
     "models",

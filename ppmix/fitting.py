@@ -15,7 +15,8 @@ from ppmix._reading.stand_in import stand_in
 from ppmix._reading.tracing import ModelFn
 from ppmix._search.driver import Driver, Init, Outcome, Problem
 from ppmix._search.progress import reporting
-from ppmix._search.search import FIRST_K, Bounds
+from ppmix._search.settings import SETTINGS
+from ppmix._search.trials import Bounds
 from ppmix._util.arguments import check_choice, check_count, check_numbers
 from ppmix._util.isolation import one_blas_thread
 from ppmix.data.census import take_census
@@ -29,6 +30,7 @@ from ppmix.data.rows import Rows
 from ppmix.data.summary import summarise
 from ppmix.data.table import Table, as_table, as_weights
 from ppmix.data.weighting import WEIGHTINGS, Weighed, weigh
+from ppmix.families.abilities import Ellipsoids, required
 from ppmix.objectives import Objective, as_objective
 from ppmix.report import notes_on
 from ppmix.result import Fit
@@ -124,11 +126,15 @@ def fit(
         if init is not None:
             start = as_init(init, problem, columns, classes, unlabelled, n_components, most)
         readings = _readings(model, table, problem, n_components, moves)
-        if readings[0].any_guide.observation.block_size > 1:
+        family = readings[0].any_guide.observation
+        family.check_rows(problem.rows, missing)
+        for ability in objective.needs:
+            required(family, ability, f"objective={objective.name!r}")
+        if family.block_size > 1:
             most_tried = _memory_limit(rows.n_columns, bounds.fewest, diagonal=False)
             bounds = _bounds(problem, n_components, max_components, most_tried)
         if search == "prune" and max_components is None:
-            bounds = bounds._replace(most=max(min(bounds.most, FIRST_K), bounds.fewest))
+            bounds = bounds._replace(most=max(min(bounds.most, SETTINGS.first_k), bounds.fewest))
         rng = np.random.default_rng(seed)
         escapes = search == "moves" and tol > 0
         driver = Driver(problem, objective, bounds, tol, max_iter, moves, rng, on_step, escapes)
@@ -227,7 +233,8 @@ def _readings(
         forms = model.candidates(problem.summary)[: None if moves else 1]
         return [Reading(form, stub, fixed_k) for form in forms]
     if problem.rows.streamed:
-        return [Reading(model, stand_in(model, problem, table.is_vector, fixed_k), fixed_k)]
+        x = stand_in(model, problem.summary, problem.sample.x, table.is_vector, fixed_k)
+        return [Reading(model, x, fixed_k)]
     # A prior may be computed from x, so the model sees all of it, as it was at the time.
     x = np.array(table.values[:, 0] if table.is_vector else table.values, dtype=float)
     x.flags.writeable = False
@@ -238,6 +245,10 @@ def _run(driver: Driver, readings: list[Reading], init: Init | None) -> Outcome:
     try:
         if readings[0].one_fits_all:
             return driver.fit(readings, init)
+        if not isinstance(readings[0].any_guide.observation, Ellipsoids):
+            # A prior that was written for one K may run at no other.
+            moves = driver.moves and driver.bounds.fewest < driver.bounds.most
+            return replace(driver, moves=moves).fit(readings, init)
         return driver.fit_by_proxy(readings, _proxy(readings[0], driver.problem), init)
     except np.linalg.LinAlgError as error:
         raise ValueError(
@@ -249,10 +260,9 @@ def _run(driver: Driver, readings: list[Reading], init: Init | None) -> Outcome:
 def _proxy(reading: Reading, problem: Problem) -> list[Reading]:
     """A built-in model like this one, which is quick to search with."""
     guide = reading.any_guide
-    seen = guide.observation
+    seen = guide.elliptical
     family = models.student_t if any("tails" in f.roles for f in guide.factors) else models.dnw
-    matrices = seen.block_size == seen.n_columns
-    covariance = ("tied" if 0 in seen.pooled else "full") if matrices else "diag"
+    covariance = seen.structure.name if seen.structure.has_matrices else "diag"
     proxy = family(covariance=covariance, noise=seen.noise is not None)
     return [
         Reading(form, problem.summary.centre[None]) for form in proxy.candidates(problem.summary)

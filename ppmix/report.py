@@ -1,17 +1,15 @@
 """A fit in words: notes on what the user should know, and the summary."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from ppmix._fitted.record import Fitted
 from ppmix._posterior.conjugate import has_known_prior
-from ppmix._posterior.intervals import NEEDS_ROWS
+from ppmix._posterior.intervals import NEEDS_ROWS, intervals
 from ppmix._search.driver import Problem
-from ppmix._util import blocks
+from ppmix.families.abilities import Ellipsoids
 from ppmix.objectives.base import State
-
-if TYPE_CHECKING:
-    from ppmix.result import Fit
 
 _MOST_FOR_INTERVALS = 5000  # parameters
 _FEW_ROWS = 10
@@ -32,15 +30,15 @@ def notes_on(state: State, problem: Problem, max_components: int | None) -> list
         notes.append(
             f"Components {starved} are starved: they hold no rows. A smaller K fits as well."
         )
-    variance = 1 / blocks.diagonal(stats.at.precision)
-    narrow = (variance < summary.floor / 2) & (summary.high > summary.low)
+    means, widths = state.guide.observation.locations(stats.at)
+    narrow = (widths**2 < summary.floor / 2) & (summary.high > summary.low)
     if spikes := np.flatnonzero(narrow.any(1) & (stats.count >= 2)).tolist():
         notes.append(
             f"Components {spikes} are far narrower than the others, as on repeated values. "
             "The prior's floor may be setting their width."
         )
     if summary.bulk is not None and stats.at.log_noise is None:
-        outside = (stats.at.mean < summary.bulk[0]) | (stats.at.mean > summary.bulk[1])
+        outside = (means < summary.bulk[0]) | (means > summary.bulk[1])
         if wild := np.flatnonzero(outside.any(1) & (stats.count < _FEW_ROWS)).tolist():
             notes.append(
                 f"Components {wild} hold only a few wild rows, so at a given K real clusters may "
@@ -51,20 +49,17 @@ def notes_on(state: State, problem: Problem, max_components: int | None) -> list
     return notes
 
 
-def family(fit: "Fit") -> str:
-    return "Gaussian" if fit.df is None else "Student-t"
+def family(fit: Fitted) -> str:
+    guide = fit.declaration.guide
+    return guide.observation.name(guide.components())
 
 
-def structure(fit: "Fit") -> str:
+def structure(fit: Fitted) -> str:
     """The covariance structure that the model turned out to have."""
-    seen = fit.declaration.guide.observation
-    tied = 0 in seen.pooled
-    if seen.block_size == seen.n_columns:
-        return "tied" if tied else "full"
-    return "tied " * tied + ("spherical" if 1 in seen.pooled else "diag")
+    return fit.declaration.guide.observation.structure_name
 
 
-def headline(fit: "Fit") -> str:
+def headline(fit: Fitted) -> str:
     noise = " and noise" if fit.density.noise else ""
     plural = "s" * (fit.n_components != 1)
     score = "" if fit.log_evidence is None else f", log evidence {fit.log_evidence:.2f}"
@@ -75,7 +70,7 @@ def headline(fit: "Fit") -> str:
     )
 
 
-def summary(fit: "Fit", level: float) -> Text:
+def summary(fit: Fitted, level: float) -> Text:
     columns = fit.density.columns
     names = [f"x{n}" if columns.names is None else printable(n) for n in columns.labels()]
     lines = [headline(fit), f"model: {fit.model_name}", f"{fit.stop_reason} ({fit.n_iter} sweeps)"]
@@ -83,12 +78,14 @@ def summary(fit: "Fit", level: float) -> Text:
         steps = (f"{name} to {step:.3g}" for name, step in zip(names, fit.resolution) if step)
         lines.append(f"rounded: {', '.join(steps)}")
     notes, ends = list(fit.notes), None
-    if not has_known_prior(fit.declaration.guide):
+    if not isinstance(fit.density.family, Ellipsoids):
+        notes.append(f"There are no intervals for {family(fit)} components; draw from fit.guide.")
+    elif not has_known_prior(fit.declaration.guide):
         notes.append(NEEDS_ROWS)
     elif fit.declaration.guide.n_parameters(fit.n_components) > _MOST_FOR_INTERVALS:
         notes.append("With so many parameters intervals take a while; call fit.intervals().")
     else:
-        ends = fit.intervals(level)
+        ends = intervals(fit, level)
         if fit.objective != "vb":
             is_settled = fit.posterior_factors is not None
             source = "of the posterior near" if is_settled else "centred on"

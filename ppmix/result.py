@@ -9,25 +9,21 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import digamma, softmax
 
-from ppmix import report
+from ppmix import _storage, report
 from ppmix._fitted.declaration import Declaration
 from ppmix._fitted.density import Density
-from ppmix._fitted.recorded import Recorded
+from ppmix._fitted.record import Fitted
 from ppmix._posterior import export
 from ppmix._posterior.diagnosis import Diagnosis, diagnose
 from ppmix._posterior.intervals import Intervals, intervals
 from ppmix._posterior.settling import Settled
-from ppmix._sweep import kernel
+from ppmix._reading.tracing import ModelFn
+from ppmix._sweep import bodies
 from ppmix._util.arguments import check_numbers
-from ppmix._util.frozen import ReadOnly
-from ppmix.data.census import Census
-from ppmix.data.summary import Summary
-from ppmix.guides import Factor, Guide
-from ppmix.models import Model
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Fit(ReadOnly):
+class Fit(Fitted):
     """A fitted mixture. Arrays are read-only NumPy float64, in the data's units.
 
     Attributes:
@@ -47,30 +43,6 @@ class Fit(ReadOnly):
         density: the posterior predictive distribution.
     """
 
-    weights: np.ndarray
-    means: np.ndarray
-    covariances: np.ndarray
-    df: np.ndarray | None
-    counts: np.ndarray
-    classes: tuple[Hashable, ...] | None
-    objective: str
-    elbo: float | None
-    log_evidence: float | None
-    history: np.ndarray
-    path: dict[int, float]
-    converged: bool
-    stop_reason: str
-    notes: tuple[str, ...]
-    density: Density
-    declaration: Declaration
-    data: Summary
-    census: Census
-    # The parts of `posterior`. Without factors and counts of its own, it has the declaration's.
-    posterior_factors: tuple[Factor, ...] | None = None
-    posterior_counts: np.ndarray | None = None
-    observed: np.ndarray | None = None
-    dither: np.ndarray | None = None
-
     @classmethod
     def build(
         cls, declaration: Declaration, settled: Settled, classes: list[Hashable], **facts: Any
@@ -78,17 +50,18 @@ class Fit(ReadOnly):
         """A fit with the parameters of the settled estimate."""
         estimate, posterior = settled
         at, columns = estimate.components(), declaration.columns
-        density = Density.predictive(at, estimate.guide.observation, columns)
+        family = estimate.guide.observation
+        means, covariances = family.moments(family.terms(at))
         is_declared = posterior.guide is declaration.guide
         noise = [None] * (at.log_noise is not None)
         return cls(
             weights=at.weight.copy(),
-            means=columns.widen(at.mean.copy()),
-            covariances=columns.widen_covariances(at.scale_matrices()),
-            df=None if at.shape is None else 2 * at.shape,
-            classes=(*classes, *_new_names(classes, len(at.mean)), *noise) if classes else None,
+            means=columns.widen(means),
+            covariances=columns.widen_covariances(covariances),
+            df=family.degrees_of_freedom(at),
+            classes=(*classes, *_new_names(classes, len(means)), *noise) if classes else None,
             counts=estimate.counts,
-            density=density.no_narrower_than(estimate.cell),
+            density=Density.predictive(family, at, columns, estimate.cell),
             posterior_factors=None if is_declared else posterior.guide.factors,
             posterior_counts=None if is_declared else posterior.counts,
             observed=posterior.observed,
@@ -96,80 +69,6 @@ class Fit(ReadOnly):
             declaration=declaration,
             **facts,
         )
-
-    @property
-    def n_components(self) -> int:
-        return len(self.weights)
-
-    @property
-    def n_iter(self) -> int:
-        """The number of sweeps at the final K."""
-        return len(self.history)
-
-    @property
-    def elbo_error(self) -> float | None:
-        """The standard error of `elbo` and `log_evidence`; 0.0 where they are exact."""
-        errors = [factor.error for factor in self.declaration.guide.factors]
-        return None if self.elbo is None else float(np.linalg.norm(errors))
-
-    @property
-    def n_rows(self) -> int:
-        return self.declaration.n_rows
-
-    @property
-    def noise_weight(self) -> float:
-        return self.density.noise_weight
-
-    @property
-    def columns(self) -> tuple[Hashable, ...] | None:
-        """The names of the columns, if x had any."""
-        return self.density.columns.names
-
-    @property
-    def resolution(self) -> np.ndarray | None:
-        """(d,) steps to which the columns were taken to be rounded; 0 where they were not."""
-        steps, columns = self.declaration.guide.observation.resolution, self.density.columns
-        if steps is None:
-            return None
-        if isinstance(self.declaration.function, Model):
-            steps = steps / np.sqrt(self.data.observed)
-        return np.bincount(columns.kept, steps, len(columns))
-
-    @property
-    def posterior(self) -> Recorded:
-        """What intervals and draws start from: the variational posterior near this fit."""
-        guide = self.declaration.guide
-        if self.posterior_factors is not None:
-            guide = Guide(
-                self.posterior_factors, guide.observation._replace(resolution=self.dither)
-            )
-        counts = self.counts if self.posterior_counts is None else self.posterior_counts
-        return Recorded(guide, counts, self.observed, self.dither)
-
-    @property
-    def hyper_parameters(self) -> dict[str, np.ndarray]:
-        """The learned value of each `numpyro.param` site of the model."""
-        return self.declaration.guide.params()
-
-    @property
-    def routes(self) -> dict[str, str]:
-        """How the weights, the components and any tails were fitted."""
-        return {role: f.route for f in self.declaration.guide.factors for role in f.roles}
-
-    @property
-    def model_name(self) -> str:
-        function = self.declaration.function
-        return getattr(function, "__name__", None) or repr(function)
-
-    @property
-    def model(self) -> Callable[..., None]:
-        """The NumPyro model `model(x, explicit=False)`, with K and its hyper-parameters frozen."""
-        return self.declaration.model
-
-    @property
-    def guide(self) -> Callable[..., None]:
-        """The NumPyro guide `guide(x, explicit=False)`."""
-        return self.declaration.guide_fn
 
     def predict(self, x: Any, weights: Any = None) -> np.ndarray:
         """(N,) most probable components, or classes. Noise is -1, or None beside classes.
@@ -210,7 +109,7 @@ class Fit(ReadOnly):
         """(K,) weights of a new batch, under a fresh Dirichlet prior and the fitted components."""
         check_numbers("concentration", concentration, low=0)
         density = self.density.reweighted("equal")
-        likelihood = density.each_row(density.rows(x), kernel.probabilities)
+        likelihood = density.each_row(density.rows(x), bodies.probabilities)
         likelihood[:, self.n_components :] *= (
             (1 - self.noise_weight) / self.n_components / max(self.noise_weight, 1e-300)
         )
@@ -282,15 +181,37 @@ class Fit(ReadOnly):
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one file for `ppmix.load`. It holds no code and none of the rows."""
-        from ppmix._storage import save
-
-        save(self, path)
+        _storage.save(self, path)
 
     def _reweighted(self, weights: Any) -> Density:
         return self.density if weights is None else self.density.reweighted(weights)
 
     def __repr__(self) -> str:
         return f"Fit({report.headline(self)})"
+
+
+def load(
+    path: str | PathLike[str],
+    model: ModelFn | None = None,
+    *,
+    x: Any = None,
+    labels: Any = None,
+    sample_weight: Any = None,
+    weighting: str | None = None,
+) -> Fit:
+    """Open a file that `Fit.save` wrote. No code in it is run, for it holds none.
+
+    The path alone gives a fit that predicts, samples, summarises and compares. `fit.model`,
+    `to_arviz` and `diagnose` also need what the file leaves out. Each is checked against the fit.
+
+    Args:
+        model: the NumPyro function, if the model was your own.
+        x: the fitted rows, if that model's prior takes more from them than their number, mean and
+            covariance.
+        labels, sample_weight: those that were fitted, if any.
+        weighting: never needed, since the file says how the weights were taken.
+    """
+    return _storage.load(Fit, path, model, x, labels, sample_weight, weighting)
 
 
 def _new_names(classes: list[Any], k: int) -> list[Hashable]:

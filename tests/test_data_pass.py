@@ -8,7 +8,7 @@ from scipy.stats import multivariate_normal, multivariate_t
 from support import MANY, blobs, with_holes
 
 import ppmix
-from ppmix._sweep import compiled_math, data_pass, kernel, programs, slabs
+from ppmix._sweep import bodies, compiled_math, data_pass, programs, slabs
 from ppmix._sweep.data_pass import DataPass
 from ppmix._util import blocks
 from ppmix.data.rows import Rows
@@ -75,7 +75,7 @@ def test_statistics(layout, size, route, student, rng, monkeypatch):
     if route in ("centred", "far holes"):
         monkeypatch.setattr(geometry, "_MOST_CANCELLATION", 0)
     if layout == "wide":
-        monkeypatch.setattr(geometry, "WIDE_COLUMNS", D)
+        monkeypatch.setattr(geometry, "WIDE_BLOCK", D)
         monkeypatch.setattr(geometry, "_BAND", 2)
     root = rng.standard_normal((K, D, D))
     precision = blocks.from_dense(root @ root.mT / 10 + np.eye(D) / 4, size)
@@ -88,7 +88,7 @@ def test_statistics(layout, size, route, student, rng, monkeypatch):
 
     logits, (count, pull, first, second, log_scale) = by_hand(x, weight, at)
     stats = data(at)
-    np.testing.assert_allclose(data.each_row(at, kernel.log_joint), logits, atol=1e-10)
+    np.testing.assert_allclose(data.each_row(at, bodies.log_joint), logits, atol=1e-10)
     assert stats.value == pytest.approx(weight @ logsumexp(logits, axis=1), abs=1e-9)
     np.testing.assert_allclose(stats.count, count, atol=1e-10)
     np.testing.assert_allclose(stats.pull, pull, atol=1e-10)
@@ -101,7 +101,7 @@ def test_statistics(layout, size, route, student, rng, monkeypatch):
 @pytest.mark.parametrize("gap", [1, 30])
 def test_wide_rows_with_signed_weights(gap, rng, monkeypatch):
     """At the larger gap, each component skips the other's rows."""
-    d = geometry.WIDE_COLUMNS + 10
+    d = geometry.WIDE_BLOCK + 10
     x, means = blobs(1200, gap * np.eye(2, d))[0], gap * np.eye(2, d)
     root = np.eye(d) + rng.standard_normal((2, 1, d, d)) / 30
     at = Components.gaussian(np.array([0.4, 0.6]), means, root @ root.mT)
@@ -110,7 +110,7 @@ def test_wide_rows_with_signed_weights(gap, rng, monkeypatch):
         return DataPass(Rows(x), Observation(d, d, (), None, None))(at, harmony_assign)
 
     wide = swept()
-    monkeypatch.setattr(geometry, "WIDE_COLUMNS", d + 1)
+    monkeypatch.setattr(geometry, "WIDE_BLOCK", d + 1)
     for name in ("value", "count", "pull", "first", "second"):
         np.testing.assert_allclose(getattr(wide, name), getattr(swept(), name), atol=1e-8)
 

@@ -18,7 +18,7 @@ from ppmix.data.columns import Columns
 from ppmix.data.rows import Rows
 from ppmix.data.table import matched
 from ppmix.data.weighting import Weighting
-from ppmix.distributions import Mixture, as_mixture
+from ppmix.families.abilities import Ellipsoids, required
 from ppmix.guides import Guide
 
 
@@ -41,18 +41,14 @@ class Declaration:
         """(N,) effective weights, to which the model raises each row's density."""
         return self.weighting.effective(self.given_weight, self.n_rows)
 
-    def mixture(self, params: dict[str, Any] | None = None) -> tuple[str, Mixture]:
+    def mixture(self, params: dict[str, Any] | None = None) -> tuple[str, Any]:
         """Emit the prior's sites, and return the observed site's name and distribution.
 
         `params` replaces learned hyper-parameters.
         """
         with _Intercept(len(self.x), self.guide.params() | (params or {})) as observed:
             self._run()
-        mixture = as_mixture(observed["fn"])
-        assert mixture is not None
-        mixture.missing = self.missing
-        mixture.resolution = self.guide.observation.resolution
-        return observed["name"], mixture
+        return observed["name"], self.guide.observation.declared(observed["fn"], self.missing)
 
     def model(self, x: Any = None, explicit: bool = False) -> None:
         """The NumPyro model. Without `x` it draws as many rows as were fitted.
@@ -62,8 +58,11 @@ class Declaration:
         """
         name, mixture = self.mixture()
         rows = None if x is None else self._fitted_columns(x)
+        if rows is not None and not mixture.event_shape:
+            rows = rows[:, 0]
         with self._each_row(rows):
             if explicit:
+                required(self.guide.observation, Ellipsoids, "explicit=True")
                 row_sites.model(name, mixture, rows, self.label)
             else:
                 known = rows is not None and self.label is not None
@@ -83,7 +82,7 @@ class Declaration:
                 row_sites.guide(self.guide, Rows(rows, label=self.label))
 
     def _run(self) -> None:
-        self.function(self.x, len(self.guide.components().mean))
+        self.function(self.x, len(self.guide.components().weight))
 
     def _fitted_columns(self, x: Any) -> Any:
         if isinstance(x, jax.Array):
@@ -148,12 +147,12 @@ class Labelled(dist.Distribution):
     support = dist.constraints.real_vector
     pytree_data_fields = ("mixture", "label")
 
-    def __init__(self, mixture: Mixture, label: Any) -> None:
+    def __init__(self, mixture: Any, label: Any) -> None:
         self.mixture, self.label = mixture, label
         super().__init__(jnp.shape(label), mixture.event_shape)
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Any:
-        joint = self.mixture.log_joint(value)
+        joint = self.mixture.component_log_probs(value)
         return logsumexp(
             jnp.where(row_sites.allowed(self.label, joint.shape[-1]), joint, -jnp.inf), -1
         )

@@ -1,15 +1,13 @@
 """The posterior predictive distribution of a new row."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import digamma, zeta
 
-from ppmix._sweep import kernel
+from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
-from ppmix._util import blocks
 from ppmix._util.arguments import check_count
 from ppmix._util.frozen import ReadOnly
 from ppmix.data.columns import Columns
@@ -19,68 +17,38 @@ from ppmix.data.rows import Rows
 from ppmix.data.sources import Source, pieces
 from ppmix.data.table import column_name, matched
 from ppmix.distributions import NoiseBox
-from ppmix.distributions.dither import CELL_VARIANCE, no_narrower
-from ppmix.guides import Components, Observation
+from ppmix.families import Family
+from ppmix.families.abilities import Conditions, required
+from ppmix.families.records import OwnComponents
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Density(ReadOnly):
-    """A normalised mixture of Gaussians or Student-t's, over the user's columns.
+    """A normalised mixture over the user's columns.
 
     It is what a `Fit` predicts with, and what `Fit.condition` returns.
     """
 
-    components: Components  # over the fitted columns
+    family: Family
+    components: OwnComponents  # over the fitted columns
     columns: Columns
-    noise: NoiseBox | None = None
-    independent_tails: bool = False  # each column has a Student-t of its own
-    # Where `components` were widened to a cell of rounded columns, the precisions before that.
-    recorded_precision: np.ndarray | None = None
 
     @classmethod
-    def predictive(cls, at: Components, observation: Observation, columns: Columns) -> Self:
-        """Integrate a guide's uncertainty into the tails of its components."""
-        shape, rate = at.shape, at.rate
-        widening = 1 + at.excess / at.mean.shape[1] * (1 if shape is None else shape / rate)
-        if at.dof is not None:
-            wishart = (at.dof / 2, (at.dof + observation.block_size - 1) / 2)
-            shape, rate = wishart if shape is None else _gamma_product((shape, rate), wishart)
-        precision = at.precision / widening[:, None, None, None]
-        point = Components.gaussian(at.weight, at.mean, precision)._replace(shape=shape, rate=rate)
-        if at.log_noise is not None:
-            point = point._replace(log_noise=float(np.log(max(1 - at.weight.sum(), 1e-300))))
-        separate = (
-            observation.block_size == 1 < observation.n_columns and 1 not in observation.pooled
-        )
-        independent = separate and at.shape is None and shape is not None
-        return cls(point, columns, observation.noise, independent)
-
-    def no_narrower_than(self, steps: np.ndarray) -> Self:
-        """With no component giving a cell of these (d,) steps a probability above 1.
-
-        That holds for densities and memberships. Samples and regressions keep the recorded spread.
-        """
-        if not steps.any():
-            return self
-        at = self.components
-        floor = blocks.from_diagonal(CELL_VARIANCE * steps**2, at.precision.shape[-1])
-        if at.shape is not None:
-            floor = floor * (at.shape / at.rate)[:, None, None, None]
-        precision = no_narrower(at.precision, floor)
-        if precision is at.precision:
-            return self
-        widened = _with_precision(at, precision)
-        return replace(self, components=widened, recorded_precision=at.precision)
+    def predictive(
+        cls, family: Family, at: OwnComponents, columns: Columns, cell: np.ndarray
+    ) -> Self:
+        """The posterior predictive of a guide's components. `cell` is (d,) steps of rounding."""
+        noise = None if at.log_noise is None else float(np.log(max(1 - at.weight.sum(), 1e-300)))
+        at = at._replace(log_weight=np.log(at.weight), log_noise=noise)
+        return cls(*family.predictive(at, cell), columns)
 
     @property
-    def _recorded(self) -> Components:
-        if self.recorded_precision is None:
-            return self.components
-        return _with_precision(self.components, self.recorded_precision)
+    def noise(self) -> NoiseBox | None:
+        return self.family.noise
 
     @property
     def n_components(self) -> int:
-        return len(self.components.mean)
+        return len(self.components.weight)
 
     @property
     def weights(self) -> np.ndarray:
@@ -95,31 +63,35 @@ class Density(ReadOnly):
     @property
     def means(self) -> np.ndarray:
         """(K, d)."""
-        return self.columns.widen(self.components.mean.copy())
+        return self.columns.widen(self.family.locations(self.components)[0].copy())
 
     @property
     def covariances(self) -> np.ndarray:
         """(K, d, d) scale matrices, which are the covariances of Gaussians."""
-        return self.columns.widen_covariances(self._recorded.scale_matrices())
+        return self.columns.widen_covariances(self.family.moments(self._terms)[1])
+
+    @property
+    def _terms(self) -> Any:
+        return self.family.terms(self.components)
 
     def score_samples(self, x: Any) -> np.ndarray:
         """(N,) log densities. Missing cells are integrated out."""
-        rows, at = self.rows(x), self.components
-        surprise = self.columns.surprise(rows, at.mean, blocks.diagonal(at.precision))
-        return self.each_row(rows, kernel.log_density) - surprise
+        rows = self.rows(x)
+        surprise = self.columns.surprise(rows.x, *self.family.locations(self.components))
+        return self.each_row(rows, bodies.log_density) - surprise
 
     def predict_proba(self, x: Any) -> np.ndarray:
         """(N, K) probabilities of the components, with one more column for noise."""
-        return self.each_row(self.rows(x), kernel.probabilities)
+        return self.each_row(self.rows(x), bodies.probabilities)
 
     def predict(self, x: Any) -> np.ndarray:
         """(N,) most probable components; -1 is noise."""
-        best = self.each_row(self.rows(x), kernel.most_probable)
+        best = self.each_row(self.rows(x), bodies.most_probable)
         return best if self.noise is None else np.where(best == self.n_components, -1, best)
 
     def outlier_score(self, x: Any) -> np.ndarray:
         """(N,) minus the log density under the clusters alone: the higher, the stranger."""
-        clusters = replace(self, components=self.components._replace(log_noise=None), noise=None)
+        clusters = replace(self, components=self.components._replace(log_noise=None))
         return np.log(self.components.weight.sum()) - clusters.score_samples(x)
 
     def impute(self, x: Any) -> Any:
@@ -135,19 +107,12 @@ class Density(ReadOnly):
     def sample(self, n: int, seed: Any = None) -> np.ndarray:
         """(n, d) independent rows. The same `seed` gives the same rows; None gives new ones."""
         check_count("n", n, least=0)
-        at, rng = self._recorded, np.random.default_rng(seed)
-        k, d = at.mean.shape
-        chances = np.append(at.weight, self.noise_weight)
+        k, rng = self.n_components, np.random.default_rng(seed)
+        chances = np.append(self.components.weight, self.noise_weight)
         drawn = rng.choice(k + 1, n, p=chances / chances.sum())
-        x = rng.standard_normal((n, d))
-        root = np.linalg.cholesky(blocks.inverse(at.precision))
-        for j in range(k):
-            white = x[drawn == j]
-            if at.shape is not None:
-                size = (len(white), d if self.independent_tails else 1)
-                white /= np.sqrt(np.maximum(rng.gamma(at.shape[j], 1 / at.rate[j], size), 1e-200))
-            offsets = white @ root[j, 0].T if root.shape[1] == 1 else white * root[j, :, 0, 0]
-            x[drawn == j] = at.mean[j] + offsets
+        d = self.family.n_columns
+        x = np.empty((n, d))
+        x[drawn < k] = self.family.draw(self._terms, drawn[drawn < k], rng)
         if self.noise is not None:
             x[drawn == k] = self.noise.quantile(np, rng.random(((drawn == k).sum(), d)))
         return self.columns.widen(x)
@@ -160,25 +125,12 @@ class Density(ReadOnly):
             raise ValueError(
                 "The condition covers every fitted column, which leaves none to predict."
             )
-        at, rest = self._recorded, ~known
-        chances = self.predict_proba(row[None])[0]
-        offset = np.nan_to_num(row[self.columns.kept] - at.mean)
-        force = blocks.apply(at.precision, offset)
-        inner = _within(at.precision, rest)
-        shift = -blocks.apply(blocks.inverse(inner), force[:, rest])
-        new = Components.gaussian(chances[: len(inner)], at.mean[:, rest] + shift, inner)
-        new = new._replace(shape=at.shape, rate=at.rate)
-        if at.shape is not None and not self.independent_tails:
-            distance = np.vecdot(offset, force) + np.vecdot(shift, force[:, rest])
-            new = new._replace(shape=at.shape + known.sum() / 2, rate=at.rate + distance / 2)
-        noise = self.noise and self.noise.given(row[self.columns.kept])
-        if noise:
-            new = new._replace(log_noise=float(np.log(chances[-1])))
-        recorded = None
-        if self.recorded_precision is not None:
-            recorded = inner
-            new = _with_precision(new, _within(self.components.precision, rest))
-        return Density(new, self.columns.given(row), noise, self.independent_tails, recorded)
+        able = required(self.family, Conditions, "Conditioning")
+        family, at = able.condition(self.components, row[self.columns.kept])
+        chances, k = self.predict_proba(row[None])[0], self.n_components
+        noise = None if self.noise is None else float(np.log(chances[k]))
+        at = at._replace(weight=chances[:k], log_weight=np.log(chances[:k]), log_noise=noise)
+        return Density(family, at, self.columns.given(row))
 
     def reweighted(self, weights: Any) -> Self:
         """With other weights for the components: K numbers, or "equal". Noise keeps its share."""
@@ -203,27 +155,30 @@ class Density(ReadOnly):
     def rows(self, x: Any) -> Rows:
         """New rows, checked against the fitted columns."""
         rows = Rows(matched(x, self.columns.names, len(self.columns)))
-        rows.refuse_extremes(self.columns.names)
-        return rows.with_columns(self.columns)
+        missing = rows.refuse_extremes(self.columns.names)
+        rows = rows.with_columns(self.columns)
+        self.family.check_rows(rows, missing)
+        return rows
 
-    def each_row(self, rows: Rows, body: Callable[..., Any]) -> np.ndarray:
-        at = self.components
-        observation = Observation(at.mean.shape[1], at.precision.shape[-1], (), self.noise, None)
-        return DataPass(rows, observation, one_k=True).each_row(at, body, self.independent_tails)
+    def each_row(self, rows: Rows, body: bodies.Body) -> np.ndarray:
+        data = DataPass(rows, self.family, one_k=True)
+        return data.each_row(self.components, body, predictive=True)
 
     def _completed(self, rows: Rows) -> np.ndarray:
         """The fitted columns, with each component's regression weighted by its probability."""
-        if self.recorded_precision is None:
-            return self.each_row(rows, kernel.completed)
-        chances, at = self.each_row(rows, kernel.probabilities), self._recorded
-        values = np.zeros((len(chances), at.mean.shape[1]))
+        family, at = self.family, self.components
+        if isinstance(family, Conditions) and family.cell is None:
+            return self.each_row(rows, bodies.completed)
+        chances = self.each_row(rows, bodies.probabilities)
+        values = 0 if self.noise is None else chances[:, -1:] * self.noise.centre
+        if not isinstance(family, Conditions):
+            return values + chances[:, : self.n_components] @ family.locations(at)[0]
+        # The regressions are those of the values as recorded, however narrow.
         for k in range(self.n_components):
             one = at.take(np.array([k]))._replace(log_noise=None)
-            alone = Density(one, self.columns, None, self.independent_tails)
-            values += chances[:, k, None] * alone.each_row(rows, kernel.completed)
-        if self.noise is not None:
-            values += chances[:, -1:] * self.noise.centre
-        return values
+            alone = Density(replace(family, cell=None), one, self.columns)  # type: ignore[type-var]
+            values = values + chances[:, k, None] * alone.each_row(rows, bodies.completed)
+        return np.asarray(values)
 
     def _partial_row(self, given: Mapping[Hashable, float]) -> np.ndarray:
         if not isinstance(given, Mapping):
@@ -248,23 +203,3 @@ class Density(ReadOnly):
 
     def __repr__(self) -> str:
         return f"Density({self.n_components} components over {list(self.columns.labels())})"
-
-
-def _with_precision(at: Components, precision: np.ndarray) -> Components:
-    return at._replace(precision=precision, log_det=blocks.log_det(precision).sum(1))
-
-
-def _within(precision: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """The precision blocks of some columns, given the others."""
-    inner = blocks.dense(precision)[:, chosen][:, :, chosen]
-    return blocks.from_dense(inner, min(precision.shape[-1], int(chosen.sum())))
-
-
-def _gamma_product(one: tuple[Any, Any], other: tuple[Any, Any]) -> tuple[np.ndarray, np.ndarray]:
-    """The Gamma whose logarithm has the mean and variance of that of a product of two."""
-    variance = zeta(2, one[0]) + zeta(2, other[0])
-    shape = 0.5 + 1 / variance
-    for _ in range(12):
-        trigamma = zeta(2, shape)
-        shape = shape - trigamma * (1 - trigamma / variance) / (2 * zeta(3, shape))
-    return shape, one[1] * other[1] * np.exp(digamma(shape) - digamma(one[0]) - digamma(other[0]))

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppmix._posterior.draws import Draws
 from ppmix._util import blocks
 from ppmix.distributions import dither
 from ppmix.guides import Components, Guide, NormalWishart
@@ -31,16 +30,6 @@ class Recorded(NamedTuple):
         precision = dither.narrowed(at.precision, self.undithering(at.precision * ratio))
         gain = (blocks.log_det(precision) - blocks.log_det(at.precision)).sum(1)
         return at._replace(precision=precision, log_det=at.log_det + gain)
-
-    def draws(self, drawn: Draws, of_prior: bool = False) -> Draws:
-        """Draws of the guide's model, from its posterior or its prior."""
-        if self.steps is None:
-            return drawn
-        by = self.undithering(drawn.precisions.mean(0), of_prior)
-        centre = drawn.means.mean(0)
-        offsets = by @ (drawn.means - centre).reshape(-1, *by.shape[:-1], 1)
-        means = centre + offsets.reshape(drawn.means.shape)
-        return drawn._replace(means=means, precisions=dither.narrowed(drawn.precisions, by))
 
     def undithering(self, precision: np.ndarray, of_prior: bool = False) -> np.ndarray:
         """The (K, B, b, b) maps, for components whose scale matrices have these inverses.

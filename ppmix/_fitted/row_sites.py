@@ -10,7 +10,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from ppmix._sweep import kernel
+from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
 from ppmix._util import blocks
 from ppmix.data.rows import Rows
@@ -64,7 +64,7 @@ def guide(fitted: Guide, rows: Rows) -> None:
     """The best guide for each row's latents, given the guide of the parameters."""
     at, x = fitted.components(), rows.x
     k, d = at.mean.shape
-    chances = DataPass(rows, fitted.observation).each_row(at, kernel.probabilities)
+    chances = DataPass(rows, fitted.observation).each_row(at, bodies.probabilities)
     drawn: Any = numpyro.sample("assignments", dist.Categorical(jnp.asarray(chances)))
     missing = np.isnan(x)
     if at.shape is None and not missing.any():

@@ -1,21 +1,17 @@
 """Undo label switching: name the components of each draw after those of the fit."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
+from ppmix._fitted.record import Fitted
 from ppmix._posterior.draws import Draws
 from ppmix._reading.general.factor import General
 from ppmix._reading.general.sites import Slot
 from ppmix._util import blocks
 from ppmix.guides import Guide
 
-if TYPE_CHECKING:
-    from ppmix.result import Fit
 
-
-def aligned(draws: Draws, fit: "Fit") -> Draws:
+def aligned(draws: Draws, fit: Fitted) -> Draws:
     """Each draw in the order that is nearest to the fit. Labelled classes stay where they are."""
     guide, first = fit.posterior.guide, len(fit.census.labelled)
     n, k = draws.means.shape[:2]

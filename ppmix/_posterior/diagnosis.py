@@ -2,21 +2,19 @@
 
 import textwrap
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from ppmix._fitted.record import Fitted
 from ppmix._posterior import export, sampling
 from ppmix._posterior.importance import KHAT_LIMIT, smoothed, weighted_draws
 from ppmix._posterior.response import standing_for
-from ppmix._sweep import kernel
+from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
 from ppmix._util.arguments import check_count
 from ppmix.data.rows import Rows
 from ppmix.report import printable
-
-if TYPE_CHECKING:
-    from ppmix.result import Fit
 
 _OVERLAP_ROWS = 20_000
 _HEAVY_OVERLAP = 0.1
@@ -70,7 +68,7 @@ class Diagnosis:
         return "\n".join([*lines, *steps])
 
 
-def diagnose(fit: "Fit", x: Any, posterior: str, draws: int | None, seed: Any) -> Diagnosis:
+def diagnose(fit: Fitted, x: Any, posterior: str, draws: int | None, seed: Any) -> Diagnosis:
     how, rng = sampling.method(fit, posterior), np.random.default_rng(seed)
     rows = sampling.fitted_rows(fit, x)
     if how == "nuts":
@@ -94,7 +92,7 @@ def diagnose(fit: "Fit", x: Any, posterior: str, draws: int | None, seed: Any) -
     )
 
 
-def _of_chains(fit: "Fit", rows: Rows, n: int, rng: np.random.Generator) -> dict[str, Any]:
+def _of_chains(fit: Fitted, rows: Rows, n: int, rng: np.random.Generator) -> dict[str, Any]:
     from arviz_stats.base import array_stats
 
     check_count("draws", n, least=100)
@@ -108,9 +106,9 @@ def _of_chains(fit: "Fit", rows: Rows, n: int, rng: np.random.Generator) -> dict
     }
 
 
-def _overlap(fit: "Fit", rows: Rows) -> np.ndarray:
+def _overlap(fit: Fitted, rows: Rows) -> np.ndarray:
     guide, sample = fit.posterior.guide, standing_for(rows, _OVERLAP_ROWS)
-    chances = DataPass(sample, guide.observation).each_row(guide.components(), kernel.probabilities)
+    chances = DataPass(sample, guide.observation).each_row(guide.components(), bodies.probabilities)
     shared = chances.T * sample.weights @ chances
     # A component with no rows to speak of has none to lose.
     return shared / np.maximum(shared.sum(1, keepdims=True), 0.5)
@@ -139,7 +137,7 @@ def _verdict(how: str, passed: bool, converged: bool, efficiency: float) -> str:
     )
 
 
-def _advice(fit: "Fit", how: str, passed: bool, overlap: np.ndarray) -> list[str]:
+def _advice(fit: Fitted, how: str, passed: bool, overlap: np.ndarray) -> list[str]:
     steps, k = [], fit.n_components
     if not fit.converged:
         steps.append("Fit again with init=fit and a larger max_iter.")

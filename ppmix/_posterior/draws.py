@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from ppmix._fitted.recorded import Recorded
 from ppmix._fitted.row_sites import allowed
-from ppmix._sweep import kernel
+from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import MOST_EAGER_ROWS, DataPass
 from ppmix.data.rows import Rows
+from ppmix.distributions import dither
 from ppmix.guides import Components, Observation
 
 # A tile of rows x components that stays in cache.
@@ -29,6 +31,16 @@ class Draws(NamedTuple):
 
     def take(self, index: Any) -> "Draws":
         return jax.tree.map(lambda values: values[index], self)
+
+    def as_recorded(self, recorded: Recorded, of_prior: bool = False) -> "Draws":
+        """Draws of a guide's model, from its posterior or its prior, without the dither."""
+        if recorded.steps is None:
+            return self
+        by = recorded.undithering(self.precisions.mean(0), of_prior)
+        centre = self.means.mean(0)
+        offsets = by @ (self.means - centre).reshape(-1, *by.shape[:-1], 1)
+        means = centre + offsets.reshape(self.means.shape)
+        return self._replace(means=means, precisions=dither.narrowed(self.precisions, by))
 
     def components(self, index: int | slice) -> Components:
         """One draw; or those of a slice end to end, without their noise."""
@@ -83,13 +95,13 @@ def _tiles(
     for where, part in tiles_of(rows, _TILE_ROWS):
         data = DataPass(replace(part, label=None), observation)
         for group, mixture in zip(groups, mixtures):
-            joint = data.each_row(mixture, kernel.log_joint).T.copy().reshape(-1, k, len(part))
+            joint = data.each_row(mixture, bodies.log_joint).T.copy().reshape(-1, k, len(part))
             if observation.noise is not None:
                 log_noise = np.log(np.maximum(draws.weights[group, k:], 1e-300))
                 background = log_noise + observation.noise.log_density(np, part.x)
                 joint = np.concatenate([joint, background[:, None]], axis=1)
             if part.label is not None:
-                joint = np.where(allowed(part.label, joint.shape[1]).T, joint, kernel.IMPOSSIBLE)
+                joint = np.where(allowed(part.label, joint.shape[1]).T, joint, bodies.IMPOSSIBLE)
             top = joint.max(1)
             joint -= top[:, None]
             np.exp(np.maximum(joint, -300.0, out=joint), out=joint)

@@ -3,21 +3,20 @@
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ppmix._fitted.density import Density
+from ppmix._fitted.record import Fitted
 from ppmix._posterior import sampling
 from ppmix._posterior.alignment import own_sites
 from ppmix._posterior.draws import Draws, pointwise_log_likelihood
 from ppmix._reading.general.sites import Slot
 from ppmix._util import blocks
 from ppmix._util.arguments import check_choice
+from ppmix._util.version import __version__
 from ppmix.data.rows import Rows
-
-if TYPE_CHECKING:
-    from ppmix.result import Fit
 
 # The most entries in a draws x rows array: that is built unasked, and that is built at all.
 _MOST_UNASKED, _MOST_ASKED = 2 * 10**7, 5 * 10**8
@@ -31,7 +30,7 @@ _DIMS = {
 
 
 def to_arviz(
-    fit: "Fit",
+    fit: Fitted,
     x: Any,
     draws: int,
     posterior: str,
@@ -66,7 +65,7 @@ def to_arviz(
         drawn, groups["sample_stats"] = sampling.nuts_draws(fit, rows, draws, chains, rng)
     else:
         drawn = sampling.independent_draws(fit, rows, how, draws, rng)
-    recorded = fit.posterior.draws(drawn)
+    recorded = drawn.as_recorded(fit.posterior)
     groups["posterior"] = by_chain(variables(fit, recorded), chains)
     if log_likelihood:
         pointwise = pointwise_log_likelihood(drawn, used, fit.posterior.guide.observation)
@@ -75,14 +74,14 @@ def to_arviz(
     if posterior_predictive:
         groups["posterior_predictive"] = by_chain(_predicted(fit, recorded, len(used), rng), chains)
     if prior or prior_predictive:
-        drawn = fit.posterior.draws(sampling.prior_draws(fit, draws, rng), of_prior=True)
+        drawn = sampling.prior_draws(fit, draws, rng).as_recorded(fit.posterior, of_prior=True)
         groups["prior"] = by_chain(variables(fit, drawn), 1)
     if prior_predictive:
         groups["prior_predictive"] = by_chain(_predicted(fit, drawn, len(used), rng), 1)
     return _assembled(fit, groups, replace(rows, columns=None).take(index), index, how)
 
 
-def variables(fit: "Fit", draws: Draws) -> dict[str, np.ndarray]:
+def variables(fit: Fitted, draws: Draws) -> dict[str, np.ndarray]:
     """The draws as `Fit` names and shapes them, then the sites that have no closed form."""
     columns, (n, k, d) = fit.density.columns, draws.means.shape
     covariances = blocks.dense(blocks.inverse(np.concatenate(draws.precisions)))
@@ -111,22 +110,24 @@ def _check_size(cells: int) -> None:
         )
 
 
-def _predicted(fit: "Fit", draws: Draws, n: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+def _predicted(
+    fit: Fitted, draws: Draws, n: int, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
     x = np.empty((len(draws.means), n, len(fit.density.columns)))
     for s in range(len(x)):
-        density = Density(draws.components(s), fit.density.columns, fit.density.noise)
+        density = Density(
+            fit.declaration.guide.observation, draws.components(s), fit.density.columns
+        )
         x[s] = density.sample(n, rng)
     return {"x": x[..., 0] if x.shape[-1] == 1 else x}
 
 
 def _assembled(
-    fit: "Fit", groups: dict[str, dict[str, np.ndarray]], rows: Rows, index: np.ndarray, how: str
+    fit: Fitted, groups: dict[str, dict[str, np.ndarray]], rows: Rows, index: np.ndarray, how: str
 ) -> Any:
     import arviz
     import xarray
     from arviz_base import dict_to_dataset
-
-    from ppmix import __version__
 
     k, one_column = fit.n_components, rows.n_columns == 1
     columns = _coordinate(fit.density.columns.labels())

@@ -1,20 +1,18 @@
 """Pareto-smoothed importance sampling (Vehtari et al. 2024): k-hat, the evidence and LOO."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import logsumexp
 
+from ppmix._fitted.record import Fitted
 from ppmix._posterior.draws import Draws, log_likelihood, pointwise_log_likelihood
 from ppmix._posterior.response import standing_for
 from ppmix._posterior.sampling import independent_draws, method, most_draws
-from ppmix._sweep import kernel
+from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
 from ppmix._util.arguments import check_count
 from ppmix.data.rows import Rows
-
-if TYPE_CHECKING:
-    from ppmix.result import Fit
 
 #: Above this k-hat, importance weights are too heavy-tailed to trust.
 KHAT_LIMIT = 0.7
@@ -30,7 +28,7 @@ class Weighted(NamedTuple):
 
 
 def weighted_draws(
-    fit: "Fit", rows: Rows, how: str, n: int | None, rng: np.random.Generator, hold: bool = False
+    fit: Fitted, rows: Rows, how: str, n: int | None, rng: np.random.Generator, hold: bool = False
 ) -> Weighted:
     if n is None:
         n = min(_MOST_CELLS // (len(rows) * fit.n_components), most_draws(fit))
@@ -59,7 +57,7 @@ def smoothed(log_weights: np.ndarray) -> tuple[np.ndarray, float]:
 
 
 def evidence(
-    fit: "Fit", rows: Rows, n: int | None, rng: np.random.Generator
+    fit: Fitted, rows: Rows, n: int | None, rng: np.random.Generator
 ) -> tuple[float, float]:
     """`log_evidence` with the bound replaced by an importance-sampled estimate, and its k-hat."""
     assert fit.log_evidence is not None and fit.elbo is not None
@@ -69,7 +67,7 @@ def evidence(
 
 
 def leave_one_out(
-    fit: "Fit", rows: Rows, n: int | None, rng: np.random.Generator
+    fit: Fitted, rows: Rows, n: int | None, rng: np.random.Generator
 ) -> tuple[float, float, float]:
     """The total log predictive density, its standard error, and the largest k-hat of a row.
 
@@ -84,7 +82,7 @@ def leave_one_out(
         weights, khats[i] = smoothed(log_weights - left_out * row)
         each[i] = np.logaddexp.reduce(weights + row)
     at = fit.posterior.guide.components()
-    fitted = DataPass(sample, observation).each_row(at, kernel.log_density)
+    fitted = DataPass(sample, observation).each_row(at, bodies.log_density)
     total = DataPass(rows, observation)(at).value + (each - fitted) @ sample.weights
     deviation = each - np.average(each, weights=sample.weights)
     return float(total), float(np.sqrt(deviation**2 @ sample.weights)), float(khats.max())

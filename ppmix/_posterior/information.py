@@ -17,7 +17,7 @@ from ppmix._posterior.conjugate import Conjugate, Parts
 from ppmix._posterior.draws import tiles_of
 from ppmix._posterior.scatter import FreeScatter
 from ppmix._posterior.terms import Outer, Products, Term
-from ppmix._sweep import kernel
+from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
 from ppmix._util import blocks
 from ppmix.data.rows import Rows
@@ -57,7 +57,7 @@ class MissingInformation:
 
     def _of_rows(self, rows: Rows) -> Iterator[Term]:
         q, weight = self.q, rows.weights
-        chances = DataPass(rows, q.guide.observation).each_row(self.at, kernel.probabilities)
+        chances = DataPass(rows, q.guide.observation).each_row(self.at, bodies.probabilities)
         torn = chances.max(1) < 1 - _NEGLIGIBLE
         place = np.cumsum(torn) - 1
         average = np.zeros((torn.sum(), len(q.scale)))
@@ -211,7 +211,7 @@ def with_counts(rows: Rows, observation: Observation, at: Components, counts: np
     What they miss is taken from what the count holds, so an error of one row would be a lot
     beside a column that few rows observe.
     """
-    chances = DataPass(rows, observation).each_row(at, kernel.probabilities)
+    chances = DataPass(rows, observation).each_row(at, bodies.probabilities)
     weight, ratio = np.array(rows.weights), np.ones(chances.shape[1])
     for _ in range(_RAKING_STEPS):
         ratio[: len(counts)] = (counts + 1e-9) / (weight @ chances[:, : len(counts)] + 1e-9)

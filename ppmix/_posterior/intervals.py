@@ -5,11 +5,12 @@ rows with the fitted labels' shares, and with each component's share of missing 
 """
 
 from math import isqrt
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import betaincinv, gammaincinv, ndtri, stdtrit
 
+from ppmix._fitted.record import Fitted
 from ppmix._fitted.recorded import Recorded
 from ppmix._posterior.conjugate import Conjugate, has_known_prior
 from ppmix._posterior.information import MissingInformation, with_counts
@@ -21,11 +22,8 @@ from ppmix._util.arguments import check_numbers
 from ppmix.data.columns import Columns
 from ppmix.data.rows import Rows
 from ppmix.distributions.dither import narrowed
+from ppmix.families.abilities import Ellipsoids, required
 from ppmix.guides import Components
-from ppmix.objectives.base import prior_rows
-
-if TYPE_CHECKING:
-    from ppmix.result import Fit
 
 _MOST_COUPLED = 700
 _MOST_CELLS, _MOST_ROWS_EACH, _FEWEST_ROWS_EACH = 4 * 10**6, 4096, 128
@@ -44,13 +42,14 @@ class Intervals(NamedTuple):
     noise_weight: np.ndarray | None  # (2,)
 
 
-def intervals(fit: "Fit", level: float) -> Intervals:
+def intervals(fit: Fitted, level: float) -> Intervals:
     """The guide's own marginals, each widened as linear response widens it."""
     check_numbers("level", level, low=0)
     if np.ndim(level) or level >= 1:
         raise ValueError(f"level must be one number between 0 and 1, such as 0.9, not {level!r}.")
     posterior, k = fit.posterior, fit.n_components
     guide, counts = posterior.guide, posterior.counts
+    required(guide.observation, Ellipsoids, "An interval")
     if not has_known_prior(guide):
         raise ValueError(NEEDS_ROWS)
     if (size := guide.n_parameters(k)) > MOST_PARAMETERS:
@@ -144,7 +143,7 @@ def _of_observed_cells(
     dof = (q.dof[:, :1] - posterior.unobserved_rows())[..., None]
     whole = blocks.diagonal(blocks.inverse(precision))[..., None]
     # With no prior, a regression passes through so few cells exactly, and explains nothing.
-    behind = posterior.counts[:, None] * posterior.shares + prior_rows(q.guide)
+    behind = posterior.counts[:, None] * posterior.shares + q.guide.prior_rows
     residual = np.where(
         behind[..., None] < size + 0.5, whole, 1 / blocks.diagonal(precision)[..., None]
     )
@@ -172,7 +171,7 @@ def _centre(q: Conjugate) -> Components:
     return at._replace(shape=half, rate=half)
 
 
-def _typical_rows(fit: "Fit", q: Conjugate, at: Components) -> Rows:
+def _typical_rows(fit: Fitted, q: Conjugate, at: Components) -> Rows:
     (k, d), census, noise = q.mean.shape, fit.census, q.guide.observation.noise
     n = int(np.clip(_MOST_CELLS // (k * len(q.scale)), _FEWEST_ROWS_EACH, _MOST_ROWS_EACH))
     spread = _evenly_spread(n, d + 2)

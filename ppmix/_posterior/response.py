@@ -6,10 +6,10 @@ their skew, and leaves an exact guide exact.
 """
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ppmix._fitted.record import Fitted
 from ppmix._posterior.conjugate import Conjugate
 from ppmix._posterior.draws import Draws
 from ppmix._posterior.information import MissingInformation, with_counts
@@ -22,16 +22,13 @@ from ppmix.guides import Guide
 from ppmix.objectives import VB
 from ppmix.objectives.base import State
 
-if TYPE_CHECKING:
-    from ppmix.result import Fit
-
 _MOST_COUPLED = 1500
 _MOST_SWEEPS = 100
 _MOST_ROWS, _FEWEST_ROWS, _MOST_CELLS = 200_000, 2000, 10**8
 
 
 def corrected_draws(
-    fit: "Fit", rows: Rows, hold_scatter: bool, n: int, rng: np.random.Generator
+    fit: Fitted, rows: Rows, hold_scatter: bool, n: int, rng: np.random.Generator
 ) -> Draws:
     posterior = fit.posterior
     guide = posterior.guide if hold_scatter else honest_guide(fit)

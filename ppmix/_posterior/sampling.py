@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from ppmix._fitted.record import Fitted
 from ppmix._posterior.alignment import aligned
 from ppmix._posterior.conjugate import Conjugate, is_conjugate
 from ppmix._posterior.draws import Draws
@@ -19,19 +20,18 @@ from ppmix._util.isolation import scoped
 from ppmix.data.census import difference, fingerprint
 from ppmix.data.rows import Rows
 from ppmix.data.weighting import weigh
-
-if TYPE_CHECKING:
-    from ppmix.result import Fit
+from ppmix.families.abilities import Ellipsoids, required
 
 POSTERIORS = ("corrected", "linear_response", "laplace", "mean_field", "nuts")
 # The most entries in the drawn covariances. Several copies are held: about 4 GB.
 _MOST_DRAWN = 10**8
 
-_joints: "WeakKeyDictionary[Fit, dict[bool, Joint]]" = WeakKeyDictionary()
+_joints: WeakKeyDictionary[Fitted, dict[bool, Joint]] = WeakKeyDictionary()
 
 
-def fitted_rows(fit: "Fit", x: Any) -> Rows:
+def fitted_rows(fit: Fitted, x: Any) -> Rows:
     """x with the fitted weights and labels, if it holds the fitted rows."""
+    required(fit.density.family, Ellipsoids, "Drawing from the posterior")
     declaration, rows = fit.declaration, fit.density.rows(x)
     weight, label = declaration.given_weight, declaration.label
     if len(rows) == fit.n_rows:
@@ -53,7 +53,7 @@ def fitted_rows(fit: "Fit", x: Any) -> Rows:
     )
 
 
-def method(fit: "Fit", posterior: str) -> str:
+def method(fit: Fitted, posterior: str) -> str:
     """The method that a `posterior` argument stands for."""
     check_choice("posterior", posterior, POSTERIORS)
     guide = fit.declaration.guide
@@ -70,7 +70,7 @@ def method(fit: "Fit", posterior: str) -> str:
 
 
 def independent_draws(
-    fit: "Fit", rows: Rows, how: str, n: int, rng: np.random.Generator, hold_scatter: bool = False
+    fit: Fitted, rows: Rows, how: str, n: int, rng: np.random.Generator, hold_scatter: bool = False
 ) -> Draws:
     """Draws by any method but NUTS, with any dither. `hold_scatter` leaves the prior as it is."""
     check_draws(fit, n)
@@ -87,7 +87,7 @@ def independent_draws(
 
 
 def nuts_draws(
-    fit: "Fit", rows: Rows, n: int, chains: int, rng: np.random.Generator
+    fit: Fitted, rows: Rows, n: int, chains: int, rng: np.random.Generator
 ) -> tuple[Draws, dict[str, np.ndarray]]:
     check_draws(fit, n, chains, dense=True)
     with _joint(fit) as joint:
@@ -95,17 +95,17 @@ def nuts_draws(
     return aligned(draws, fit), stats
 
 
-def prior_draws(fit: "Fit", n: int, rng: np.random.Generator) -> Draws:
+def prior_draws(fit: Fitted, n: int, rng: np.random.Generator) -> Draws:
     with _joint(fit, hold_scatter=True) as joint:
         return joint.from_prior(n, rng)
 
 
-def most_draws(fit: "Fit", dense: bool = False) -> int:
+def most_draws(fit: Fitted, dense: bool = False) -> int:
     """How many fit in memory, with their covariances as blocks or as whole matrices."""
     return _MOST_DRAWN // (fit.covariances if dense else fit.density.components.precision).size
 
 
-def check_draws(fit: "Fit", n: int, chains: int = 1, dense: bool = False) -> None:
+def check_draws(fit: Fitted, n: int, chains: int = 1, dense: bool = False) -> None:
     check_count("draws", n)
     check_count("chains", chains)
     if n * chains > (most := most_draws(fit, dense)):
@@ -116,7 +116,7 @@ def check_draws(fit: "Fit", n: int, chains: int = 1, dense: bool = False) -> Non
 
 
 @contextmanager
-def _joint(fit: "Fit", hold_scatter: bool = False) -> Iterator[Joint]:
+def _joint(fit: Fitted, hold_scatter: bool = False) -> Iterator[Joint]:
     free = None if hold_scatter else freeing(fit)
     known = _joints.setdefault(fit, {})
     with scoped():

@@ -5,16 +5,14 @@ product of Gammas if it is diagonal. The H-step's value is the mean of that dist
 """
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ppmix._fitted.record import Fitted
 from ppmix._util import blocks
 from ppmix.guides import Guide, NormalWishart
 from ppmix.models import DNW
-
-if TYPE_CHECKING:
-    from ppmix.result import Fit
 
 # As a share of a covariance. Less is not worth refitting for.
 _NEGLIGIBLE = 0.02
@@ -45,7 +43,7 @@ class FreeScatter(NamedTuple):
         return twice / 2
 
 
-def honest_guide(fit: "Fit") -> Guide:
+def honest_guide(fit: Fitted) -> Guide:
     """The fit's posterior guide under the prior that the draws assume, not yet refitted."""
     guide = loosened(_with_open_form(fit), fit.posterior.counts)
     if guide.factors is fit.posterior.guide.factors:
@@ -56,7 +54,7 @@ def honest_guide(fit: "Fit") -> Guide:
     )
 
 
-def freeing(fit: "Fit") -> FreeScatter | None:
+def freeing(fit: Fitted) -> FreeScatter | None:
     """What turns the prior of `fit.model` into that of `honest_guide`, with its scatter free."""
     guide = _with_open_form(fit)
     if (free := free_scatter(guide)) is None:
@@ -103,7 +101,7 @@ def _with_components(guide: Guide, **changes: Any) -> Guide:
     return replace(guide, factors=tuple(factors))
 
 
-def _with_open_form(fit: "Fit") -> Guide:
+def _with_open_form(fit: Fitted) -> Guide:
     """The fit's guide, set to learn a full scatter if ppmix chose a diagonal one for it.
 
     The rows made that choice too. It pulls weak correlations to 0 with the weight of many rows.

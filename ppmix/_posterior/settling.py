@@ -16,7 +16,7 @@ from ppmix._posterior.conjugate import has_known_prior
 from ppmix._posterior.draws import tiles_of
 from ppmix._search.driver import Driver, Outcome, Problem
 from ppmix._search.loop import Ascent, Loop
-from ppmix._sweep import kernel
+from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
 from ppmix._util import blocks
 from ppmix._util.isolation import one_blas_thread
@@ -25,7 +25,7 @@ from ppmix.data.summary import SAMPLE_SIZE
 from ppmix.distributions.dither import CELL_VARIANCE
 from ppmix.guides import Guide
 from ppmix.objectives import VB
-from ppmix.objectives.base import Objective, State, prior_rows
+from ppmix.objectives.base import Objective, State
 
 _STANDARD_ERRORS = 3
 _SLIGHT = 0.1  # of a standard error
@@ -71,7 +71,7 @@ def _without_spare_dither(
     with suppress(np.linalg.LinAlgError):
         while spare.any():
             steps = np.where(spare, 0, dithered.steps)
-            seen = guide.observation._replace(resolution=steps if steps.any() else None)
+            seen = replace(guide.elliptical, resolution=steps if steps.any() else None)
             state = _ascended(replace(guide, observation=seen), objective, outcome, driver)
             refitted = _recorded(state, dithered.observed)
             wide = _is_wide(refitted, cell)
@@ -93,7 +93,7 @@ def _is_wide(fitted: Recorded, cell: np.ndarray) -> np.ndarray:
     variance = 1 / blocks.diagonal(at.precision)
     if at.shape is not None:
         variance = variance * (at.rate / at.shape)[:, None]
-    rows = fitted.counts[:, None] * fitted.shares + prior_rows(fitted.guide) + 2
+    rows = fitted.counts[:, None] * fitted.shares + fitted.guide.prior_rows + 2
     lowest = variance * np.exp(-_STANDARD_ERRORS * np.sqrt(2 / rows))
     return (lowest > CELL_VARIANCE * cell**2).all(0)
 
@@ -128,10 +128,10 @@ def _observed(guide: Guide, problem: Problem) -> np.ndarray | None:
 def _cell_counts(guide: Guide, rows: Rows) -> np.ndarray:
     """(2, K, d) the weight of each component's observed cells, and of all its cells."""
     at = guide.components()
-    counts = np.zeros((2, *at.mean.shape))
+    counts = np.zeros((2, len(at.weight), rows.n_columns))
     for _, tile in tiles_of(rows, _TILE_ROWS):
-        chances = DataPass(tile, guide.observation).each_row(at, kernel.probabilities)
-        mass = chances.T[: len(at.mean)] * tile.weights
+        chances = DataPass(tile, guide.observation).each_row(at, bodies.probabilities)
+        mass = chances.T[: len(at.weight)] * tile.weights
         counts[0] += mass @ ~np.isnan(tile.x)
         counts[1] += mass.sum(1, keepdims=True)
     return counts

@@ -11,11 +11,12 @@ from ppmix._reading.general import General, with_general
 from ppmix._reading.supports import base_constraint
 from ppmix._reading.tracing import ModelFn, Run, made_up, run_model
 from ppmix._reading.validity import check_arguments
-from ppmix._util import blocks
+from ppmix._util.blocks import TOLERANCE
 from ppmix._util.isolation import scoped
-from ppmix.guides import Factor, Guide, Observation
+from ppmix.families import Family
+from ppmix.guides import Factor, Guide
 from ppmix.guides.factor import FACTORS, Learned, param_value
-from ppmix.guides.trace import TOLERANCE, agree, changed
+from ppmix.guides.trace import agree, changed
 
 _N_PROBES = 3
 # Fitted matrices are less well conditioned than probes.
@@ -64,7 +65,7 @@ class Reading:
 
         Probes are evidence, not proof. After None, the reading has changed, so fit again.
         """
-        k = len(guide.components().mean)
+        k = len(guide.components().weight)
         if self.one_fits_all:
             again = self._unchanged(guide, run_model(self.model, self.x, k, 0, guide.params()))
             if again is None:
@@ -121,9 +122,9 @@ class Reading:
             self._guides[k] = Guide(tuple(factors), first.observation)
         return self._guides[k]
 
-    def _structure(self, run: Run) -> Observation:
+    def _structure(self, run: Run) -> Family:
         """Params may start equal or diagonal, and not stay so."""
-        rng, k = np.random.default_rng(0), len(run.trace.means)
+        rng, k = np.random.default_rng(0), run.trace.n_components
         moved = {name: p.value + _nudge(*p, rng) for name, p in run.params.items()}
         return (run_model(self.model, self.x, k, 0, moved) if moved else run).observation
 
@@ -132,7 +133,7 @@ class Reading:
         start, constraint = run.params[name]
         rng = np.random.default_rng(0)
         moves = [_nudge(start, constraint, rng) for _ in range(2)]
-        k = len(run.trace.means)
+        k = run.trace.n_components
         runs = [run_model(self.model, self.x, k, 0, {name: start + move}) for move in moves]
         _check_observation([run, *runs])
         moved = [[type(factor).recognise(run.trace) for run in runs] for factor in factors]
@@ -155,10 +156,8 @@ def _recognise(role: str, runs: list[Run]) -> Factor | None:
 
 def _borne_out(guide: Guide, run: Run) -> list[Any]:
     """Each factor as another run shows it, or None where it differs."""
-    # Fitted matrices that happen to be diagonal are still matrices.
-    size = max(guide.observation.block_size, run.observation.block_size)
-    precisions = blocks.resized(run.trace.precisions, size)
-    trace = run.trace._replace(precisions=precisions, tolerance=_FITTED_TOLERANCE)
+    parameters = guide.observation.conformed(run.trace.parameters)
+    trace = run.trace._replace(parameters=parameters, tolerance=_FITTED_TOLERANCE)
     again = ((f, f if isinstance(f, General) else f.recognise(trace)) for f in guide.factors)
     return [new if new is f or _same(new, f, _FITTED_TOLERANCE) else None for f, new in again]
 

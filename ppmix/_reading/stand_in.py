@@ -6,15 +6,16 @@ import jax
 import numpy as np
 
 from ppmix._reading.tracing import ModelFn, is_likelihood, run_model
-from ppmix._search.driver import Problem
+from ppmix.data.summary import Summary
 
 # A plate of this size is taken for the rows', so it is no likely K or d.
 _N_ROWS = 1009
 
 
-def stand_in(model: ModelFn, problem: Problem, is_vector: bool, fixed_k: int | None) -> np.ndarray:
+def stand_in(
+    model: ModelFn, summary: Summary, real: np.ndarray, is_vector: bool, fixed_k: int | None
+) -> np.ndarray:
     """Rows that the model takes as it would the real ones. Refuses a prior that depends on them."""
-    summary, real = problem.summary, problem.sample.x
     noise = np.random.default_rng(0).standard_normal((_N_ROWS, real.shape[1]))
     # Unlike the real rows in number, place and spread, to either side of any clip or maximum.
     scale = np.sqrt(summary.spread) + summary.high - summary.low

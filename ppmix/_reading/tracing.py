@@ -12,10 +12,10 @@ from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
 from ppmix._reading.supports import base_constraint, support_of
-from ppmix._util import blocks
 from ppmix._util.isolation import scoped
-from ppmix.distributions import Mixture, as_mixture, unwrap
-from ppmix.guides import Observation
+from ppmix.distributions import unwrap
+from ppmix.families import Family
+from ppmix.families.base import Likelihood, read
 from ppmix.guides.trace import Latent, Site, Trace
 
 ModelFn = Callable[[Any, int], Any]
@@ -35,7 +35,7 @@ class Run(NamedTuple):
     """Everything that one run of a model showed."""
 
     trace: Trace
-    observation: Observation
+    observation: Family
     params: dict[str, Param]
     others: tuple[str, ...]  # factors, and latent sites whose density is scaled or masked
     sites: dict[str, Site]  # of every latent and param, as are the next two
@@ -45,7 +45,7 @@ class Run(NamedTuple):
 
     @property
     def roles(self) -> tuple[str, ...]:
-        return ("weights", "components") + ("tails",) * (self.trace.df is not None)
+        return ("weights", *self.observation.roles_in(self.trace.parameters))
 
 
 def parts_of(distribution: dist.Distribution) -> Iterator[dist.Distribution]:
@@ -71,7 +71,7 @@ def run_model(
     """Run the model without sampling. Each `probe` has its own values; `values` replace some."""
     with scoped():
         sites = _probed(model, x, k, probe, values or {})
-        name, mixture = _likelihood(sites, x, k)
+        name, likelihood = _likelihood(sites, x, k)
         samples = [
             site for site in sites.values() if site["type"] == "sample" and site["name"] != name
         ]
@@ -89,11 +89,12 @@ def run_model(
             n: Site(n, values[n].shape, getattr(site["fn"], "event_dim", 0))
             for n, site in free.items()
         }
-        trace = _trace(latents, mixture)
-    for part in ("weights", "means", "precisions", "df", "rate"):
-        if (held := getattr(trace, part)) is not None and np.isnan(held).any():
+    weights = np.asarray(likelihood.weights, dtype=float)
+    for part, held in ({"weights": weights} | likelihood.parameters).items():
+        if held is not None and np.isnan(held).any():
             raise ValueError(f"The {part} at site {name!r} are NaN at the start. Check the priors.")
-    return Run(trace, _observation(trace, mixture), params, others, shapes, values, supports, sites)
+    trace = Trace(latents, weights, k, likelihood.parameters)
+    return Run(trace, likelihood.family, params, others, shapes, values, supports, sites)
 
 
 def _probed(model: ModelFn, x: np.ndarray, k: int, probe: int, values: Any) -> dict[str, Any]:
@@ -176,7 +177,7 @@ def made_up(support: Any, shape: tuple[int, ...], rng: np.random.Generator, size
     return transform(rng.uniform(-1, 1, transform.inverse_shape(shape)))
 
 
-def _likelihood(sites: dict[str, Any], x: np.ndarray, k: int) -> tuple[str, Mixture]:
+def _likelihood(sites: dict[str, Any], x: np.ndarray, k: int) -> tuple[str, Likelihood]:
     observed = [site for site in sites.values() if is_likelihood(site)]
     if len(observed) != 1:
         names = [site["name"] for site in observed]
@@ -189,15 +190,18 @@ def _likelihood(sites: dict[str, Any], x: np.ndarray, k: int) -> tuple[str, Mixt
             f"Site {name!r} is scaled or masked, which ppmix does not honour. Pass sample_weight= "
             f"to fit, and NaN for missing cells. {EXPECTED_FORM}"
         )
-    mixture = as_mixture(inner)
+    mixture = read(inner)
     if mixture is None:
         parts = getattr(inner, "component_distribution", None)
         kind = type(inner).__name__ + (f" of {type(unwrap(parts)).__name__}" if parts else "")
-        raise ValueError(f"Site {name!r} has an unsupported likelihood, {kind}. {EXPECTED_FORM}")
-    if len(mixture.means) != k:
+        raise ValueError(
+            f"Site {name!r} has an unsupported likelihood, {kind}. {EXPECTED_FORM}\n"
+            "Other components need a family of their own; see ppmix.families."
+        )
+    if mixture.n_components != k:
         raise ValueError(
             f"The model ignores n_components: asked for {k}, site {name!r} has "
-            f"{len(mixture.means)} components. Size every prior by n_components."
+            f"{mixture.n_components} components. Size every prior by n_components."
         )
     value, d = site["value"], x.size // len(x)
     same = value is x or (
@@ -209,12 +213,12 @@ def _likelihood(sites: dict[str, Any], x: np.ndarray, k: int) -> tuple[str, Mixt
             f"and pass obs=x. {EXPECTED_FORM}"
         )
     n_terms = np.prod(np.broadcast_shapes(site["fn"].shape(), np.shape(value)))
-    if mixture.event_shape != (d,) or n_terms != x.size:
+    if mixture.family.n_columns != d or n_terms != x.size:
         raise ValueError(
             f"Site {name!r} has shape {site['fn'].shape()}, but x has shape {x.shape}. "
             + EXPECTED_FORM
         )
-    if np.shape(mixture.weights) != (k + (mixture.noise is not None),):
+    if np.shape(mixture.weights) != (k + (mixture.family.noise is not None),):
         raise ValueError(
             f"Site {name!r} has {np.size(mixture.weights)} weights for {k} components."
         )
@@ -235,38 +239,3 @@ def _latent(site: dict[str, Any]) -> Latent:
             "positive and, if it is computed from x, that it allows for missing cells."
         )
     return Latent(Site(site["name"], value.shape, site["fn"].event_dim), prior, value)
-
-
-def _trace(latents: tuple[Latent, ...], mixture: Mixture) -> Trace:
-    means, precisions = (
-        np.asarray(part, dtype=float) for part in (mixture.means, mixture.precisions)
-    )
-    k, d = means.shape
-    if precisions.ndim == 2:
-        precisions = blocks.from_diagonal(np.broadcast_to(precisions, (k, d)), 1)
-    else:
-        precisions = np.broadcast_to(precisions, (k, d, d))
-        precisions = blocks.from_dense(
-            precisions, 1 if np.count_nonzero(precisions) == k * d else d
-        )
-    df, rate = (
-        None if part is None else np.broadcast_to(np.asarray(part, dtype=float), (k,))
-        for part in (mixture.df, mixture.rate)
-    )
-    return Trace(latents, np.asarray(mixture.weights, dtype=float), means, precisions, df, rate)
-
-
-def _observation(trace: Trace, mixture: Mixture) -> Observation:
-    precisions, d = trace.precisions, trace.means.shape[1]
-    pooled = tuple(
-        axis
-        for axis in (0, 1)
-        if precisions.shape[axis] > 1 and trace.close(precisions.take([0], axis), precisions)
-    )
-
-    def columns(values: Any) -> np.ndarray:
-        return np.broadcast_to(np.asarray(values, dtype=float), (d,)).copy()
-
-    noise = None if mixture.noise is None else mixture.noise.in_columns(d)
-    resolution = None if mixture.resolution is None else columns(mixture.resolution)
-    return Observation(d, precisions.shape[-1], pooled, noise, resolution)

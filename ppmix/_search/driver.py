@@ -9,19 +9,19 @@ import numpy as np
 
 from ppmix._reading.reading import Reading
 from ppmix._search.loop import Ascent, Loop
-from ppmix._search.search import Bounds, Search
-from ppmix._search.starts import Starts
+from ppmix._search.search import Search
+from ppmix._search.settings import SETTINGS
+from ppmix._search.starts import Start, Starts
+from ppmix._search.trials import Bounds, Trials
 from ppmix._sweep.data_pass import DataPass
-from ppmix._util import blocks
 from ppmix.data.rows import Rows
 from ppmix.data.summary import SAMPLE_SIZE, Summary
-from ppmix.guides import Components, Guide, Statistics
+from ppmix.families.records import occupied
+from ppmix.guides import Guide
 from ppmix.objectives.base import Objective, State
 
-_GROWTH = 12
-
 #: Makes a start out of what the user gave as `init`.
-Init = Callable[[Starts], Components | Statistics]
+Init = Callable[[Starts], Start]
 
 
 class Problem(NamedTuple):
@@ -65,10 +65,10 @@ class Driver:
         if self.moves:
             search = self._searched(readings, starts, start)
             best = search.finish(self.tol, self.max_iter)
-            loop, ascent = search.loops[best.form], best.ascent
+            loop, ascent = search.trials.loops[best.form], best.ascent
         else:
-            search = self._search(readings, self._all_rows())
-            loop, k = search.loops[0], min(self.bounds.most, len(problem.sample))
+            search = self._search(readings, self._all_rows(), starts)
+            loop, k = search.trials.loops[0], min(self.bounds.most, len(problem.sample))
             start = starts.by_kmeans(max(k, self.bounds.fewest)) if start is None else start
             ascent = loop.run(loop.enter(start), self.tol, self.max_iter)
             if self.escapes and loop.reading.one_fits_all and self._is_saddle(ascent):
@@ -77,14 +77,15 @@ class Driver:
         if confirmed is None:
             return self.fit(readings, _like(ascent.state))
         state = _finished(ascent.state._replace(guide=confirmed))
-        path = search.path | {state.n_components: float(loop.score(state))}
+        path = search.trials.path | {state.n_components: float(loop.score(state))}
         state = _in_canonical_order(state, problem.n_classes)
         return Outcome(ascent._replace(state=state), loop.reading, dict(sorted(path.items())))
 
     def _is_saddle(self, ascent: Ascent) -> bool:
         """Whether it has settled with clusters on top of each other."""
         stats, n_classes = ascent.state.stats, self.problem.n_classes
-        return ascent.converged and stats.n_distinct(n_classes) < len(stats.occupied(n_classes))
+        n_distinct = ascent.state.guide.observation.n_distinct(stats, n_classes)
+        return ascent.converged and n_distinct < len(occupied(stats.count, n_classes))
 
     def fit_by_proxy(
         self, readings: list[Reading], proxy: list[Reading], init: Init | None
@@ -96,17 +97,16 @@ class Driver:
         moves = self.moves and self.bounds.fewest < self.bounds.most
         return replace(self, moves=moves).fit(readings, init)
 
-    def _searched(
-        self, readings: list[Reading], starts: Starts, start: Components | Statistics | None
-    ) -> Search:
-        like, form = None, 0
+    def _searched(self, readings: list[Reading], starts: Starts, start: Start | None) -> Search:
+        best = None
         for rows in self._stages() if start is None else [self._all_rows()]:
-            search = self._search(readings, rows)
+            search = self._search(readings, rows, starts)
             if start is None:
-                search.explore(starts)
+                search.explore()
             else:
-                search.resume(start, like, form)
-            start, like, form = search.best.stats.at, search.best.guide, search.best.form
+                search.resume(start, best)
+            best = search.trials.best
+            start = best.stats.at
         return search
 
     def _all_rows(self) -> Rows:
@@ -117,15 +117,15 @@ class Driver:
     def _stages(self) -> Iterator[Rows]:
         """Ever larger samples, and last all the rows."""
         yield self.problem.sample
-        rows, size = self._all_rows(), SAMPLE_SIZE * _GROWTH
+        rows, size = self._all_rows(), SAMPLE_SIZE * SETTINGS.sample_growth
         if rows is self.problem.sample:
             return
         while size * 6 < len(rows) and size * rows.n_columns <= 2**23:
             yield rows.sample(size, self.rng)
-            size *= _GROWTH
+            size *= SETTINGS.sample_growth
         yield rows
 
-    def _search(self, readings: list[Reading], rows: Rows) -> Search:
+    def _search(self, readings: list[Reading], rows: Rows, starts: Starts) -> Search:
         observation = readings[0].any_guide.observation
         one_k = not self.moves and self.bounds.fewest == self.bounds.most
         data = sample = DataPass(rows, observation, one_k=one_k)
@@ -142,12 +142,12 @@ class Driver:
             )
             for reading in readings
         ]
-        return Search(loops, data, sample, self.problem.summary.resolution**2 / 12, self.bounds)
+        return Search(Trials(loops, self.bounds), data, sample, starts)
 
 
 def _like(state: State) -> Init:
-    at = state.stats.at
-    return methodcaller("like", at.weight, at.mean, blocks.inverse(at.precision))
+    family, at = state.guide.observation, state.stats.at
+    return methodcaller("like", at.weight, *family.moments(family.terms(at)))
 
 
 def _finished(state: State) -> State:
@@ -163,11 +163,11 @@ def _in_canonical_order(state: State, n_classes: int) -> State:
     guide: Guide = state.guide
     if not guide.is_exchangeable:
         return state
-    at = state.stats.at
+    means, widths = guide.observation.locations(state.stats.at)
     # Means that differ by no more than convergence leaves open count as equal.
-    unit = 1e-3 / np.sqrt(blocks.diagonal(at.precision).max(0))
+    unit = 1e-3 * widths.min(0)
     ranks = []
-    for column in (at.mean[n_classes:] / unit).T:
+    for column in (means[n_classes:] / unit).T:
         ordered = np.sort(column)
         ranks.append(np.searchsorted(ordered[1:][np.diff(ordered) > 1], column, side="right"))
     order = np.r_[np.arange(n_classes), n_classes + np.lexsort(ranks[::-1])].astype(int)

@@ -10,19 +10,12 @@ import numpy as np
 from ppmix._reading.reading import Reading
 from ppmix._search.ordering import arranged
 from ppmix._search.secants import Secants
-from ppmix._util import blocks
-from ppmix.guides import Components, Guide, Statistics
+from ppmix._search.settings import SETTINGS
+from ppmix._search.starts import Start
+from ppmix.families.abilities import Extrapolates
+from ppmix.families.records import OwnStatistics
+from ppmix.guides import Guide
 from ppmix.objectives.base import Objective, State, Sweep
-
-# Progress is judged over this many accepted steps.
-_WINDOW = 3
-_QUICK_STEPS = 8
-# A trial stops once this many windows at its present pace would not reach its rival.
-_PATIENCE = 8
-# Extrapolating steps that gain more nats a row than this may jump to another optimum.
-_CRAWL = 1e-3
-# The extrapolation starts afresh this often, since its metric is that of where it began.
-_FRAME_STEPS = 50
 
 
 class Ascent(NamedTuple):
@@ -44,9 +37,9 @@ class Loop:
     fewest: int  # pruning stops at this K
     on_step: Callable[[State], None]
 
-    def enter(self, start: Components | Statistics, like: Guide | None = None) -> Ascent:
+    def enter(self, start: Start, like: Guide | None = None) -> Ascent:
         """The first state from a start or a move, with the hyper-parameters of `like`."""
-        stats = start if isinstance(start, Statistics) else self.sweep(start)
+        stats = start if hasattr(start, "at") else self.sweep(start)
         guide = like or self.reading.any_guide
         while (weakest := self._starved(stats, guide)) is not None:
             stats = self.sweep(stats.at.take(np.delete(np.arange(len(stats.count)), weakest)))
@@ -62,36 +55,37 @@ class Loop:
         steps until the history holds `max_iter`.
         """
         state, history = ascent.state, list(ascent.history)
+        family = state.guide.observation
         accepted, secants, target = [state.value], None, None
         while len(history) < max_iter:
             if self._starved(state.stats, state.guide) is not None:
                 return self.run(self.enter(state.stats, state.guide), tol, max_iter, rival)
-            crawls = len(accepted) > 1 and np.ptp(accepted[-2:]) < _CRAWL * state.stats.total
-            if secants and secants.n_seen >= _FRAME_STEPS:
+            crawls = (
+                len(accepted) > 1 and np.ptp(accepted[-2:]) < SETTINGS.crawl * state.stats.total
+            )
+            if secants and secants.n_seen >= SETTINGS.frame_steps:
                 secants = None
-            if tol and self.objective.extrapolates and crawls:
-                secants = secants or Secants(state)
+            if tol and self.objective.extrapolates and crawls and isinstance(family, Extrapolates):
+                secants = secants or Secants(family.frame(state.stats, state.guide))
             before = state
             state = self._step(state) if secants is None else self._extrapolated(state, secants)
-            if (
-                tol
-                and self.objective.extrapolates
-                and state.value < before.value - 1e-6
-                and _is_rounding(before, state)
-            ):
+            loss = before.value - state.value if tol and self.objective.extrapolates else 0
+            if 1e-6 < loss < family.rounding_error(state.stats):
                 return Ascent(before, (*history, before.value), True)
             history.append(state.value)
             if state.pending or not tol:
                 continue
             accepted.append(state.value)
             # A slow ascent may be on a plateau, with more to come than its last steps show.
-            slowness = np.clip(len(history) / _QUICK_STEPS, 1, 10) if rival is None else 1
+            slowness = np.clip(len(history) / SETTINGS.quick_steps, 1, 10) if rival is None else 1
             if _settled(accepted, tol / slowness):
                 return Ascent(state, tuple(history), True)
             if len(accepted) > 2 and rival is not None and rival > -np.inf:
                 target = rival - self.score(state) + state.value if target is None else target
-                recent = accepted[-1 - _WINDOW :]
-                patience = _PATIENCE if len(recent) > _WINDOW else 3 * _PATIENCE
+                recent = accepted[-1 - SETTINGS.window :]
+                patience = (
+                    SETTINGS.patience if len(recent) > SETTINGS.window else 3 * SETTINGS.patience
+                )
                 if target - state.value > patience * abs(state.value - recent[0]):
                     break
         return Ascent(state, tuple(history), False)
@@ -106,7 +100,7 @@ class Loop:
         self.on_step(state)
         return state
 
-    def _starved(self, stats: Statistics, guide: Guide) -> int | None:
+    def _starved(self, stats: OwnStatistics, guide: Guide) -> int | None:
         k = len(stats.count)
         if k <= self.fewest:
             return None
@@ -115,10 +109,12 @@ class Loop:
 
     def _extrapolated(self, state: State, secants: Secants) -> State:
         """A step from where the last ones point to, unless it loses."""
-        plain = secants.n_seen < 2 or (secants.holds_tails and secants.n_seen % _WINDOW == 0)
+        plain = secants.n_seen < 2 or (
+            secants.frame.holds_some and secants.n_seen % SETTINGS.window == 0
+        )
         for reach in () if plain else (1, 0.25):
             stats = secants.proposal(reach)
-            if min(stats.share.min(), stats.pull.min()) < 0:
+            if stats is None:
                 continue
             with suppress(np.linalg.LinAlgError), np.errstate(invalid="ignore", divide="ignore"):
                 trial = self._step(State(state.guide, stats, memo=state.memo))
@@ -132,13 +128,6 @@ class Loop:
         return trial
 
 
-def _is_rounding(before: State, after: State) -> bool:
-    """Whether a loss is no more than float64 leaves open in nearly singular covariances."""
-    precision = after.stats.at.precision
-    condition = (blocks.diagonal(precision) * blocks.diagonal(blocks.inverse(precision))).sum(1)
-    return before.value - after.value < 1e-14 * after.stats.count @ condition
-
-
 def _settled(values: list[float], tol: float) -> bool:
     tol = max(tol, 1e-14 * abs(values[-1]))
     if (
@@ -147,4 +136,4 @@ def _settled(values: list[float], tol: float) -> bool:
         and abs(values[-2] - values[-3]) < tol
     ):
         return True
-    return len(values) > _WINDOW and np.ptp(values[-1 - _WINDOW :]) < tol
+    return len(values) > SETTINGS.window and np.ptp(values[-1 - SETTINGS.window :]) < tol

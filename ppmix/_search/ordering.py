@@ -5,13 +5,14 @@ from itertools import combinations
 
 import numpy as np
 
-from ppmix.guides import Guide, Statistics
+from ppmix.families.records import OwnStatistics
+from ppmix.guides import Guide
 
 # Up to this K, an order is improved by trying every exchange of two clusters.
 _MOST_EXCHANGED = 8
 
 
-def arranged(stats: Statistics, guide: Guide, compare: bool) -> Statistics:
+def arranged(stats: OwnStatistics, guide: Guide, compare: bool) -> OwnStatistics:
     """The statistics in the order that the prior likes best. Without `compare`, its first guess."""
     factors = [factor for factor in guide.factors if not factor.is_exchangeable]
     guesses = [order for factor in factors if (order := factor.arrange(stats)) is not None]
@@ -24,7 +25,8 @@ def arranged(stats: Statistics, guide: Guide, compare: bool) -> Statistics:
         value = sum(factor.worth(stats.take(np.array(order))) for factor in factors)
         return value if np.isfinite(value) else -np.inf
 
-    guesses += [np.arange(k), np.argsort(-stats.count), np.argsort(stats.at.mean[:, 0])]
+    means = guide.observation.locations(stats.at)[0]
+    guesses += [np.arange(k), np.argsort(-stats.count), np.argsort(means[:, 0])]
     best = max((tuple(guess.tolist()) for guess in guesses), key=worth)
     while 1 < k <= _MOST_EXCHANGED:
         swaps = ({i: j, j: i} for i, j in combinations(range(k), 2))

@@ -10,9 +10,10 @@ from zipfile import BadZipFile, ZipFile, ZipInfo
 
 import numpy as np
 
-from ppmix import __version__
-from ppmix._storage.encoding import decode, encode
+from ppmix._storage import format_1
+from ppmix._storage.encoding import UnknownFamilyError, decode, encode
 from ppmix._util.atomic import replacing
+from ppmix._util.version import __version__
 
 FORMAT = 2
 PathLike = str | os.PathLike[str]
@@ -64,13 +65,17 @@ def read(path: PathLike) -> Any:
             return values
 
         with refusing_damage(path):
-            return decode(document["content"], array)
+            if document["format"] == 1:
+                return format_1.upgraded(decode(document["content"], array, format_1.RECORDS))
+            return decode(document["content"], array, {})
 
 
 @contextmanager
 def refusing_damage(path: PathLike) -> Iterator[None]:
     try:
         yield
+    except UnknownFamilyError:
+        raise
     except _DAMAGE as error:
         raise ValueError(
             f"{path} is not a saved fit, or is cut short or damaged ({error!s:.100}). "

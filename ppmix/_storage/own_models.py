@@ -7,7 +7,6 @@ import numpy as np
 
 from ppmix._fitted.declaration import Declaration
 from ppmix._reading.tracing import ModelFn, is_likelihood, run_model
-from ppmix._util import blocks
 from ppmix._util.isolation import scoped
 from ppmix.guides import Guide
 
@@ -73,7 +72,7 @@ def _run(
 ) -> tuple[Numbers, Numbers]:
     """The value of every site; and each one's log density, with the mixture that they make."""
     with scoped():
-        run = run_model(model, x, len(guide.components().mean), probe, given)
+        run = run_model(model, x, len(guide.components().weight), probe, given)
         values, outputs = {}, {}
         for name, site in run.messages.items():
             if site["type"] == "param":
@@ -86,15 +85,9 @@ def _run(
                 if not site["is_observed"]:
                     values[name] = site["value"]
     trace, seen = run.trace, run.observation
-    root = np.sqrt(blocks.diagonal(trace.precisions))
-    correlations = blocks.dense(trace.precisions) / (root[:, None] * root[..., None])
+    outputs |= seen.signature(trace.parameters)
     outputs |= {
         "weights": trace.weights,
-        "means": trace.means,
-        "precisions": root,
-        "correlations": 2 + correlations,  # away from 0, where no relative tolerance holds
-        "df": trace.df,
-        "rate": trace.rate,
         "noise": seen.noise and seen.noise[:2],
         "outer noise": seen.noise and seen.noise.outer and seen.noise.outer[:2],
         "resolution": seen.resolution,

@@ -16,6 +16,7 @@ from ppmix.data.census import Census
 from ppmix.data.columns import Columns
 from ppmix.data.summary import Summary
 from ppmix.distributions import NoiseBox
+from ppmix.families import Expectations
 from ppmix.guides.factor import Learned
 from ppmix.guides.normal_wishart import Belief
 from ppmix.guides.tails import Tails
@@ -26,6 +27,7 @@ RECORDS: dict[str, type] = {
     "columns": Columns,
     "components": guides.Components,
     "density": Density,
+    "expectations": Expectations,
     "noise box": NoiseBox,
     "observation": guides.Observation,
     "summary": Summary,

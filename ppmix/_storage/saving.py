@@ -1,13 +1,14 @@
 """`Fit.save` and `ppmix.load`: what a file holds, and how the rest is handed back."""
 
 import hashlib
-from dataclasses import fields, replace
-from typing import Any, NoReturn
+from dataclasses import fields
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from ppmix import models
 from ppmix._fitted.declaration import Declaration
+from ppmix._fitted.record import Fitted
 from ppmix._reading.reading import Reading
 from ppmix._reading.tracing import ModelFn
 from ppmix._storage import archive
@@ -21,13 +22,13 @@ from ppmix.data.labels import recoded
 from ppmix.data.table import as_labels, as_weights, matched, one_per_row
 from ppmix.data.weighting import Weighting
 from ppmix.guides import Factor, Guide
-from ppmix.result import Fit
 
 _REMEDIES = {
     "x": "its model. Use ppmix.load(path, model=...) with the function that was fitted",
     "label": "its rows' labels. Use ppmix.load(path, labels=...) with those that were fitted",
     "given_weight": "its rows' weights. Use ppmix.load(path, sample_weight=...) with those fitted",
 }
+_Record = TypeVar("_Record", bound=Fitted)
 _IN_ORDER = "A Series must have its index in the order of the fitted rows."
 
 
@@ -50,7 +51,7 @@ class Loaded(Declaration):
         return f"Loaded({self.function!r})"
 
 
-def save(fit: Fit, path: archive.PathLike) -> None:
+def save(fit: Fitted, path: archive.PathLike) -> None:
     declaration = fit.declaration
     facts = {f.name: getattr(fit, f.name) for f in fields(fit) if f.name != "declaration"}
     saved = getattr(declaration, "saved", None) or _without_rows(fit)
@@ -58,26 +59,15 @@ def save(fit: Fit, path: archive.PathLike) -> None:
 
 
 def load(
+    kind: type[_Record],
     path: archive.PathLike,
-    model: ModelFn | None = None,
-    *,
-    x: Any = None,
-    labels: Any = None,
-    sample_weight: Any = None,
-    weighting: str | None = None,
-) -> Fit:
-    """Open a file that `Fit.save` wrote. No code in it is run, for it holds none.
-
-    The path alone gives a fit that predicts, samples, summarises and compares. `fit.model`,
-    `to_arviz` and `diagnose` also need what the file leaves out. Each is checked against the fit.
-
-    Args:
-        model: the NumPyro function, if the model was your own.
-        x: the fitted rows, if that model's prior takes more from them than their number, mean and
-            covariance.
-        labels, sample_weight: those that were fitted, if any.
-        weighting: never needed, since the file says how the weights were taken.
-    """
+    model: ModelFn | None,
+    x: Any,
+    labels: Any,
+    sample_weight: Any,
+    weighting: str | None,
+) -> _Record:
+    """`ppmix.load`, which gives the `kind` of record to make."""
     content = archive.read(path)
     with archive.refusing_damage(path):
         saved = content["declaration"]
@@ -87,15 +77,17 @@ def load(
         parts = vars(declaration)
         parts.update(saved=saved, guide=guide, function=saved["model"])
         parts.update(n_rows=saved["n_rows"], missing=saved["missing"])
-        # In format 1, every weight and every copy counted in full.
-        parts["weighting"] = Weighting(**saved.get("weighting", {}))
-        fit = Fit(declaration=declaration, **_with_tolerance(content["fit"]))
+        parts["weighting"] = Weighting(**saved["weighting"])
+        fit = kind(declaration=declaration, **content["fit"])
         parts["columns"] = fit.density.columns
-        if guide.components().mean.shape != fit.density.components.mean.shape:
+        if (
+            guide.observation.locations(guide.components())[0].shape
+            != fit.density.family.locations(fit.density.components)[0].shape
+        ):
             raise ValueError("its guide and its density disagree")
     check_index({"x": x, "labels": labels, "sample_weight": sample_weight})
-    if weighting not in (None, kind := declaration.weighting.kind):
-        raise ValueError(f"The weights were fitted as {kind!r}, not as weighting={weighting!r}.")
+    if weighting not in (None, taken := declaration.weighting.kind):
+        raise ValueError(f"The weights were fitted as {taken!r}, not as weighting={weighting!r}.")
     parts.update(_row_parts(fit, saved, labels, sample_weight))
     if isinstance(saved["model"], SavedModel):
         parts.update({} if model is None else _own_model(fit, saved["model"], model, x))
@@ -105,17 +97,7 @@ def load(
     return fit
 
 
-def _with_tolerance(facts: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 set a column aside if no row was over 0.002 cluster widths from its combination."""
-    density, summary = facts["density"], facts["data"]
-    if density.columns.tolerance is not None:
-        return facts
-    tolerance = 2e-3 * np.abs(density.columns.loading) @ np.sqrt(summary.spread)
-    columns = replace(density.columns, tolerance=tolerance)
-    return facts | {"density": replace(density, columns=columns)}
-
-
-def _without_rows(fit: Fit) -> dict[str, Any]:
+def _without_rows(fit: Fitted) -> dict[str, Any]:
     declaration = fit.declaration
     model, weight, label = declaration.function, declaration.given_weight, declaration.label
     # Rows without a value have weight 0, even in a fit that was given no weights.
@@ -152,7 +134,9 @@ def _digest(values: Any) -> str:
     return hashlib.sha256(np.ascontiguousarray(values, "<f8").data).hexdigest()
 
 
-def _row_parts(fit: Fit, saved: dict[str, Any], labels: Any, sample_weight: Any) -> dict[str, Any]:
+def _row_parts(
+    fit: Fitted, saved: dict[str, Any], labels: Any, sample_weight: Any
+) -> dict[str, Any]:
     """The weights and labels of the fitted rows, as far as they are known."""
     n, weight = fit.n_rows, as_weights(sample_weight, fit.n_rows)
     counted = (
@@ -170,7 +154,7 @@ def _row_parts(fit: Fit, saved: dict[str, Any], labels: Any, sample_weight: Any)
     return parts | ({"label": None} if saved["label_digest"] is None else {})
 
 
-def _fitted_labels(fit: Fit, digest: str | None, labels: Any) -> np.ndarray:
+def _fitted_labels(fit: Fitted, digest: str | None, labels: Any) -> np.ndarray:
     """Each row's class. The fit's classes tell which label, if any, marked the unlabelled rows."""
     classes = fit.classes or ()
     values = one_per_row(labels, fit.n_rows, "labels")
@@ -185,7 +169,7 @@ def _fitted_labels(fit: Fit, digest: str | None, labels: Any) -> np.ndarray:
     raise ValueError(f"labels are not what was fitted, row for row. {_IN_ORDER}")
 
 
-def _own_model(fit: Fit, saved: SavedModel, model: ModelFn, x: Any) -> dict[str, Any]:
+def _own_model(fit: Fitted, saved: SavedModel, model: ModelFn, x: Any) -> dict[str, Any]:
     if not callable(model):
         raise TypeError(f"model must be the NumPyro function {saved.name}, not {model!r:.60}.")
     if x is None:
@@ -205,7 +189,7 @@ def _own_model(fit: Fit, saved: SavedModel, model: ModelFn, x: Any) -> dict[str,
     )
 
 
-def _built_in_model(fit: Fit, saved: Any, model: ModelFn | None) -> dict[str, Any]:
+def _built_in_model(fit: Fitted, saved: Any, model: ModelFn | None) -> dict[str, Any]:
     """The stub that a built-in model runs on, if this release still gives it the saved prior."""
     forms = model.candidates(fit.data) if isinstance(model, models.Model) else ()
     if model is not None and repr(saved) not in map(repr, forms):

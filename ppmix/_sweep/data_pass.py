@@ -1,25 +1,31 @@
 """The one data pass: the only code that sees N."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, reduce
 from operator import call
 from typing import Any
 
+import jax
 import numpy as np
 
-from ppmix._sweep import kernel, programs, slabs
+from ppmix._sweep import bodies, programs, slabs
+from ppmix._sweep.assignment import Assign, soft_assign
+from ppmix._sweep.bodies import Body
 from ppmix._sweep.job import Job
-from ppmix._sweep.kernel import Sums
-from ppmix._sweep.slabs import Kind, Layout, Maker, Slab
-from ppmix._util import blocks
+from ppmix._sweep.slabs import Layout, Maker, Slab
 from ppmix._util.isolation import one_blas_thread
 from ppmix.data.rows import Rows
 from ppmix.data.sources import PIECE_CELLS, Spread
-from ppmix.families.elliptical import geometry
-from ppmix.guides import Components, Observation, Statistics
-from ppmix.objectives.base import Assign, soft_assign
+from ppmix.families import Family
+from ppmix.families.records import (
+    MOST_COMPILED_BLOCK,
+    WIDE_BLOCK,
+    AnyComponents,
+    Holes,
+    OwnStatistics,
+)
 
 #: Up to here, NumPy adds less to a usual fit than compiling the pass would.
 MOST_EAGER_ROWS = 2**15
@@ -40,31 +46,26 @@ class DataPass:
     def __init__(
         self,
         rows: Rows,
-        observation: Observation,
+        family: Family,
         layout: Layout | None = None,
         one_k: bool = False,
     ) -> None:
         few = len(rows) <= MOST_EAGER_ROWS
         self.rows = rows.take(np.arange(len(rows))) if few and rows.streamed else rows
-        self.observation, self.one_k = observation, one_k
-        self.layout = layout or _layout(len(rows), observation.block_size)
-        self._origin: np.ndarray | None = None
+        self.family, self.one_k = family, one_k
+        self.layout = layout or _layout(len(rows), family.block_size)
+        self._memo: dict[str, Any] = {}
         may_compile = layout is None and few and len(rows) >= _FEWEST_COMPILED_ROWS
         self._eager_work_left = _MOST_EAGER_WORK if may_compile else np.inf
 
     def __call__(
-        self, components: Components, assign: Assign = soft_assign, parameter: Any = None
-    ) -> Statistics:
+        self, components: AnyComponents, assign: Assign = soft_assign, parameter: Any = None
+    ) -> OwnStatistics:
         """One sweep."""
-        self._spend(len(self.rows) * len(components.mean))
+        self._spend(len(self.rows) * len(components.weight))
         parts = self.rows.everywhere(lambda: self._own_statistics(components, assign, parameter))
         stats = reduce(_added, [part for own in parts for part in own])
-        if stats.at is not components:
-            stats = stats._replace(at=components)
-        if (steps := self.observation.resolution) is None:
-            return stats
-        rounding = blocks.from_diagonal(steps**2 / 12, self.observation.block_size)
-        return stats._replace(second=stats.second + stats.pull[:, None, None, None] * rounding)
+        return stats if stats.at is components else stats._replace(at=components)
 
     def _spend(self, work: int) -> None:
         if MOST_EAGER_ROWS // 4 < len(self.rows) <= MOST_EAGER_ROWS and self.has_missing:
@@ -72,30 +73,32 @@ class DataPass:
             work *= 1 + self.rows.n_columns**2 // 40
         self._eager_work_left -= work
         if self._eager_work_left < 0:
-            self.layout = _layout(MOST_EAGER_ROWS + 1, self.observation.block_size)
+            self.layout = _layout(MOST_EAGER_ROWS + 1, self.family.block_size)
             self._eager_work_left = np.inf
             vars(self).pop("_kept", None)
 
-    def _own_statistics(self, at: Components, assign: Assign, parameter: Any) -> list[Statistics]:
+    def _own_statistics(
+        self, at: AnyComponents, assign: Assign, parameter: Any
+    ) -> list[OwnStatistics]:
         """Those of this process's complete rows, and of its others."""
-        job = self._job(at, kernel.statistics, assign, parameter)
-        sums: dict[tuple[Kind, bool], Sums] = {}
+        job = self._job(at, bodies.statistics, assign, parameter)
+        sums: dict[tuple[Holes, bool], Any] = {}
         for slab, part in job.run(self._sources(), lambda *both: both, summed=True):
             key = slab.kind, slab.compiled
             sums[key] = _sum(sums[key], part) if key in sums else part
-        return [job.statistics(kind, part) for (kind, _), part in sums.items()]
+        return [job.statistics(kind, *part) for (kind, _), part in sums.items()]
 
     def each_row(
-        self, components: Components, body: Callable[..., Any], independent_tails: bool = False
+        self, components: AnyComponents, body: Body, predictive: bool = False
     ) -> np.ndarray:
-        """A kernel body's output for every row of this process, in order."""
-        job = self._job(components, body, independent_tails=independent_tails)
+        """A body's output for every row of this process, in order."""
+        job = self._job(components, body, predictive=predictive)
         own = self.rows.x if isinstance(self.rows.x, Spread) else None
         first, n = (0, len(self.rows)) if own is None else (own.first, len(own.own))
         result: dict[None, np.ndarray] = {}
 
         def store(slab: Slab, part: np.ndarray) -> None:
-            if body in (kernel.log_joint, kernel.probabilities, kernel.distances):
+            if body in (bodies.log_joint, bodies.probabilities, bodies.distances):
                 part = job.unpadded(part.T).T
             # The first thread to finish sets it.
             out = result.setdefault(None, np.empty((n, *part.shape[1:]), part.dtype))
@@ -107,13 +110,13 @@ class DataPass:
         with one_blas_thread() if self.layout is slabs.WIDE else nullcontext():
             list(job.run(self._sources(once=True), store, summed=False))
         out = result[None]
-        return np.minimum(out, job.k, out=out) if body is kernel.most_probable else out
+        return np.minimum(out, job.k, out=out) if body is bodies.most_probable else out
 
-    def least_likely(self, components: Components, n: int) -> tuple[np.ndarray, ...]:
+    def least_likely(self, components: AnyComponents, n: int) -> tuple[np.ndarray, ...]:
         """The n unlabelled rows of lowest density, worst first: cells, weights and -ln density."""
         return _worst(self.rows.everywhere(lambda: self._own_least_likely(components, n)), n)
 
-    def _own_least_likely(self, components: Components, n: int) -> tuple[np.ndarray, ...]:
+    def _own_least_likely(self, components: AnyComponents, n: int) -> tuple[np.ndarray, ...]:
         def candidates(slab: Slab, density: np.ndarray) -> tuple[np.ndarray, ...]:
             used = slab.n_chunks * slab.chunks.weight.shape[-1]
             weight, label = np.ravel(np.asarray(slab.chunks.weight)), slab.chunks.label
@@ -126,7 +129,7 @@ class DataPass:
             x = np.asarray(slab.chunks.x).reshape(len(weight), -1)
             return x[rows], weight[rows], -density[rows]
 
-        job = self._job(components, kernel.log_density)
+        job = self._job(components, bodies.log_density)
         found = job.run(self._sources(), candidates, summed=False)
         return reduce(lambda one, other: _worst([one, other], n), found)
 
@@ -142,7 +145,7 @@ class DataPass:
             taken = self.rows.take(np.searchsorted(running, drawn * running[-1], side="right"))
             for index in np.arange(len(taken)).reshape(-1, size):
                 rows = replace(taken.take(index), weight=np.full(size, total / size))
-                yield DataPass(rows, self.observation)
+                yield DataPass(rows, self.family)
 
     @cached_property
     def has_missing(self) -> bool:
@@ -154,12 +157,8 @@ class DataPass:
         label = self.rows.label
         return np.zeros(0) if label is None else np.bincount(label + 1, self.rows.weights)[1:]
 
-    def _job(self, components: Components, *how: Any, **options: Any) -> Job:
-        job = Job(
-            self.observation, self.layout, self.one_k, self._origin, components, *how, **options
-        )
-        self._origin = job.origin
-        return job
+    def _job(self, components: AnyComponents, *how: Any, **options: Any) -> Job:
+        return Job(self.family, self.layout, self.one_k, self._memo, components, *how, **options)
 
     def _sources(self, once: bool = False) -> Iterable[Slab | Maker]:
         """Every slab, placed, or what makes it. Rows that are read `once` are not kept."""
@@ -174,7 +173,7 @@ class DataPass:
 
     def _cut(self, layout: Layout) -> Iterator[Maker]:
         for batch in self.rows.batches():
-            for make in slabs.cut(batch, layout, self.observation.block_size):
+            for make in slabs.cut(batch, layout, self.family.block_size):
                 yield lambda make=make: programs.place(make(), layout)  # type: ignore[misc]
 
     @cached_property
@@ -187,27 +186,32 @@ class DataPass:
 
 def _layout(n_rows: int, block_size: int) -> Layout:
     if n_rows <= MOST_EAGER_ROWS:
-        wide = block_size >= geometry.WIDE_COLUMNS and n_rows > slabs.WIDE_ROWS
+        wide = block_size >= WIDE_BLOCK and n_rows > slabs.WIDE_ROWS
         return slabs.WIDE if wide else slabs.EAGER
-    layout, wide = programs.compiled_layout(), block_size > geometry.MOST_EXPANDED_COLUMNS
+    layout, wide = programs.compiled_layout(), block_size > MOST_COMPILED_BLOCK
     return slabs.WIDE if wide and all(d.platform == "cpu" for d in layout.devices) else layout
 
 
 def _sum(one: Any, other: Any) -> Any:
-    """Of two trees of tuples. It is `jax.tree.map`, less the cost that small fits would feel."""
-    if not isinstance(one, tuple):
-        return None if one is None else one + other
-    sums = map(_sum, one, other)
-    return Sums(*sums) if isinstance(one, Sums) else tuple(sums)
+    """Of two trees of tuples and dicts: `jax.tree.map`, less a cost that small fits would feel."""
+    if isinstance(one, dict):
+        return {name: values + other[name] for name, values in one.items()}
+    if isinstance(one, tuple):
+        return getattr(one, "_make", tuple)(map(_sum, one, other))
+    return None if one is None else one + other
 
 
-def _added(one: Statistics, other: Statistics) -> Statistics:
-    if one.at is not other.at and not np.array_equal(one.at.mean, other.at.mean):
+def _added(one: OwnStatistics, other: OwnStatistics) -> OwnStatistics:
+    if one.at is not other.at and not _equal(one.at, other.at):
         raise ValueError(
             "The processes have reached different components. Each must call fit with the same "
             "arguments, on the same kind of machine and the same versions of the libraries."
         )
-    return Statistics(one.at, *_sum(one[1:], other[1:]))
+    return one._make((one.at, *_sum(one[1:], other[1:])))
+
+
+def _equal(one: AnyComponents, other: AnyComponents) -> bool:
+    return all(map(np.array_equal, jax.tree.leaves(one), jax.tree.leaves(other)))
 
 
 def _worst(found: list[tuple[np.ndarray, ...]], n: int) -> tuple[np.ndarray, ...]:

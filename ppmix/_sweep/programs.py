@@ -13,11 +13,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ppmix._sweep import compiled_math, slabs
-from ppmix._sweep.kernel import Chunk, Plan, Terms
+from ppmix._sweep.bodies import Plan, Terms
 from ppmix._sweep.slabs import N_CORES, Layout, Slab
 from ppmix._util.forks import lost_jax
 from ppmix._util.isolation import jax_settings
-from ppmix.families.elliptical.incomplete import OnePattern
+from ppmix.families.records import Chunk
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
@@ -54,11 +54,9 @@ def _chunk(chunks: Chunk, index: Any) -> Chunk:
 
 def _parts(plan: Plan, terms: Terms, chunks: Chunk, scratch_cells: int) -> int:
     """Into how many parts to split each chunk, for its arrays to stay within `scratch_cells`."""
-    if isinstance(plan.geometry, OnePattern):
-        return 1
     _, length, d = chunks.x.shape
     n_holes = 0 if chunks.holes is None else chunks.holes.shape[-1]
-    cells, parts = plan.geometry.scratch(len(terms.family.excess), d, n_holes), 1
+    cells, parts = plan.kernel.scratch(len(terms.log_weight), d, n_holes), 1
     while (rows := length // parts) > 1:
         # A matrix product wants about as many rows as it has columns, even if they spill the cache.
         room = scratch_cells * (1 if rows > max(_FEWEST_ROWS, d) else _MOST_SPILL)

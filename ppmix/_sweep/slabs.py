@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterator
-from enum import StrEnum
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppmix._sweep.kernel import Chunk
 from ppmix.data.rows import Batch, is_ordinary
+from ppmix.families.records import Chunk, Holes
 
 N_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -43,21 +42,13 @@ ACCELERATOR = Layout(
 )
 
 
-class Kind(StrEnum):
-    """Which cells the rows of a chunk lack."""
-
-    COMPLETE = "none"
-    ONE_PATTERN = "the same in every row"
-    MANY_PATTERNS = "each row's own"
-
-
 class Slab(NamedTuple):
     """A `Chunk` with one more leading axis, of which the first `n_chunks` are in use."""
 
     chunks: Chunk
     n_chunks: int
     index: Any  # the number of the row in each position, -1 for padding; or a slice
-    kind: Kind
+    kind: Holes
     compiled: bool
 
 
@@ -68,7 +59,7 @@ Maker = Callable[[], Slab]
 def cut(batch: Batch, layout: Layout, block_size: int) -> Iterator[Maker]:
     """The slabs of one batch. Complete rows are kept apart from the others, on the fast path."""
     if is_ordinary(batch.x):
-        yield from _stack(batch, layout, Kind.COMPLETE, range(len(batch.x)))
+        yield from _stack(batch, layout, Holes.NONE, range(len(batch.x)))
         return
     missing = np.isnan(batch.x)
     n_missing, d = np.count_nonzero(missing, axis=1), batch.x.shape[1]
@@ -77,25 +68,27 @@ def cut(batch: Batch, layout: Layout, block_size: int) -> Iterator[Maker]:
         return layout if n_rows * width**2 > 4 * layout.eager_rows else EAGER
 
     complete, rows = np.flatnonzero(n_missing == 0), np.flatnonzero(n_missing)
-    yield from _stack(batch, suited(len(complete)), Kind.COMPLETE, complete)
+    yield from _stack(batch, suited(len(complete)), Holes.NONE, complete)
     if block_size == 1 or not rows.size:
-        yield from _stack(batch, suited(len(rows)), Kind.MANY_PATTERNS, rows)
+        yield from _stack(batch, suited(len(rows)), Holes.MANY_PATTERNS, rows)
         return
     common, others = _by_pattern(missing, rows, layout)
     if suited(len(rows) - len(others)).compiled:
-        yield from _stack(batch, layout, Kind.ONE_PATTERN, common.ravel(), d)
+        yield from _stack(batch, layout, Holes.ONE_PATTERN, common.ravel(), d)
     else:
         if layout.compiled:
             common, others = _by_pattern(missing, rows, EAGER)
         for chunk in common:
-            yield from _stack(batch, EAGER, Kind.ONE_PATTERN, chunk[chunk >= 0], d)
+            yield from _stack(batch, EAGER, Holes.ONE_PATTERN, chunk[chunk >= 0], d)
     rows = others[np.argsort(n_missing[others], kind="stable")]
     counts = n_missing[rows]
     # The work for a row grows as the cube of its width, but each width is one more program.
     widths = np.minimum(2 ** np.ceil(np.log2(np.maximum(counts, 4))).astype(int), d)
     for width in np.unique(widths):
         chosen = rows[widths == width]
-        yield from _stack(batch, suited(len(chosen), width), Kind.MANY_PATTERNS, chosen, int(width))
+        yield from _stack(
+            batch, suited(len(chosen), width), Holes.MANY_PATTERNS, chosen, int(width)
+        )
 
 
 def _by_pattern(missing: np.ndarray, rows: np.ndarray, layout: Layout) -> tuple[np.ndarray, ...]:
@@ -115,7 +108,7 @@ def _by_pattern(missing: np.ndarray, rows: np.ndarray, layout: Layout) -> tuple[
 
 
 def _stack(
-    batch: Batch, layout: Layout, kind: Kind, rows: np.ndarray | range, width: int = 0
+    batch: Batch, layout: Layout, kind: Holes, rows: np.ndarray | range, width: int = 0
 ) -> Iterator[Maker]:
     """Slabs of the given rows, which lack at most `width` cells each."""
     if not len(rows):
@@ -125,11 +118,11 @@ def _stack(
         while length > 256 and length * d * len(layout.devices) > layout.slab_cells:
             length //= 2
         per_device = layout.slab_cells // ((d + 2) * length * len(layout.devices))
-        if kind is Kind.MANY_PATTERNS:
+        if kind is Holes.MANY_PATTERNS:
             per_device //= 1 + width**3 // 2**13  # so that no slab takes long
         capacity = max(per_device, 1) * len(layout.devices)
     else:
-        squares = width**2 if kind is Kind.MANY_PATTERNS else 0
+        squares = width**2 if kind is Holes.MANY_PATTERNS else 0
         fewest = WIDE_ROWS if layout.threaded and not squares else 8
         length = int(np.clip(2**16 // (d + 4 * squares), fewest, length))
     n_chunks = -(-len(rows) // length)
@@ -146,7 +139,7 @@ def _stack(
 
 
 def _slab(
-    batch: Batch, kind: Kind, rows: np.ndarray | range, width: int, shape: tuple[int, int] | None
+    batch: Batch, kind: Holes, rows: np.ndarray | range, width: int, shape: tuple[int, int] | None
 ) -> Slab:
     """`shape` is a compiled slab's number of chunks and their length."""
     part: Any = rows
@@ -163,16 +156,16 @@ def _slab(
     d, length = x.shape[1], len(x) if shape is None else shape[1]
     holes = None
     if width:
-        missing = np.isnan(x[::length] if kind is Kind.ONE_PATTERN else x)
+        missing = np.isnan(x[::length] if kind is Holes.ONE_PATTERN else x)
         holes = np.sort(np.where(missing, np.arange(d, dtype=np.int32), d), axis=1)[:, :width]
     if shape is None:
-        if kind is Kind.MANY_PATTERNS and holes is not None:
+        if kind is Holes.MANY_PATTERNS and holes is not None:
             holes = holes[None, :, : (holes < d).any(0).sum()]
         label = None if label is None else label[None]
         chunks = Chunk(np.asfortranarray(x)[None], weight.copy()[None], label, holes)
         return Slab(chunks, 1, index, kind, compiled=False)
     if holes is not None:
-        holes = _padded(holes, shape[:1] if kind is Kind.ONE_PATTERN else shape, d)
+        holes = _padded(holes, shape[:1] if kind is Holes.ONE_PATTERN else shape, d)
     label = None if label is None else _padded(label, shape, -1)
     chunks = Chunk(_padded(x, shape, np.nan_to_num(x[0])), _padded(weight, shape, 0), label, holes)
     return Slab(chunks, -(-len(x) // length), index, kind, compiled=True)

@@ -10,6 +10,7 @@ from functools import cache
 import numpy as np
 from scipy.linalg.lapack import dpotri
 
+TOLERANCE = 1e-9
 _LARGE = 48  # from this size on, a call for each block costs less than a general inverse
 
 
@@ -92,3 +93,12 @@ def _inverse_by_cholesky(matrix: np.ndarray) -> np.ndarray:
     whole = upper + upper.T
     np.fill_diagonal(whole, upper.diagonal())
     return whole
+
+
+def close(one: np.ndarray, other: np.ndarray, tolerance: float = TOLERANCE) -> bool:
+    """Whether two arrays agree. An entry of a block has its row's and column's scale."""
+    scale = np.abs(other)
+    if other.ndim == 4:
+        root = np.sqrt(scale.diagonal(axis1=-2, axis2=-1))
+        scale = root[..., :, None] * root[..., None, :]
+    return bool((np.abs(one - other) <= tolerance * scale).all())

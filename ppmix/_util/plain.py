@@ -33,6 +33,12 @@ class NotPlainError(TypeError):
     """A value of a type that has no plain form. The message describes the value."""
 
 
+class UnknownRecordError(ValueError):
+    def __init__(self, tag: str) -> None:
+        super().__init__(f"this release knows no record {tag!r}")
+        self.tag = tag
+
+
 def fields_of(record: Any) -> dict[str, Any]:
     """Of a named tuple or a dataclass."""
     if isinstance(record, tuple):
@@ -63,7 +69,9 @@ def encode(value: Any, arrays: list[np.ndarray], name_of: Callable[[type], str |
     raise NotPlainError(f"{value!r:.60}, of type {kind.__name__}")
 
 
-def decode(form: Any, array: Callable[[int], np.ndarray], records: Mapping[str, type]) -> Any:
+def decode(
+    form: Any, array: Callable[[int], np.ndarray], records: Mapping[str, Callable[..., Any]]
+) -> Any:
     """The value of a JSON form. `array` reads one by its number."""
     if isinstance(form, list):
         return [decode(item, array, records) for item in form]
@@ -77,5 +85,5 @@ def decode(form: Any, array: Callable[[int], np.ndarray], records: Mapping[str, 
     if tag in _READERS:
         return _READERS[tag](content)
     if tag not in records:
-        raise ValueError(f"this release knows no record {tag!r}")
+        raise UnknownRecordError(tag)
     return records[tag](**{name: decode(item, array, records) for name, item in content.items()})

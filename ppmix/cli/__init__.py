@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from platformdirs import user_cache_path
 
-from ppmix import __version__
+from ppmix._util.version import __version__
 
 SUBCOMMANDS = ("fit", "predict", "segment")
 _STOPS = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGXCPU", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGBREAK")

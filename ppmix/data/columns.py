@@ -3,11 +3,11 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 
 from ppmix.data.digits import ARITHMETIC, SINGLE, is_single
-from ppmix.data.rows import Rows
 from ppmix.data.sources import pieces
 from ppmix.data.table import column_name
 
@@ -85,20 +85,21 @@ class Columns:
             None if self.tolerance is None else self.tolerance[aside],
         )
 
-    def surprise(self, rows: Rows, means: np.ndarray, precisions: np.ndarray) -> np.ndarray | float:
+    def surprise(self, x: Any, means: np.ndarray, widths: np.ndarray) -> np.ndarray | float:
         """(N,) nats that each row loses by breaking a constant or a combination.
 
         The error beyond rounding is scored as a Student-t on the scale of that rounding, relative
         to its peak: (df + 1) / 2 ln(1 + excess^2 / (df allowed^2)).
 
         Args:
-            means, precisions: (K, kept) of the components; the diagonals of the precisions.
+            x: (N, d) rows, as an array or a `Source`.
+            means, widths: (K, kept) of the components.
         """
         if not self.aside.size:
             return 0.0
         centre = means.mean(0)
-        reach = np.ptp(means, axis=0) + 4 / np.sqrt(precisions.min(0))
-        parts = [self._surprise(np.asarray(x, float), centre, reach) for _, x in pieces(rows.x)]
+        reach = np.ptp(means, axis=0) + 4 * widths.max(0)
+        parts = [self._surprise(np.asarray(part, float), centre, reach) for _, part in pieces(x)]
         return np.concatenate([np.zeros(0), *parts])
 
     def _surprise(self, x: np.ndarray, centre: np.ndarray, reach: np.ndarray) -> np.ndarray:

@@ -110,7 +110,7 @@ def _axes(
     share = weight / weight.sum()
     weighted = x * np.sqrt(share)[:, None]
     if d > _MOST_WHITENED_COLUMNS:
-        return _leading_axes(weighted), None
+        return leading_axes(weighted, _AXES), None
     variances, axes = np.linalg.eigh(weighted.T @ weighted + np.diag(rounding))
     whitening = (axes / np.sqrt(np.maximum(variances, 1e-14))).T[::-1]
     if n <= 3 * d:
@@ -125,12 +125,12 @@ def _axes(
     return np.concatenate(found), whitening
 
 
-def _leading_axes(x: np.ndarray) -> np.ndarray:
-    """The first principal axes by subspace iteration, which is linear in the number of columns."""
-    scores = np.random.default_rng(0).standard_normal((len(x), min(2 * _AXES, len(x))))
+def leading_axes(x: np.ndarray, m: int) -> np.ndarray:
+    """The first m principal axes of centred rows, by subspace iteration, which is linear in d."""
+    scores = np.random.default_rng(0).standard_normal((len(x), min(m + _AXES, len(x))))
     for _ in range(4):
         scores = np.linalg.qr(x @ (x.T @ scores))[0]
-    return np.linalg.svd(scores.T @ x, full_matrices=False)[2][: min(_AXES, len(x) - 1)]
+    return np.linalg.svd(scores.T @ x, full_matrices=False)[2][: min(m, max(len(x) - 1, 1))]
 
 
 def _turned(

@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from ppmix.data.columns import Columns
 from ppmix.data.processes import together
 from ppmix.data.sources import Source, Spread, pieces
 from ppmix.data.table import column_name
-
-if TYPE_CHECKING:
-    from ppmix.data.columns import Columns
 
 _T = TypeVar("_T")
 
@@ -38,7 +36,7 @@ class Rows:
     x: Any  # (N, d): an array or a `Source`
     weight: np.ndarray | None = None
     label: np.ndarray | None = None
-    columns: "Columns | None" = None  # None reads them all
+    columns: Columns | None = None  # None reads them all
 
     def __len__(self) -> int:
         return len(self.x)
@@ -78,7 +76,7 @@ class Rows:
             None if self.label is None else self.label[index],
         )
 
-    def with_columns(self, columns: "Columns") -> Self:
+    def with_columns(self, columns: Columns) -> Self:
         return replace(self, columns=columns) if columns.aside.size else self
 
     def refuse_extremes(self, names: tuple[Hashable, ...] | None) -> bool:

@@ -123,6 +123,8 @@ class Mixture(dist.Distribution):
             density = jnp.column_stack([density, self.noise.log_density(jnp, rows)])
         return (jnp.log(self.weights) + density).reshape(*jnp.shape(value)[:-1], -1)
 
+    component_log_probs = log_joint  # its name in NumPyro's mixtures
+
     def log_prob(self, value: Any, intermediates: Any = None) -> Any:
         return logsumexp(self.log_joint(value), axis=-1)
 

@@ -1,1 +1,8 @@
-"""x"""
+"""Families of components: what the data pass, the search and a fit need to know of a likelihood."""
+
+from ppmix.families.base import Family, register
+from ppmix.families.elliptical.family import Elliptical
+from ppmix.families.plain import PlainFamily
+from ppmix.families.records import Chunk, Expectations, Totals
+
+__all__ = ["Chunk", "Elliptical", "Expectations", "Family", "PlainFamily", "Totals", "register"]

@@ -1,8 +1,9 @@
 """Hand-written conjugate factors, and the guides that are made of them."""
 
+from ppmix.families import Elliptical as Observation
 from ppmix.families.elliptical.records import Components, Statistics
 from ppmix.guides.factor import Factor, Tilt, emit, emit_point, register
-from ppmix.guides.guide import Guide, Observation
+from ppmix.guides.guide import Guide
 from ppmix.guides.normal_wishart import NormalWishart
 from ppmix.guides.tails import FixedTails, GammaTails
 from ppmix.guides.trace import Site, Trace

@@ -40,7 +40,7 @@ class Factor(ABC):
     the model then serves every K. `q` is a named tuple of arrays with the components first.
     """
 
-    #: "weights", "components" (means and precisions) or "tails" (Student-t scales).
+    #: "weights", or roles of a family: "components" (means and precisions) and "tails" (df).
     roles: ClassVar[tuple[str, ...]]
 
     sites: tuple[Site, ...] = field(default=(), compare=False)
@@ -149,6 +149,11 @@ class Factor(ABC):
         return 0
 
     @property
+    def prior_rows(self) -> float:
+        """How many rows the prior on a component's spread is worth."""
+        return 0.0
+
+    @property
     def min_count(self) -> float:
         """The number of rows at or below which a component is dropped."""
         return 0.5
@@ -179,11 +184,11 @@ class Factor(ABC):
     def worth(self, stats: Statistics) -> float:
         """This factor's part of the bound after an update, by which orders are compared."""
         fitted = self.posterior(stats)
-        at = stats.at._replace(**fitted.expected())
-        value = -fitted.penalty()
+        expected, value = fitted.expected(), -fitted.penalty()
         if "weights" in self.roles:
-            value += stats.share[: len(at.mean)] @ at.log_weight
+            value += stats.share[: len(stats.count)] @ expected["log_weight"]
         if "components" in self.roles:
+            at = stats.at._replace(**expected)
             spread = (at.precision * stats.about(at).second).sum() + stats.pull @ at.excess
             value += (stats.mass @ at.log_det - spread) / 2
         return float(value)

@@ -2,37 +2,14 @@
 
 from dataclasses import dataclass, replace
 from math import lgamma
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
-from ppmix._util import blocks
-from ppmix.distributions import NoiseBox
-from ppmix.families.elliptical.records import Components, Statistics
+from ppmix.families import Elliptical, Family
+from ppmix.families.abilities import Ellipsoids, required
+from ppmix.families.records import OwnComponents, OwnStatistics
 from ppmix.guides.factor import Factor, Tilt
-
-
-class Observation(NamedTuple):
-    """What the observed site declares besides its parameters."""
-
-    n_columns: int
-    block_size: int  # d for matrices, 1 for diagonals
-    pooled: tuple[int, ...]  # the block axes along which precisions are shared
-    noise: NoiseBox | None
-    resolution: np.ndarray | None
-
-    def excess(self, at: Components) -> np.ndarray:
-        """(K,) what rounding and the means' uncertainty add to each squared distance."""
-        if self.resolution is None:
-            return at.excess
-        return at.excess + blocks.diagonal(at.precision) @ (self.resolution**2 / 12)
-
-    def n_free_blocks(self, k: int) -> int:
-        across = 1 if 1 in self.pooled else self.n_columns // self.block_size
-        return across * (1 if 0 in self.pooled else k)
-
-    def n_precision_parameters(self, k: int) -> int:
-        return self.n_free_blocks(k) * self.block_size * (self.block_size + 1) // 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,34 +17,35 @@ class Guide:
     """The model's prior, as factors, together with their current fit."""
 
     factors: tuple[Factor, ...]
-    observation: Observation
+    observation: Family  # of the observed site
 
-    def posterior(self, stats: Statistics) -> Self:
+    def posterior(self, stats: OwnStatistics) -> Self:
         """An H-step, then the coordinate update of variational Bayes."""
         return replace(self, factors=tuple(_learned(f).posterior(stats) for f in self.factors))
 
-    def mode(self, stats: Statistics, tilt: Tilt | None = None) -> Self:
+    def mode(self, stats: OwnStatistics, tilt: Tilt | None = None) -> Self:
         """An H-step, then the most probable point. A block without a prior takes no tilt."""
         factors = (_learned(f) if f.has_joint_mode(stats, tilt) else f for f in self.factors)
         modes = (factor.mode(stats, None if factor.is_flat else tilt) for factor in factors)
         return replace(self, factors=tuple(modes))
 
-    def leap(self, stats: Statistics) -> Self | None:
+    def leap(self, stats: OwnStatistics) -> Self | None:
         """A bolder form of the update just made, which may lose; None if no factor has one."""
         factors = self.factors
         for index in range(len(factors)):
             factors = factors[index].leap(stats, factors)
         return None if factors is self.factors else replace(self, factors=factors)
 
-    def components(self) -> Components:
-        return Components(**{k: v for factor in self.factors for k, v in factor.expected().items()})
+    def components(self) -> OwnComponents:
+        expected = {name: v for factor in self.factors for name, v in factor.expected().items()}
+        return self.observation.components(**expected)
 
     def penalty(self) -> float:
         """KL(guide || prior), or -ln prior at a point."""
         return sum(factor.penalty() for factor in self.factors)
 
     def factor(self, role: str) -> Factor:
-        """The factor that fits the "weights", the "components" or the "tails"."""
+        """The factor that fits the "weights", or one of the family's roles."""
         return next(factor for factor in self.factors if role in factor.roles)
 
     def values(self) -> dict[str, np.ndarray]:
@@ -87,16 +65,25 @@ class Guide:
 
     def n_parameters(self, k: int) -> int:
         """The number of free parameters in k components, their weights aside."""
-        tails = any("tails" in factor.roles and factor.sites for factor in self.factors)
-        free = k * (self.observation.n_columns + tails) + self.observation.n_precision_parameters(k)
-        return free - sum(factor.n_tied for factor in self.factors)
+        n_df = k * any("tails" in factor.roles and factor.sites for factor in self.factors)
+        return self.observation.n_parameters(k) + n_df - sum(f.n_tied for f in self.factors)
 
-    def log_n_modes(self, stats: Statistics, n_classes: int) -> float:
+    @property
+    def prior_rows(self) -> float:
+        """How many rows the prior on a component's spread is worth."""
+        return sum(factor.prior_rows for factor in self.factors)
+
+    @property
+    def elliptical(self) -> Elliptical:
+        """The family, for code that serves Gaussians and Student-t's alone."""
+        return required(self.observation, Ellipsoids, "This")
+
+    def log_n_modes(self, stats: OwnStatistics, n_classes: int) -> float:
         """ln of how many modes of the posterior are this one, with the clusters named otherwise.
 
         m clusters that the prior treats alike give m!, and so does each set of m sorted latents.
         """
-        n_distinct = stats.n_distinct(n_classes)
+        n_distinct = self.observation.n_distinct(stats, n_classes)
         if self.is_exchangeable:
             return lgamma(n_distinct + 1)
         k = len(stats.count)
@@ -105,7 +92,7 @@ class Guide:
         for j in range(n_classes, k):
             # Hyper-parameters that were read off a model agree only up to rounding.
             alike.setdefault(tuple(float(f"{v:.7g}") for v in kinds[j]), []).append(j)
-        sizes = [stats.take(np.array(js)).n_distinct(0) for js in alike.values() if len(js) > 1]
+        sizes = [self.observation.n_distinct(stats.take(np.array(js)), 0) for js in alike.values()]
         sizes += [n_classes + n_distinct] * sum(factor.n_sorted for factor in self.factors)
         return sum(lgamma(size + 1) for size in sizes)
 

@@ -398,5 +398,9 @@ class NormalWishart(Factor):
         )
 
     @property
+    def prior_rows(self) -> float:
+        return max(float(np.mean(self.dof)) - self.size, 0) if self.normalised else 0.0
+
+    @property
     def min_count(self) -> float:
         return 0.5 if self.normalised else self.size + 1.0

@@ -67,6 +67,7 @@ class FixedTails(Factor):
     """Degrees of freedom that the model fixes."""
 
     roles = ("tails",)
+    df_steps = "none"
     df: np.ndarray  # (1,) or (K,)
 
     @classmethod
@@ -210,6 +211,11 @@ class GammaTails(Factor):
             else:
                 evidence = evidence.reshape(site.shape)
                 emit(site, dist.Gamma(evidence, evidence / mean))
+
+    @property
+    def df_steps(self) -> str:
+        """For an extrapolation: "newton" if `leap` alone sets the tails, or else "plain"."""
+        return "newton" if self.rate_prior is None else "plain"
 
     @property
     def is_point(self) -> bool:

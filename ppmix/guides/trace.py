@@ -6,9 +6,8 @@ import numpy as np
 import numpyro.distributions as dist
 
 from ppmix._util import blocks
+from ppmix._util.blocks import TOLERANCE, close
 from ppmix.distributions import MultivariateNormal
-
-TOLERANCE = 1e-9
 
 
 class Site(NamedTuple):
@@ -39,11 +38,29 @@ class Trace(NamedTuple):
 
     latents: tuple[Latent, ...]
     weights: np.ndarray  # (K,), or (K + 1,) with noise
-    means: np.ndarray  # (K, d)
-    precisions: np.ndarray  # (K, B, b, b)
-    df: np.ndarray | None  # (K,)
-    rate: np.ndarray | None  # (K,); None where it is df / 2
+    n_components: int
+    parameters: dict[str, Any]  # the components', each with K first
     tolerance: float = TOLERANCE
+
+    @property
+    def means(self) -> np.ndarray:
+        """(K, d). This and the next three are the parameters of Gaussians and Student-t's."""
+        return self.parameters["means"]
+
+    @property
+    def precisions(self) -> np.ndarray:
+        """(K, B, b, b) blocks."""
+        return self.parameters["precisions"]
+
+    @property
+    def df(self) -> np.ndarray | None:
+        """(K,)."""
+        return self.parameters["df"]
+
+    @property
+    def rate(self) -> np.ndarray | None:
+        """(K,) of the latent scales; None where it is df / 2."""
+        return self.parameters["rate"]
 
     def of_type(self, *kinds: type) -> list[Latent]:
         """The sites whose prior is exactly one of `kinds`. A subclass may have another density."""
@@ -58,15 +75,6 @@ class Trace(NamedTuple):
 
     def close(self, one: np.ndarray, other: np.ndarray) -> bool:
         return close(one, other, self.tolerance)
-
-
-def close(one: np.ndarray, other: np.ndarray, tolerance: float) -> bool:
-    """Whether two arrays agree. An entry of a block has its row's and column's scale."""
-    scale = np.abs(other)
-    if other.ndim == 4:
-        root = np.sqrt(scale.diagonal(axis1=-2, axis2=-1))
-        scale = root[..., :, None] * root[..., None, :]
-    return bool((np.abs(one - other) <= tolerance * scale).all())
 
 
 def changed(one: dict[str, Any], other: dict[str, Any], tolerance: float = TOLERANCE) -> list[str]:

@@ -67,7 +67,7 @@ class EqualWeights(Factor):
 
     @classmethod
     def recognise(cls, trace: Trace) -> Self | None:
-        k = len(trace.means)
+        k = trace.n_components
         return (
             cls()
             if len(trace.weights) == k and trace.close(trace.weights, np.array(1 / k))
@@ -116,7 +116,7 @@ class Dirichlet(Factor):
             return None
         if not (concentration > 0).all():
             raise ValueError(f"The concentration at site {latent.site.name!r} must be positive.")
-        k = len(trace.means)
+        k = trace.n_components
         return cls(
             sites=(latent.site,),
             concentration=shared(concentration[:k]),
@@ -201,7 +201,7 @@ class StickBreaking(Factor):
                     sites=(latent.site,),
                     taken=latent.parameter("concentration1"),
                     left=latent.parameter("concentration0"),
-                    noise=len(trace.weights) > len(trace.means),
+                    noise=len(trace.weights) > trace.n_components,
                 )
         return None
 

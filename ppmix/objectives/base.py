@@ -6,30 +6,18 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from ppmix.guides import Components, Guide, NormalWishart, Statistics
-
-#: `assign(xp, logits, parameter)` maps (K, rows) log joint densities to the responsibilities, the
-#: weights of the statistics and each row's value. `xp` is numpy or jax.numpy. Define it once, at
-#: the top of a module: the pass is compiled for each new function.
-Assign = Callable[[Any, Any, Any], tuple[Any, Any, Any]]
-
-
-def soft_assign(xp: Any, logits: Any, parameter: Any = None) -> tuple[Any, Any, Any]:
-    """The E-step of EM and VB: the softmax twice, and each row's log-sum-exp."""
-    top = logits.max(0)
-    # Subnormal numbers would slow every product that follows.
-    scaled = xp.exp(xp.maximum(logits - top, -300.0))
-    total = scaled.sum(0)
-    responsibility = scaled * (1 / total)
-    return responsibility, responsibility, top + xp.log(total)
+from ppmix._sweep.assignment import Assign as Assign
+from ppmix._sweep.assignment import soft_assign as soft_assign
+from ppmix.families.records import OwnComponents, OwnStatistics
+from ppmix.guides import Guide
 
 
 class Sweep(Protocol):
     """The data pass. `parameter` is a number, or has one row for each weight."""
 
     def __call__(
-        self, components: Components, assign: Assign = soft_assign, parameter: Any = None
-    ) -> Statistics: ...
+        self, components: OwnComponents, assign: Assign = soft_assign, parameter: Any = None
+    ) -> OwnStatistics: ...
 
     def minibatches(self, size: int, rng: np.random.Generator) -> Iterator["Sweep"]:
         """An epoch of passes over `size` random rows, each scaled to stand for all the rows."""
@@ -47,7 +35,7 @@ class State(NamedTuple):
     """A point of the ascent. After a start or a move, only `stats` is fitted to the rows."""
 
     guide: Guide
-    stats: Statistics
+    stats: OwnStatistics
     value: float = -np.inf  # the objective; -inf after a start or a move
     memo: Any = None  # the objective's own; None after a start or a move
     pending: bool = False  # the step was rejected or is part of a schedule, so do not stop on it
@@ -62,6 +50,8 @@ class Objective(ABC):
 
     #: Whether `step` is a map of the statistics that never loses, so the loop may extrapolate it.
     extrapolates: ClassVar[bool] = False
+    #: The protocols of `ppmix.families.abilities` that a family must have for it.
+    needs: ClassVar[tuple[type, ...]] = ()
 
     @abstractmethod
     def step(self, state: State, sweep: Sweep) -> State:
@@ -115,30 +105,11 @@ def bic(state: State, log_likelihood: float) -> float:
     prior ties to the others gains next to nothing, and must not pay in full.
     """
     k, guide, count = state.n_components, state.guide, state.stats.count
-    n_parameters = guide.n_parameters(k) + len(state.stats.share) - 1 + guide.n_learned
-    rows = count.sum() if 0 in guide.observation.pooled else count
-    held = np.mean(prior_rows(guide) / (prior_rows(guide) + rows + 1e-9))
-    n_parameters -= held * guide.observation.n_precision_parameters(k)
+    n_parameters: float = guide.n_parameters(k) + len(state.stats.share) - 1 + guide.n_learned
+    n_parameters -= guide.observation.n_shrunk(count, guide.prior_rows)
     return float(log_likelihood - n_parameters * half_log_rows(state))
-
-
-def prior_rows(guide: Guide) -> float:
-    """How many rows the prior on a covariance is worth."""
-    prior = guide.factor("components")
-    if isinstance(prior, NormalWishart) and prior.normalised:
-        return max(float(np.mean(prior.dof)) - prior.size, 0)
-    return 0.0
 
 
 def half_log_rows(state: State) -> float:
     """(1/2) ln N: the price of one fitted number."""
     return float(np.log(max(state.stats.total, 1.0))) / 2
-
-
-def plain_gaussians(guide: Guide) -> NormalWishart | None:
-    """The conjugate factor of Gaussians with their own full covariances and no noise, or None."""
-    factor, seen = guide.factor("components"), guide.observation
-    full = seen.block_size == seen.n_columns and 0 not in seen.pooled
-    gaussian = not any("tails" in other.roles for other in guide.factors)
-    plain = full and gaussian and seen.noise is None
-    return factor if plain and isinstance(factor, NormalWishart) else None

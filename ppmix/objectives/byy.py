@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import digamma, zeta
 
-from ppmix._util import blocks
+from ppmix.families.abilities import Harmony, required
 from ppmix.guides import Guide, Statistics
-from ppmix.objectives.base import Objective, State, Sweep, prior_rows, soft_assign
+from ppmix.objectives.base import Objective, State, Sweep, soft_assign
 
 _FIRST_STEP, _SMALLEST_STEP = 0.5, 1e-6
 # One step changes no variance or weight by more than this factor.
@@ -33,6 +32,8 @@ class BYY(Objective):
     K is ranked by an estimate of the harmony of new rows. It counts separate clusters, where VB
     counts density components.
     """
+
+    needs = (Harmony,)
 
     def step(self, state: State, sweep: Sweep) -> State:
         size, own = state.memo or (None, None)
@@ -60,14 +61,8 @@ class BYY(Objective):
 
 def optimism(guide: Guide, count: np.ndarray) -> float:
     """How much better the fitted rows score than new ones would: the effective parameter count."""
-    k, seen = len(count), guide.observation
-    precisions = seen.n_precision_parameters(k) / k
-    others = guide.n_parameters(k) / k - precisions
-    rows = np.full(k, count.sum()) if 0 in seen.pooled else count
-    behind = rows + prior_rows(guide) + 1e-9
-    # A covariance with few rows behind it overfits by more than its number of entries.
-    inflation = np.maximum(behind / np.maximum(behind - seen.block_size - 2, 0.5), 1)
-    own = 1 + (others + precisions * rows / behind) * inflation
+    family, k = required(guide.observation, Harmony, "BYY"), len(count)
+    own = 1 + family.n_effective(count, guide.prior_rows, guide.n_parameters(k) / k)
     # A small component is the luckiest of many small groups of rows, so it pays for the choice.
     parameters = own @ (1 + np.log(np.maximum(count.mean() / (count + 1e-9), 1)) / 2)
     # The more rows, the more chance clumps there are to pick from, so the price grows as BIC's.
@@ -76,46 +71,22 @@ def optimism(guide: Guide, count: np.ndarray) -> float:
 
 def advanced(guide: Guide, stats: Statistics, size: float | None) -> Guide:
     """The guide a step up the harmony; with no size, the mode of plain statistics."""
-    target = stats if size is None else damped(stats, size)
+    target = stats if size is None else damped(guide, stats, size)
     guide = guide.mode(target)
     return guide.leap(target) or guide
 
 
-def damped(stats: Statistics, size: float) -> Statistics:
+def damped(guide: Guide, stats: Statistics, size: float) -> Statistics:
     """Signed statistics, plus imaginary rows drawn from the current components.
 
     Those rows have no gradient at the current point. So the mode of the sum is a step up the
     harmony, of about `size` times a full one, under any prior and covariance structure.
     """
     at = stats.at
-    root = np.linalg.cholesky(at.precision)
-    stretch = np.linalg.eigvalsh(root.mT @ stats.second @ root).reshape(len(root), -1)
-    scale = 1.0 if at.shape is None else at.shape / at.rate
-    drift = np.sqrt(blocks.quadratic(at.precision, stats.first) / scale)
-    least = np.minimum(stats.mass, stats.pull / scale)
-    rows = np.maximum.reduce(
-        [
-            stats.count / size - least,
-            (stats.mass - _REACH * stretch.min(1)) / (_REACH - 1),
-            (stretch.max(1) - _REACH * stats.mass) / (_REACH - 1),
-            2 * drift - least,
-            np.zeros(len(root)),
-        ]
-    )
     weight = at.weight if at.log_noise is None else np.append(at.weight, np.exp(at.log_noise))
     # Clipping one share would stop its weight short of the optimum, so all take the same damping.
     needed = (stats.total - _REACH * (stats.share / weight).min()) / (_REACH - 1)
     imagined = max(stats.total * (1 / size - 1), min(needed, _MOST_DAMPING * stats.total))
     share = np.maximum(stats.share + weight * imagined, weight * (stats.total + imagined) / _REACH)
-    second = stats.second + rows[:, None, None, None] * blocks.inverse(at.precision)
-    stats = stats._replace(
-        share=share, mass=stats.mass + rows, pull=stats.pull + rows * scale, second=second
-    )
-    if stats.log_scale is None:
-        return stats
-    shape, power = at.shape, at.shape + at.mean.shape[1] / 2
-    bend = shape**2 * (zeta(2, power) - 2 / power) + shape * (shape + 1) / (power + 1)
-    return stats._replace(
-        log_scale=stats.log_scale + rows * (digamma(shape) - np.log(at.rate)),
-        curvature=stats.curvature + rows * bend,
-    )
+    family = required(guide.observation, Harmony, "BYY")
+    return family.imagined(stats, size, _REACH)._replace(share=share)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ppmix.families.abilities import Fisher, required
 from ppmix.guides import Dirichlet, Guide, Tilt
-from ppmix.objectives.base import Objective, State, Sweep, ascend, bic, half_log_rows, prior_rows
+from ppmix.objectives.base import Objective, State, Sweep, ascend, bic, half_log_rows
 
 # Under a proper prior, a component with more rows than this is left for the score to judge.
 _ENOUGH_ROWS = 10
@@ -25,6 +26,7 @@ class MML(Objective):
     """
 
     extrapolates = True
+    needs = (Fisher,)
 
     def step(self, state: State, sweep: Sweep) -> State:
         k, guide = state.n_components, state.guide
@@ -64,7 +66,7 @@ class MML(Objective):
             return bic(state, state.stats.value)
         k, price, log_weight = state.n_components, half_log_rows(state), state.stats.at.log_weight
         power, spared = _tilt(guide, k).log_weight[:k], state.memo
-        log_share = np.log(np.maximum(state.stats.count + prior_rows(guide), 1)) - 2 * price
+        log_share = np.log(np.maximum(state.stats.count + guide.prior_rows, 1)) - 2 * price
         # At a fixed K, a weight that is driven to zero would seem to shorten the message.
         vanishing = np.where(log_weight < -2 * price, log_weight - log_share, 0)
         owed = np.where(
@@ -110,5 +112,4 @@ def _tilt(guide: Guide, k: int) -> Tilt:
     if isinstance(weights, Dirichlet) and not weights.normalised:
         coupling = own * bool((weights.concentration == (own + 1) / 2).all())
     log_weight = np.r_[np.full(k, (1 - own - coupling) / 2), [0.5] * (seen.noise is not None)]
-    free = seen.n_free_blocks(k) / (k * seen.n_columns / seen.block_size)
-    return Tilt(log_weight, ((seen.block_size + 1) * free - 1) / 2)
+    return Tilt(log_weight, required(seen, Fisher, "MML").log_det_power(k))

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ppmix.guides import Components
 from ppmix.objectives.base import Objective, State, Sweep, ascend, bic, half_log_rows
 
 
@@ -19,7 +18,11 @@ class VB(Objective):
 
     def score(self, state: State, sweep: Sweep, n_classes: int) -> float:
         evidence = self.log_evidence(state, n_classes)
-        return bic(state, sweep(_centre(state.stats.at)).value) if evidence is None else evidence
+        if evidence is not None:
+            return evidence
+        at = state.guide.observation.at_point(state.stats.at)
+        noise = None if at.log_noise is None else float(np.log1p(-at.weight.sum()))
+        return bic(state, sweep(at._replace(log_weight=np.log(at.weight), log_noise=noise)).value)
 
     def elbo(self, state: State) -> float | None:
         return None if state.guide.is_point else state.value
@@ -31,10 +34,3 @@ class VB(Objective):
         # The guide covers one of the orders in which the clusters can be named.
         log_n_modes = guide.log_n_modes(state.stats, n_classes)
         return state.value + log_n_modes - guide.n_learned * half_log_rows(state)
-
-
-def _centre(components: Components) -> Components:
-    """The point at the guide's means."""
-    point = Components.gaussian(components.weight, components.mean, components.precision)
-    noise = None if components.log_noise is None else float(np.log1p(-components.weight.sum()))
-    return point._replace(log_noise=noise, shape=components.shape, rate=components.rate)

@@ -10,12 +10,19 @@ from ppmix._reading.general.factor import General
 from ppmix._reading.general.program import Program
 from ppmix._reading.general.sites import Dependencies, dependencies, traceable
 from ppmix._reading.tracing import ModelFn, Run, parts_of
+from ppmix.families.abilities import Ellipsoids
 from ppmix.guides import Factor
 
 
 def with_general(recognised: list[Factor], model: ModelFn, x: np.ndarray, run: Run) -> list[Factor]:
     """The recognised factors that nothing else is tied to, and one `General` for the rest."""
-    k = len(run.trace.means)
+    if not isinstance(run.observation, Ellipsoids):
+        left = sorted({*run.sites, *run.others} - {n for f in recognised for n in f.names})
+        raise ValueError(
+            f"No registered factor fits the sites {left}, and {type(run.observation).__name__} "
+            "components need one for every block. Use a conjugate prior, or register a Factor."
+        )
+    k = run.trace.n_components
     model = traceable(model, x, k, run)
     made_from = dependencies(model, x, k, run)
     kept = [factor for factor in recognised if _stands_alone(factor, made_from)]

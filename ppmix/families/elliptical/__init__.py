@@ -1,1 +1,1 @@
-"""x"""
+"""Gaussian and Student-t components, under every covariance structure."""

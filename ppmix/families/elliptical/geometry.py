@@ -1,7 +1,7 @@
 """The structure's part of the data pass: rows to squared distances, and weights to moments.
 
 Every form gives the same answer; they differ in speed and in how many digits they keep.
-`xp` is numpy or its like for JAX. `ppmix.families.elliptical.incomplete` has the forms for missing cells.
+`xp` is numpy or its like for JAX. `incomplete` has the forms for missing cells.
 """
 
 from dataclasses import dataclass
@@ -12,14 +12,13 @@ import numpy as np
 
 from ppmix._util import blocks
 from ppmix.families.elliptical.records import shift_moments
+from ppmix.families.records import MOST_COMPILED_BLOCK, WIDE_BLOCK
 
 Moments = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 # Expanded squares lose about this factor of the 16 digits.
 _MOST_CANCELLATION = 1e6
 _MOST_KEPT_FEATURES = 600
-#: `Wide` is NumPy's fastest form from the first number of columns, and a CPU's above the second.
-WIDE_COLUMNS, MOST_EXPANDED_COLUMNS = 36, 64
 _BAND, _NEGLIGIBLE = 64, 1e-18
 
 
@@ -191,7 +190,7 @@ def is_near(mean: np.ndarray, precision: np.ndarray) -> bool:
 
 def choose(k: int, d: int, size: int, near: bool, compiled: bool) -> Geometry:
     """The fastest form for complete rows that keeps enough digits."""
-    if size >= WIDE_COLUMNS and not compiled:
+    if size >= WIDE_BLOCK and not compiled:
         return Wide(size)
-    few_features = size == 1 or d <= min(MOST_EXPANDED_COLUMNS, 8 * max(k, 2))
+    few_features = size == 1 or d <= min(MOST_COMPILED_BLOCK, 8 * max(k, 2))
     return Expanded(size) if few_features and near else Centred(size)

@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppmix.families.elliptical.geometry import Cells, Centred, Geometry, Measured
+from ppmix.families.elliptical.geometry import Cells, Centred, Geometry, Measured, Wide
+from ppmix.families.records import Holes
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ class OnePattern(Centred):
         return completion @ (cells.zero_filled.x - mean[:, :, None])
 
     def scratch(self, k: int, d: int, n_holes: int) -> int:
-        return self.inner.scratch(k, d, 0)
+        """None that counts: the chunk shares one sweep of the matrices, so it is never split."""
+        return 0
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,15 @@ class ManyPatterns(Centred):
 
     def scratch(self, k: int, d: int, n_holes: int) -> int:
         return k * (d + n_holes**2)
+
+
+def choose(complete: Geometry, holes: Holes) -> Geometry:
+    """The form for rows with such holes, beside the one for complete rows."""
+    size = complete.size
+    if holes is Holes.ONE_PATTERN:
+        # A marginal precision is singular, and `Wide` needs a root.
+        return OnePattern(size, Centred(size) if isinstance(complete, Wide) else complete)
+    return IncompleteDiagonal(1) if size == 1 else ManyPatterns(size)
 
 
 def _sweep(xp: Any, matrices: Any, pivots: Any, n: Any) -> tuple[Any, Any]:

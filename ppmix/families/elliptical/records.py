@@ -1,4 +1,4 @@
-"""What goes into the data pass, and what comes out of it.
+"""What goes into the data pass for Gaussians and Student-t's, and what comes out of it.
 
 Matrices are (K, B, b, b) blocks; see `ppmix._util.blocks`. Everything is in the data's units.
 """
@@ -70,23 +70,6 @@ class Statistics(NamedTuple):
         """(K,) the likelihood's curvature in ln shape, with the latent scales integrated out."""
         shape = self.at.shape
         return self.curvature + self.mass * shape * (1 - shape * zeta(2, shape))
-
-    def occupied(self, n_classes: int) -> np.ndarray:
-        """The unlabelled components that hold rows."""
-        return n_classes + np.flatnonzero(self.count[n_classes:] > 0.5)
-
-    def n_distinct(self, n_classes: int) -> int:
-        """How many are `occupied`, if those that coincide count once."""
-        occupied = self.occupied(n_classes)
-        if len(occupied) < 2:
-            return len(occupied)
-        at, count = self.at.take(occupied), self.count[occupied]
-        k, d = at.mean.shape
-        trace = at.precision.reshape(k, -1) @ blocks.inverse(at.precision).reshape(k, -1).T
-        gaps = (at.mean - at.mean[:, None]).reshape(k, k, -1, at.precision.shape[-1]).swapaxes(1, 2)
-        divergence = trace - d + np.vecdot(gaps @ at.precision, gaps).sum(1)
-        same = (divergence + divergence.T) * np.minimum(count, count[:, None]) < 2
-        return k - int(np.tril(same, -1).any(1).sum())
 
     def about(self, at: Components) -> "Statistics":
         """With the moments taken about other means."""

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ppmix.families.abilities import Ellipsoids
 from ppmix.guides import Dirichlet, Guide, NormalWishart
-from ppmix.objectives.base import Objective, State, Sweep, bic, plain_gaussians
+from ppmix.objectives.base import Objective, State, Sweep, bic
+from ppmix.objectives.paper.gaussians import plain_gaussians
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,8 @@ class LaplaceVB(Objective):
 
     It is neither a guide nor a bound, and its objective may fall: the M-step maximises another.
     """
+
+    needs = (Ellipsoids,)
 
     def step(self, state: State, sweep: Sweep) -> State:
         weights, components = _jeffreys_factors(state.guide)

@@ -17,9 +17,10 @@ from scipy.special import zeta
 from ppmix._util import blocks
 from ppmix._util.arguments import check_choice
 from ppmix.guides import Components, Guide, NormalWishart, Statistics, wishart
-from ppmix.objectives.base import State, Sweep, plain_gaussians, soft_assign
+from ppmix.objectives.base import State, Sweep, soft_assign
 from ppmix.objectives.byy import BYY
 from ppmix.objectives.paper.dirichlet_byy import YingYangWeights
+from ppmix.objectives.paper.gaussians import plain_gaussians
 
 _LOG_2PI = float(np.log(2 * np.pi))
 

@@ -1,0 +1,116 @@
+"""A fitted model as a plain record. `ppmix.Fit` adds what can be done with it."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ppmix._fitted.declaration import Declaration
+from ppmix._fitted.density import Density
+from ppmix._fitted.recorded import Recorded
+from ppmix._util.frozen import ReadOnly
+from ppmix.data.census import Census
+from ppmix.data.summary import Summary
+from ppmix.guides import Factor, Guide
+from ppmix.models import Model
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Fitted(ReadOnly):
+    """`ppmix.Fit` describes the fields."""
+
+    weights: np.ndarray
+    means: np.ndarray
+    covariances: np.ndarray
+    df: np.ndarray | None
+    counts: np.ndarray
+    classes: tuple[Hashable, ...] | None
+    objective: str
+    elbo: float | None
+    log_evidence: float | None
+    history: np.ndarray
+    path: dict[int, float]
+    converged: bool
+    stop_reason: str
+    notes: tuple[str, ...]
+    density: Density
+    declaration: Declaration
+    data: Summary
+    census: Census
+    # The parts of `posterior`. Without factors and counts of its own, it has the declaration's.
+    posterior_factors: tuple[Factor, ...] | None = None
+    posterior_counts: np.ndarray | None = None
+    observed: np.ndarray | None = None
+    dither: np.ndarray | None = None
+
+    @property
+    def n_components(self) -> int:
+        return len(self.weights)
+
+    @property
+    def n_iter(self) -> int:
+        """The number of sweeps at the final K."""
+        return len(self.history)
+
+    @property
+    def elbo_error(self) -> float | None:
+        """The standard error of `elbo` and `log_evidence`; 0.0 where they are exact."""
+        errors = [factor.error for factor in self.declaration.guide.factors]
+        return None if self.elbo is None else float(np.linalg.norm(errors))
+
+    @property
+    def n_rows(self) -> int:
+        return self.declaration.n_rows
+
+    @property
+    def noise_weight(self) -> float:
+        return self.density.noise_weight
+
+    @property
+    def columns(self) -> tuple[Hashable, ...] | None:
+        """The names of the columns, if x had any."""
+        return self.density.columns.names
+
+    @property
+    def resolution(self) -> np.ndarray | None:
+        """(d,) steps to which the columns were taken to be rounded; 0 where they were not."""
+        steps, columns = self.declaration.guide.observation.resolution, self.density.columns
+        if steps is None:
+            return None
+        if isinstance(self.declaration.function, Model):
+            steps = steps / np.sqrt(self.data.observed)
+        return np.bincount(columns.kept, steps, len(columns))
+
+    @property
+    def posterior(self) -> Recorded:
+        """What intervals and draws start from: the variational posterior near this fit."""
+        guide = self.declaration.guide
+        if self.posterior_factors is not None:
+            guide = Guide(self.posterior_factors, replace(guide.elliptical, resolution=self.dither))
+        counts = self.counts if self.posterior_counts is None else self.posterior_counts
+        return Recorded(guide, counts, self.observed, self.dither)
+
+    @property
+    def hyper_parameters(self) -> dict[str, np.ndarray]:
+        """The learned value of each `numpyro.param` site of the model."""
+        return self.declaration.guide.params()
+
+    @property
+    def routes(self) -> dict[str, str]:
+        """How the weights, the components and any tails were fitted."""
+        return {role: f.route for f in self.declaration.guide.factors for role in f.roles}
+
+    @property
+    def model_name(self) -> str:
+        function = self.declaration.function
+        return getattr(function, "__name__", None) or repr(function)
+
+    @property
+    def model(self) -> Callable[..., None]:
+        """The NumPyro model `model(x, explicit=False)`, with K and its hyper-parameters frozen."""
+        return self.declaration.model
+
+    @property
+    def guide(self) -> Callable[..., None]:
+        """The NumPyro guide `guide(x, explicit=False)`."""
+        return self.declaration.guide_fn

@@ -1,0 +1,75 @@
+"""The moves from one trial, each kind as a method that gives starts."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ppmix._search import births, moves
+from ppmix._search.sketch import Edit, Sketch, sketch
+from ppmix._search.starts import Start, Starts
+from ppmix._search.trials import Bounds, Trial
+from ppmix._sweep.data_pass import DataPass
+
+
+@dataclass
+class Proposals:
+    trial: Trial
+    data: DataPass
+    sample: DataPass  # on which moves are worked out
+    starts: Starts
+    bounds: Bounds
+
+    @cached_property
+    def sketch(self) -> Sketch:
+        return sketch(self.trial.stats, self.sample, self.starts)
+
+    @cached_property
+    def _shrinks(self) -> list[Edit]:
+        return moves.shrinks(self.sketch, self.starts.n_classes)
+
+    @cached_property
+    def _splits(self) -> list[Edit]:
+        return moves.splits(self.sketch, self.starts.n_classes)
+
+    @property
+    def n_clear_splits(self) -> int:
+        return sum(edit.merit > 0 for edit in self._splits)
+
+    @property
+    def has_room(self) -> bool:
+        return self.trial.k < self.bounds.most_tried
+
+    def reassignments(self) -> list[Start]:
+        return self.sketch.reassigned(self.trial.guide.prior_rows)
+
+    def births(self) -> list[Start]:
+        return self._each(births.births(self.sketch, self.data) if self.has_room else [])
+
+    def clumps(self) -> list[Start]:
+        return self._each(births.clumps(self.sketch) if self.has_room else [])
+
+    def splits(self, how_many: int, least_merit: float = -np.inf) -> list[Start]:
+        """The components that look most like two, each cut alone."""
+        edits = self._splits[:how_many] if self.has_room else []
+        return self._each([edit for edit in edits if edit.merit > least_merit])
+
+    def strides(self, least: int) -> list[Start]:
+        """Several components cut at once: all that are clearly two, or the `least` likeliest."""
+        room = self.bounds.most - self.trial.k
+        chosen = self._splits[: min(max(self.n_clear_splits, least), room)] if room > 1 else []
+        return [self.sketch.edited(chosen)] if len(chosen) > 1 else []
+
+    def shrinks(self, how_many: int, most_loss: float = np.inf) -> list[Start]:
+        """The merges and deletions that should lose the least likelihood, each alone."""
+        edits = self._shrinks[:how_many] if self.trial.k > self.bounds.fewest else []
+        return self._each([edit for edit in edits if -edit.merit <= most_loss])
+
+    def joint_shrinks(self, most: int, harmless: float, fewest: int = 1) -> list[Start]:
+        """The best shrink, with others that each lose less than `harmless`: `fewest` to `most`."""
+        most = min(most, self.trial.k - self.bounds.fewest)
+        chosen = moves.together(self._shrinks, most, harmless) if most >= fewest else []
+        return [self.sketch.edited(chosen)] if len(chosen) >= fewest else []
+
+    def _each(self, edits: list[Edit]) -> list[Start]:
+        return [self.sketch.edited([edit]) for edit in edits]

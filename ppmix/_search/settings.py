@@ -1,0 +1,83 @@
+"""Every number that steers the search, with its reason. `benchmarks/ablation.py` switches each off."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Effort(NamedTuple):
+    """How long a trial runs: for `steps` at most, or until it gains less than the two `tol`s."""
+
+    steps: int
+    tol: float
+    tol_per_row: float
+
+
+@dataclass
+class Settings:
+    """Scores and gains are in nats."""
+
+    # Starts
+    #: Cuts find clusters that are apart, whichever columns or directions they differ in.
+    starts_by_cuts: bool = True
+    #: k-means finds those that overlap. It starts well above the usual K, and descends.
+    first_k: int = 25
+    #: Under noise or heavy tails, this share of isolated rows cannot capture a k-means seed.
+    trimmed_share: float = 0.15
+    #: A given K needs no search if its first start has clusters so many standard deviations apart.
+    apart: float = 4.5
+    #: Rows are searched in samples that grow by this factor, so that few sweeps read them all.
+    sample_growth: int = 12
+
+    # Trials
+    #: Enough to rank the levels of a descent, since the next level goes on converging.
+    glance: Effort = Effort(2, 0.5, 1e-3)  # noqa: RUF009
+    #: Enough to find the peak of a descent.
+    rough: Effort = Effort(12, 0.5, 1e-3)  # noqa: RUF009
+    #: Enough to compare moves.
+    careful: Effort = Effort(150, 0.02, 1e-5)  # noqa: RUF009
+    #: A trial stops once so many windows at its present pace would not reach the best score.
+    patience: float = 8
+    #: A trial this far below another will not overtake it by converging.
+    clear_loss: float = 10.0
+    #: A move must gain this much to count.
+    real_gain: float = 0.05
+    #: At the same K it must gain this much, or it may be the same optimum, a little more converged.
+    other_optimum: float = 2.0
+
+    # Moves
+    #: In the order in which they are first tried. `Proposals` makes them.
+    moves: tuple[str, ...] = (
+        "reassignments",
+        "births",
+        "strides",
+        "shrinks",
+        "splits",
+        "clumps",
+        "forms",
+        "swaps",
+    )
+    #: Clusters that overlap show no clear cut, so this many splits are tried whatever their merit.
+    blind_splits: int = 3
+    #: Real clusters are not Gaussian, and any of several clear cuts may be the one that pays.
+    clear_splits: int = 8
+    #: On more rows than moves are judged on, a split is tried only within this z of a clear one.
+    likely_split: float = -1.0
+    #: Births look among so many of the least likely rows, which a sample may have missed.
+    misfits: int = 256
+    #: Clumps are sought around so many rows, of which a clump of 20 almost surely holds one.
+    anchors: int = 1024
+    #: The fewest rows in a clump; fewer lie close together by chance.
+    neighbours: int = 8
+
+    # The loop
+    #: Progress is judged over this many accepted steps.
+    window: int = 3
+    #: Beyond so many steps an ascent may be on a plateau, and must gain less and less to stop.
+    quick_steps: float = 8
+    #: Extrapolating steps that gain more than this a row may jump to another optimum.
+    crawl: float = 1e-3
+    #: An extrapolation starts afresh this often, since its metric is that of where it began.
+    frame_steps: int = 50
+
+
+SETTINGS = Settings()

@@ -1,0 +1,192 @@
+"""A state as Gaussians on a sample of the rows, which is all that moves are worked out on."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ppmix._search.starts import Start, Starts
+from ppmix._sweep import bodies
+from ppmix._sweep.data_pass import DataPass
+from ppmix._util import blocks
+from ppmix.data.cuts import leading_axes
+from ppmix.data.rows import Rows
+from ppmix.families import Elliptical
+from ppmix.families.abilities import Ellipsoids
+from ppmix.families.elliptical.records import Components
+from ppmix.families.records import OwnStatistics
+
+# Embedded rows with more coordinates are sketched on their first principal axes.
+_MOST_COORDINATES = 24
+
+
+class Edit(NamedTuple):
+    """Replace some components by others. The first new one takes the first old one's place."""
+
+    merit: float
+    old: tuple[int, ...]
+    rows: np.ndarray  # (m,) in each new one
+    mean: np.ndarray  # (m, d)
+    covariance: np.ndarray  # (m, B, b, b)
+
+
+class Sketch:
+    """Of components that are ellipsoids themselves.
+
+    Attributes:
+        at, covariance: the Gaussians.
+        count, total: the rows in each, and in all.
+        rows, weight: the sample, and its weights scaled to stand for all the rows.
+        rounding: (d,) the variance that rounding hides.
+        logits: (K, n) log responsibilities, less each row's largest; K + 1 with noise.
+        log_density: (n,) of the sample under the Gaussians.
+    """
+
+    def __init__(self, stats: OwnStatistics, sample: DataPass, starts: Starts) -> None:
+        self.stats, self.sample, self.starts = stats, sample, starts
+        self.total = stats.total
+        self.count = np.maximum(stats.count, 1e-3)
+        self.weight = sample.rows.weights * (stats.total / sample.rows.weights.sum())
+        logits = sample.each_row(stats.at, bodies.log_joint).T
+        top = logits.max(0)
+        self.logits = np.maximum(logits - top, -1e9)
+        self.odds = np.exp(np.maximum(self.logits, -300))
+        self.responsibility = self.odds / self.odds.sum(0)
+        self.log_density = top + np.log(self.odds.sum(0))
+        self.at: Components = stats.at
+        self.rows = sample.rows
+        self.rounding = starts.summary.resolution**2 / 12
+        self._embed()
+        self.covariance = blocks.inverse(self.at.precision) * guard(self.at.precision)
+
+    def _embed(self) -> None:
+        """These are sketched where they lie."""
+
+    def least_likely(self, data: DataPass, n: int) -> tuple[np.ndarray, ...]:
+        """The n unlabelled rows that the components explain worst: cells, weights, -ln density."""
+        return data.least_likely(self.at._replace(log_noise=None), n)
+
+    def reassigned(self, prior_rows: float) -> list[Start]:
+        """Each row in the component that predicts it best once the row is left out.
+
+        With few rows for its columns, a covariance bends to each of its own rows, and no sweep
+        lets one go.
+        """
+        at, family = self.at, self.sample.family
+        size = family.block_size
+        nu = self.count + prior_rows if at.dof is None else at.dof + size - 1
+        is_whole = self.rows.weights.sum() > 0.999 * self.total
+        if not (is_whole and isinstance(family, Ellipsoids) and size**2 >= max(nu.min(), 2)):
+            return []
+        k, logits = len(self.count), self.logits.copy()
+        distance = self.sample.each_row(at, bodies.distances).T
+        held = self.responsibility[:k] * np.minimum(self.weight, 1)
+        logits[:k] += family.left_out(at, distance, held, self.count, nu)
+        label = logits.argmax(0)
+        if (self.responsibility[label, np.arange(len(label))] > 0.1).all():
+            return []
+        return [DataPass(replace(self.rows, label=label), family)(at)]
+
+    def edited(self, edits: list[Edit]) -> Start:
+        """The start that these edits give."""
+        return self._edited(edits)[0]
+
+    def _edited(self, edits: list[Edit]) -> tuple[Components, np.ndarray]:
+        """The Gaussians, and the old number of each; from K on for the new ones."""
+        at, k = self.at, len(self.count)
+        largest = int(self.count.argmax())
+        parents = [edit.old[0] if edit.old else largest for edit in edits for _ in edit.rows]
+        grown = at.take(np.array([*range(k), *parents], dtype=int))
+        if parents:
+            weight = np.concatenate([edit.rows for edit in edits]) / self.total
+            mean = np.concatenate([edit.mean for edit in edits])
+            precision = blocks.inverse(np.concatenate([edit.covariance for edit in edits]))
+            new = Components.gaussian(weight, mean, precision)
+            # The new ones keep their parents' uncertainty, or they would outbid every old one.
+            doubt = at.log_det - blocks.log_det(at.precision).sum(1)
+            new = new._replace(log_det=new.log_det + doubt[parents])
+            for name in ("weight", "log_weight", "mean", "precision", "log_det"):
+                getattr(grown, name)[k:] = getattr(new, name)
+        places, appended, next_new = list(range(k)), [], k
+        for edit in edits:
+            added = list(range(next_new, next_new + len(edit.rows)))
+            next_new += len(added)
+            for j in edit.old:
+                places[j] = added.pop(0) if added else -1
+            appended += added
+        order = np.array([place for place in places + appended if place >= 0])
+        return grown.take(order), order
+
+
+class EmbeddedSketch(Sketch):
+    """Of any other family: a Gaussian on each component's rows, in the family's coordinates."""
+
+    def _embed(self) -> None:
+        starts, k = self.starts, len(self.count)
+        summary = starts.embedded[1]
+        self.rounding = summary.resolution**2 / 12 / summary.spread
+        x = starts.standardised(starts.family.embed(self.rows.x))
+        self.axes = None
+        if x.shape[1] > _MOST_COORDINATES:
+            self.axes = leading_axes(x, _MOST_COORDINATES)
+            x = x @ self.axes.T
+            self.rounding = self.axes**2 @ self.rounding
+        self.rows = replace(self.rows, x=x)
+        self.misfits = Rows(self.sample.rows.x[:0], np.zeros(0))
+
+        d, mass = x.shape[1], self.responsibility[:k] * self.sample.rows.weights
+        rows = mass.sum(1) + 1e-9
+        mean = mass @ x / rows[:, None]
+        scatter = np.array([(x - m).T * w @ (x - m) for m, w in zip(mean, mass)])
+        # Each covariance has d rows of the common one behind it, and so is never singular.
+        common = scatter.sum(0) / rows.sum() + np.diag(self.rounding + 1e-6)
+        covariance = (scatter + d * common) / (rows + d)[:, None, None] + np.diag(self.rounding)
+        weight = self.count / self.total
+        self.at = Components.gaussian(weight, mean, blocks.inverse(covariance[:, None]))
+        self.log_density = self._scored(x, self.at, bodies.log_density)
+
+    def _coordinates(self, x: np.ndarray) -> np.ndarray:
+        x = self.starts.standardised(self.starts.family.embed(x))
+        return x if self.axes is None else x @ self.axes.T
+
+    @staticmethod
+    def _scored(x: np.ndarray, at: Components, body: bodies.Body) -> np.ndarray:
+        return DataPass(Rows(x), Elliptical(x.shape[1], x.shape[1])).each_row(at, body)
+
+    def least_likely(self, data: DataPass, n: int) -> tuple[np.ndarray, ...]:
+        x, weight, _ = data.least_likely(self.stats.at._replace(log_noise=None), n)
+        if not len(x):
+            return x, weight, weight
+        if self.sample is not data:
+            self.misfits = Rows(x, weight)
+        x = self._coordinates(x)
+        return x, weight, -self._scored(x, self.at, bodies.log_density)
+
+    def reassigned(self, prior_rows: float) -> list[Start]:
+        return []
+
+    def edited(self, edits: list[Edit]) -> Start:
+        """A row keeps its component, unless that has gone or a new Gaussian suits the row best."""
+        at, order = self._edited(edits)
+        k, rows, misfits = len(self.count), self.sample.rows, self.misfits
+        x = np.concatenate([rows.x, misfits.x])
+        nearest = self._scored(self._coordinates(x), at, bodies.most_probable)
+        place = np.full(k + 2, -1)
+        place[order[order < k]] = np.flatnonzero(order < k)
+        place[k] = len(order)  # the noise
+        kept = place[np.r_[self.logits.argmax(0), np.full(len(misfits), k + 1)]]
+        label = np.where((kept < 0) | (order[nearest] >= k), nearest, kept)
+        if rows.label is not None:
+            label[: len(rows)] = np.where(rows.label < 0, label[: len(rows)], rows.label)
+        weight = np.r_[self.weight, misfits.weights]
+        return self.starts.from_labels(Rows(x, weight, label), len(order))
+
+
+def sketch(stats: OwnStatistics, sample: DataPass, starts: Starts) -> Sketch:
+    kind = Sketch if isinstance(starts.family, Ellipsoids) else EmbeddedSketch
+    return kind(stats, sample, starts)
+
+
+def guard(matrices: np.ndarray) -> np.ndarray:
+    """A factor that keeps a covariance across very distant clusters positive definite."""
+    return 1 + 1e-11 * blocks.identity(matrices.shape[-1])

@@ -1,0 +1,95 @@
+"""What some families can do besides. Whatever needs one asks `isinstance(family, Ability)`."""
+
+from typing import Any, Protocol, TypeVar, runtime_checkable
+
+import numpy as np
+
+from ppmix.data.summary import Summary
+from ppmix.families.base import Family
+from ppmix.families.records import OwnComponents, OwnStatistics
+
+_Ability = TypeVar("_Ability")
+
+
+@runtime_checkable
+class Ellipsoids(Protocol):
+    """Its components are means and precisions, so the search can move them as they are.
+
+    Any other family is moved through Gaussians fitted to its embedded rows. Intervals, draws and
+    the route for priors without a closed form rest on this too.
+    """
+
+    def like(self, weight: np.ndarray, means: np.ndarray, covariances: np.ndarray) -> OwnComponents:
+        """The components that are nearest to these Gaussians."""
+
+    def at_means(self, means: np.ndarray, summary: Summary) -> OwnComponents:
+        """Equal components of a typical width."""
+
+    def left_out(
+        self, at: OwnComponents, distance: np.ndarray, held: np.ndarray, rows: np.ndarray, nu: Any
+    ) -> np.ndarray:
+        """(K, n) what each log density gains when its row is left out of the components."""
+
+
+class Frame(Protocol):
+    """Statistics as vectors in which the Fisher metric, at one state, is the plain one."""
+
+    n_followers: int  # the leading entries, which follow from the rest and have no length
+    size: int
+    holds_some: bool  # whether some parameters are left to plain steps
+
+    def step(
+        self, start: OwnStatistics, swept: OwnStatistics, guide: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Where a step began and where it ended, given the guide that it swept with."""
+
+    def beyond(self, move: np.ndarray) -> OwnStatistics | None:
+        """The statistics this far past the last step's end; None if they are impossible."""
+
+
+@runtime_checkable
+class Extrapolates(Protocol):
+    """A crawling ascent can be extrapolated."""
+
+    def frame(self, stats: OwnStatistics, guide: Any) -> Frame: ...
+
+
+@runtime_checkable
+class Harmony(Protocol):
+    """BYY can climb on its signed statistics."""
+
+    def imagined(self, stats: OwnStatistics, size: float, reach: float) -> OwnStatistics:
+        """With rows from the current components added, so that an update goes `size` of the way."""
+
+    def n_effective(self, count: np.ndarray, prior_rows: float, n_each: float) -> np.ndarray:
+        """(K,) by how many nats each component's fitted rows outscore new ones."""
+
+
+@runtime_checkable
+class Fisher(Protocol):
+    """MML knows its Fisher information."""
+
+    def log_det_power(self, k: int) -> float:
+        """The power of each component's |T| in |F|^(-1/2)."""
+
+
+@runtime_checkable
+class Conditions(Protocol):
+    """Some columns can be predicted from the others, and its kernel has `expected_rows`.
+
+    In any other family, missing cells are imputed as if the columns were independent.
+    """
+
+    @property
+    def cell(self) -> np.ndarray | None:
+        """(d,) steps that its densities, unlike its regressions, are no narrower than."""
+
+    def condition(self, at: OwnComponents, row: np.ndarray) -> tuple[Family, OwnComponents]:
+        """The components over the NaN cells of a (d,) row, with their weights as they were."""
+
+
+def required(family: Family, ability: type[_Ability] | Any, purpose: str) -> Any:
+    """The family, if it has the ability."""
+    if not isinstance(family, ability):
+        raise ValueError(f"{purpose} is not available for {type(family).__name__} components.")
+    return family
