@@ -90,9 +90,14 @@ def test_fewer_rows_than_columns_give_a_covariance_on_their_scale(model, objecti
     assert 0 < np.linalg.eigvalsh(fit.covariances).min() < np.abs(fit.covariances).max() < 100
 
 
-@pytest.mark.parametrize("model", [dnw(), jeffreys()], ids=repr)
-def test_mml_says_when_it_cannot_keep_small_clusters(model):
-    x = blobs(60, np.eye(3, 10) * 30)[0]
+def test_mml_keeps_clusters_whose_parameters_a_prior_determines():
+    fit = ppmix.fit(blobs(60, np.eye(3, 10) * 30)[0], dnw(), "mml")
+    np.testing.assert_allclose(fit.weights, [1 / 3] * 3, atol=1e-6)
+
+
+@pytest.mark.parametrize(("model", "n"), [(dnw(), 24), (jeffreys(), 60)], ids=repr)
+def test_mml_says_when_it_cannot_keep_small_clusters(model, n):
+    x = blobs(n, np.eye(3, 10) * 30)[0]
     fit = ppmix.fit(x, model, "mml")
     assert fit.n_components == 1
     assert any("MML cannot keep small clusters" in note for note in fit.notes)

@@ -25,7 +25,7 @@ def coarse(n=4000, sd=0.35, seed=0):
         (dnw(), "vb"),
         (dnw(), "byy"),
         (dnw(covariance="tied"), "mml"),
-        (dnw(mean=0, scatter=0.1, dof=3), "vb"),
+        (dnw(mean=0, scatter=0.1, dof=3, resolution=1), "vb"),
         (flat(), "map"),
         (student_t(2000), "vb"),
     ],
@@ -101,15 +101,15 @@ def test_a_rare_flag_has_its_own_variance_and_slope_but_no_spike(rng, tmp_path):
     assert fit.condition({1: 0.0}).score_samples([0.0])[0] <= 0
 
 
-@pytest.mark.parametrize("model", [dnw(mean=3), dnw(scatter=0.01)], ids=str)
+@pytest.mark.parametrize("model", [dnw(mean=3), dnw(scatter=0.01, resolution=1)], ids=str)
 def test_a_given_prior_makes_no_spikes(model):
     assert ppmix.fit(blobs(600, [[0, 0], [6, 6]])[0].round(), model).n_components == 2
 
 
 def test_spare_components_do_not_collapse_once_the_dither_is_gone():
     x = with_holes(blobs(600, [[0, 0], [6, 6]])[0].round(), 0.1)
-    fit = ppmix.fit(x, dnw(scatter=0.01, dof=2), n_components=5)
-    assert fit.score_samples(x).max() < 0
+    fit = ppmix.fit(x, dnw(scatter=0.01, dof=2, resolution=1), n_components=5)
+    assert fit.score_samples(x[~np.isnan(x).all(1)]).max() < 0
 
 
 @pytest.mark.parametrize("tied", [2, 5])

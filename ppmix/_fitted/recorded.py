@@ -41,14 +41,16 @@ class Recorded(NamedTuple):
         if self.steps is None:
             return np.broadcast_to(blocks.identity(size), precision.shape)
         prior, prior_rows, learned = self.guide.factor("components"), 1e-9, False
+        narrowing = None
         if isinstance(prior, NormalWishart) and prior.normalised:
+            narrowing = prior.narrowing
             prior_rows, learned = float(np.mean(prior.dof)), "scatter" in prior.learned
         counts = np.zeros_like(self.counts) if of_prior else self.counts
         added = self._pooled(counts[:, None] * self.steps**2 / 12)
         if learned:
             whole = self.cell**2 / 12
-            is_spherical = 1 in self.guide.observation.pooled
-            own = 1 if prior.narrowing is None else prior.narrowing[:, None]
+            is_spherical = 1 in self.guide.elliptical.pooled
+            own = 1 if narrowing is None else narrowing[:, None]
             added = added + own * prior_rows * (whole.mean() if is_spherical else whole)
         rows = self._pooled(counts[:, None] * self.shares) + prior_rows
         # A column that is constant in a component keeps the variance of one row a step away.
@@ -75,4 +77,4 @@ class Recorded(NamedTuple):
 
     def _pooled(self, sums: np.ndarray) -> np.ndarray:
         """(K, d) sums, added up wherever the structure shares a variance."""
-        return np.broadcast_to(sums.sum(self.guide.observation.pooled, keepdims=True), sums.shape)
+        return np.broadcast_to(sums.sum(self.guide.elliptical.pooled, keepdims=True), sums.shape)

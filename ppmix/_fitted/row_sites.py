@@ -64,7 +64,7 @@ def guide(fitted: Guide, rows: Rows) -> None:
     """The best guide for each row's latents, given the guide of the parameters."""
     at, x = fitted.components(), rows.x
     k, d = at.mean.shape
-    chances = DataPass(rows, fitted.observation).each_row(at, bodies.probabilities)
+    chances = DataPass(rows, fitted.elliptical).each_row(at, bodies.probabilities)
     drawn: Any = numpyro.sample("assignments", dist.Categorical(jnp.asarray(chances)))
     missing = np.isnan(x)
     if at.shape is None and not missing.any():
@@ -79,7 +79,7 @@ def guide(fitted: Guide, rows: Rows) -> None:
         offset -= jnp.linalg.solve(inner, force[..., None])[..., 0]
     scale: Any = jnp.ones(len(x))
     if at.shape is not None:
-        excess = jnp.asarray(fitted.observation.excess(at))[z]
+        excess = jnp.asarray(fitted.elliptical.excess(at))[z]
         distance = jnp.einsum("ni,nij,nj->n", offset, precision, offset) + excess
         shape = jnp.asarray(at.shape)[z] + (~missing).sum(1) / 2
         rate = jnp.asarray(at.rate)[z] + distance / 2

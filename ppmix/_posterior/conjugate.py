@@ -66,7 +66,7 @@ class Conjugate:
     @classmethod
     def of(cls, guide: Guide, counts: np.ndarray, total: float) -> "Conjugate":
         """`counts` are the rows in each component, and `total` includes the noise's."""
-        at, seen = guide.components(), guide.observation
+        at, seen = guide.components(), guide.elliptical
         prior: Any = guide.factor("components")
         known = isinstance(prior, NormalWishart)
         ratio = np.ones(len(counts)) if at.shape is None else at.shape / at.rate

@@ -68,7 +68,7 @@ def to_arviz(
     recorded = drawn.as_recorded(fit.posterior)
     groups["posterior"] = by_chain(variables(fit, recorded), chains)
     if log_likelihood:
-        pointwise = pointwise_log_likelihood(drawn, used, fit.posterior.guide.observation)
+        pointwise = pointwise_log_likelihood(drawn, used, fit.posterior.guide.elliptical)
         pointwise *= used.weights
         groups["log_likelihood"] = by_chain({"x": pointwise}, chains)
     if posterior_predictive:
@@ -116,7 +116,7 @@ def _predicted(
     x = np.empty((len(draws.means), n, len(fit.density.columns)))
     for s in range(len(x)):
         density = Density(
-            fit.declaration.guide.observation, draws.components(s), fit.density.columns
+            fit.declaration.guide.elliptical, draws.components(s), fit.density.columns
         )
         x[s] = density.sample(n, rng)
     return {"x": x[..., 0] if x.shape[-1] == 1 else x}

@@ -35,7 +35,7 @@ def weighted_draws(
         n = int(np.clip(n, _FEWEST_DRAWS, _MOST_DRAWS))
     check_count("draws", n, least=100)
     draws = independent_draws(fit, rows, how, n, rng, hold)
-    log_weights = draws.log_ratio + log_likelihood(draws, rows, fit.posterior.guide.observation)
+    log_weights = draws.log_ratio + log_likelihood(draws, rows, fit.posterior.guide.elliptical)
     # A draw at which the model has no density has no weight.
     return Weighted(draws, np.nan_to_num(log_weights, nan=-1e300, neginf=-1e300))
 
@@ -75,7 +75,7 @@ def leave_one_out(
     rows, a sample estimates how far the total lies below the fit's own log likelihood.
     """
     draws, log_weights = weighted_draws(fit, rows, method(fit, "corrected"), n, rng)
-    observation, sample = fit.posterior.guide.observation, standing_for(rows, _LOO_ROWS)
+    observation, sample = fit.posterior.guide.elliptical, standing_for(rows, _LOO_ROWS)
     pointwise = pointwise_log_likelihood(draws, sample, observation)
     each, khats = np.empty((2, len(sample)))
     for i, (row, left_out) in enumerate(zip(pointwise.T, np.minimum(sample.weights, 1))):

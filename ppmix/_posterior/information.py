@@ -57,7 +57,7 @@ class MissingInformation:
 
     def _of_rows(self, rows: Rows) -> Iterator[Term]:
         q, weight = self.q, rows.weights
-        chances = DataPass(rows, q.guide.observation).each_row(self.at, bodies.probabilities)
+        chances = DataPass(rows, q.guide.elliptical).each_row(self.at, bodies.probabilities)
         torn = chances.max(1) < 1 - _NEGLIGIBLE
         place = np.cumsum(torn) - 1
         average = np.zeros((torn.sum(), len(q.scale)))
@@ -96,7 +96,7 @@ class MissingInformation:
         offset[incomplete] -= _times(unknown, _times(unknown.mT, offset[incomplete]))
         if q.df is None:
             return _Seen(offset, incomplete, unknown, None, None)
-        distance = (offset**2).sum((1, 2)) + q.guide.observation.excess(self.at)[k]
+        distance = (offset**2).sum((1, 2)) + q.guide.elliptical.excess(self.at)[k]
         power = (q.df[k] + (~holes).sum((1, 2))) / 2
         return _Seen(offset, incomplete, unknown, power, (q.df[k] + distance) / 2)
 

@@ -49,7 +49,7 @@ def intervals(fit: Fitted, level: float) -> Intervals:
         raise ValueError(f"level must be one number between 0 and 1, such as 0.9, not {level!r}.")
     posterior, k = fit.posterior, fit.n_components
     guide, counts = posterior.guide, posterior.counts
-    required(guide.observation, Ellipsoids, "An interval")
+    required(guide.elliptical, Ellipsoids, "An interval")
     if not has_known_prior(guide):
         raise ValueError(NEEDS_ROWS)
     if (size := guide.n_parameters(k)) > MOST_PARAMETERS:
@@ -205,7 +205,7 @@ def _typical_rows(fit: Fitted, q: Conjugate, at: Components) -> Rows:
     rows = Rows(x.reshape(-1, d), weight.repeat(n) / n, label.repeat(n) if n_classes else None)
     if fit.observed is None:
         return rows
-    return with_counts(rows, q.guide.observation, at, fit.posterior.counts)
+    return with_counts(rows, q.guide.elliptical, at, fit.posterior.counts)
 
 
 def _evenly_spread(n: int, d: int) -> np.ndarray:

@@ -40,7 +40,7 @@ def corrected_draws(
     sample = standing_for(rows, int(np.clip(_MOST_CELLS // len(q.scale), _FEWEST_ROWS, _MOST_ROWS)))
     fewest = None
     if posterior.observed is not None:
-        sample = with_counts(sample, guide.observation, at, counts)
+        sample = with_counts(sample, guide.elliptical, at, counts)
         fewest = q.mean_prior_rows + counts * posterior.observed.min(1)
     widen = stretch(MissingInformation(q, at, sample, free), _MOST_COUPLED, fewest)
     plain = q.sample(n, rng)
@@ -54,7 +54,7 @@ def corrected_draws(
 
 def _nearest_mode(guide: Guide, rows: Rows) -> tuple[Guide, np.ndarray]:
     """Where the posterior lies, if the fit had another objective or form of the scatter."""
-    sweep = DataPass(rows, guide.observation)
+    sweep = DataPass(rows, guide.elliptical)
     state = State(guide, sweep(guide.components()))
     for _ in range(_MOST_SWEEPS):
         before, state = state.value, VB().step(state, sweep)

@@ -83,7 +83,7 @@ def _excess_dof(guide: Guide, counts: np.ndarray) -> float:
     best dof's pooling, the share of a covariance that the prior decides.
     """
     factor: Any = guide.factor("components")
-    free, seen, k = free_scatter(guide), guide.observation, int((counts > 0.5).sum())
+    free, seen, k = free_scatter(guide), guide.elliptical, int((counts > 0.5).sum())
     if free is None or "dof" not in factor.learned or k < 2 or 0 in seen.pooled:
         return 0.0
     prior_rows, entries = float(factor.dof) - factor.size - 1, seen.n_precision_parameters(1)
@@ -107,7 +107,7 @@ def _with_open_form(fit: Fitted) -> Guide:
     The rows made that choice too. It pulls weak correlations to 0 with the weight of many rows.
     """
     guide, model = fit.posterior.guide, fit.declaration.function
-    factor, free, d = guide.factor("components"), free_scatter(guide), guide.observation.block_size
+    factor, free, d = guide.factor("components"), free_scatter(guide), guide.elliptical.block_size
     if not isinstance(model, DNW) or d == 1 or free is None or np.count_nonzero(free.scatter) != d:
         return guide
     if len(replace(model, covariance="full").candidates(fit.data)) == 1:

@@ -14,7 +14,8 @@ from numpyro.primitives import Messenger
 from ppmix._reading.supports import base_constraint, support_of
 from ppmix._util.isolation import scoped
 from ppmix.distributions import unwrap
-from ppmix.families import Family
+from ppmix.families import Elliptical, Family
+from ppmix.families.abilities import Ellipsoids, required
 from ppmix.families.base import Likelihood, read
 from ppmix.guides.trace import Latent, Site, Trace
 
@@ -42,6 +43,10 @@ class Run(NamedTuple):
     values: dict[str, np.ndarray]
     supports: dict[str, constraints.Constraint]
     messages: dict[str, Any]  # NumPyro's record of every site
+
+    @property
+    def elliptical(self) -> Elliptical:
+        return required(self.observation, Ellipsoids, "The general route")
 
     @property
     def roles(self) -> tuple[str, ...]:

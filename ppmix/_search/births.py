@@ -45,7 +45,7 @@ def clumps(sketch: Sketch) -> list[Edit]:
     fit's density and q that of a component of weight m / N on them.
     """
     fewest, n_rows = SETTINGS.neighbours, sketch.rows.weights.sum()
-    complete = np.flatnonzero(~np.isnan(sketch.rows.x).any(1))
+    complete = np.flatnonzero(~np.isnan(sketch.rows.x).any(1) & (sketch.weight > 0))
     if len(complete) < 4 * fewest:
         return []
     x = sketch.rows.x[complete]

@@ -14,8 +14,10 @@ from ppmix._search.settings import SETTINGS
 from ppmix._search.starts import Start, Starts
 from ppmix._search.trials import Bounds, Trials
 from ppmix._sweep.data_pass import DataPass
+from ppmix._util import blocks
 from ppmix.data.rows import Rows
 from ppmix.data.summary import SAMPLE_SIZE, Summary
+from ppmix.families.abilities import Ellipsoids
 from ppmix.families.records import occupied
 from ppmix.guides import Guide
 from ppmix.objectives.base import Objective, State
@@ -147,7 +149,9 @@ class Driver:
 
 def _like(state: State) -> Init:
     family, at = state.guide.observation, state.stats.at
-    return methodcaller("like", at.weight, *family.moments(family.terms(at)))
+    if not isinstance(family, Ellipsoids):
+        return lambda starts: at
+    return methodcaller("like", at.weight, at.mean, blocks.inverse(at.precision))
 
 
 def _finished(state: State) -> State:

@@ -53,7 +53,7 @@ class Search:
         self.improve(thorough=self.data is self.sample)
 
     def improve(self, thorough: bool) -> None:
-        """Take moves from the best trial for as long as one gains. Only `thorough` has long shots."""
+        """Take moves from the best trial for as long as one gains; long shots if `thorough`."""
         trials = self.trials
         if thorough:
             for k in (trials.best.k + step for step in (0, 1, -1, 2)):

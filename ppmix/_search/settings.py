@@ -1,4 +1,4 @@
-"""Every number that steers the search, with its reason. `benchmarks/ablation.py` switches each off."""
+"""The numbers that steer the search, with reasons. `benchmarks/ablation.py` switches each off."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -75,7 +75,7 @@ class Settings:
     #: Beyond so many steps an ascent may be on a plateau, and must gain less and less to stop.
     quick_steps: float = 8
     #: Extrapolating steps that gain more than this a row may jump to another optimum.
-    crawl: float = 1e-3
+    crawl: float = 3e-4
     #: An extrapolation starts afresh this often, since its metric is that of where it began.
     frame_steps: int = 50
 

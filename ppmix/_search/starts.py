@@ -78,7 +78,7 @@ class Starts:
         return self.from_labels(replace(sample, label=label), k)
 
     def from_labels(self, rows: Rows, k: int) -> OwnStatistics:
-        """The statistics of rows with these labels; -1 is left to the family, and k is the noise."""
+        """The statistics of rows with these labels. The family places -1, and k is the noise."""
         known = rows.sample(len(self.sample) + 1, self.rng)
         return DataPass(rows, self.family)(self.family.guess(known, k, self.summary))
 

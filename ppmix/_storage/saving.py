@@ -80,10 +80,8 @@ def load(
         parts["weighting"] = Weighting(**saved["weighting"])
         fit = kind(declaration=declaration, **content["fit"])
         parts["columns"] = fit.density.columns
-        if (
-            guide.observation.locations(guide.components())[0].shape
-            != fit.density.family.locations(fit.density.components)[0].shape
-        ):
+        shape = (fit.density.n_components, len(fit.density.columns.kept))
+        if guide.observation.locations(guide.components())[0].shape != shape:
             raise ValueError("its guide and its density disagree")
     check_index({"x": x, "labels": labels, "sample_weight": sample_weight})
     if weighting not in (None, taken := declaration.weighting.kind):

@@ -61,7 +61,9 @@ def partition(x: np.ndarray, weight: np.ndarray, rounding: np.ndarray) -> np.nda
     A cut that gains nothing may open the way to some that do, as in a lattice of clusters. So the
     tree is grown while its cuts are unlike a Gaussian's, and then pruned to those that pay.
     """
-    members, worth, children = [np.arange(len(x))], [], []
+    members = [np.arange(len(x))]
+    worth: list[float] = []
+    children: list[list[int]] = []
     for rows in members:
         cut = None
         if len(rows) >= 6 and len(members) < 2 * _MOST_CUTS:
@@ -70,7 +72,9 @@ def partition(x: np.ndarray, weight: np.ndarray, rounding: np.ndarray) -> np.nda
             worth.append(0.0)
             children.append([])
             continue
-        price = 1.5 * np.log(1 + weight[rows].sum()) + cut.chance_z
+        # Three numbers are fitted, to the best of many views, and the gain has a standard error.
+        n = weight[rows].sum()
+        price = 1.5 * np.log(1 + n) + cut.chance_z + _GAIN_ERROR * np.sqrt(n)
         worth.append(cut.gain - price)
         children.append([len(members), len(members) + 1])
         members += [rows[cut.side == 0], rows[cut.side == 1]]

@@ -20,7 +20,7 @@ class Ellipsoids(Protocol):
     """
 
     def like(self, weight: np.ndarray, means: np.ndarray, covariances: np.ndarray) -> OwnComponents:
-        """The components that are nearest to these Gaussians."""
+        """The components that are nearest to these Gaussians, whose covariances are blocks."""
 
     def at_means(self, means: np.ndarray, summary: Summary) -> OwnComponents:
         """Equal components of a typical width."""

@@ -69,9 +69,7 @@ class Family(ABC):
     def check_rows(self, rows: Rows, missing: bool) -> None:
         """Raise a ValueError for rows that it cannot take. `missing` is whether any cell is NaN."""
         if missing and not self.takes_missing_cells:
-            raise ValueError(
-                f"x has missing cells, which {type(self).__name__} components lack a rule for."
-            )
+            raise ValueError(f"x has missing cells, which {type(self).__name__} cannot fit.")
 
     # Reading a model
 

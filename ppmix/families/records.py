@@ -9,9 +9,9 @@ import numpy as np
 Array: TypeAlias = Any
 #: numpy, or its like for JAX.
 Namespace: TypeAlias = Any
-#: A family's own record of K components, and of their sums over the rows. Both are named tuples. The
-#: first has the members of `AnyComponents`; the second `at` first, `count`, `share`, `value`,
-#: `total` and `take`, as `Totals` has them. The rest is the family's.
+#: A family's own record of K components, and of their sums over the rows. Both are named
+#: tuples. The first has the members of `AnyComponents`. The second has `at` as its first field, and
+#: `count`, `share`, `value`, `total` and `take`, as `Totals` does. The rest is the family's.
 OwnComponents: TypeAlias = Any
 OwnStatistics: TypeAlias = Any
 

@@ -68,6 +68,11 @@ class Model(ReadOnly, ABC):
         """Whether no prior was given in the data's units, so columns may be set aside."""
         return np.ndim(self.resolution) == 0
 
+    @property
+    def detects_rounding(self) -> bool:
+        """Whether `resolution="auto"` looks at the rows. A given scale is fitted as it stands."""
+        return True
+
     def candidates(self, summary: Summary) -> tuple[Self, ...]:
         """The model with its summary frozen; several where the search is to choose a form."""
         return (replace(self, summary=summary),)
@@ -84,6 +89,7 @@ class Model(ReadOnly, ABC):
             # quarter of the floor's variance stops that, and is far too small to blur a cluster.
             on_heaps = np.where(summary.heaped, np.sqrt(3 * summary.floor), 0)
             steps = np.where(summary.resolution > 0, summary.resolution, on_heaps)
+            steps = steps * self.detects_rounding
         else:
             given = 0 if self.resolution is None else self.resolution
             steps = per_column("resolution", given, len(margin))

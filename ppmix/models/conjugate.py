@@ -150,6 +150,10 @@ class DNW(Model):
         gave_mean = self.mean is not None and not isinstance(self.mean, str)
         return super().follows_data and self.scatter is None and not gave_mean
 
+    @property
+    def detects_rounding(self) -> bool:
+        return self.scatter is None
+
     def candidates(self, summary: Summary) -> tuple[Self, ...]:
         d = len(summary.centre)
         # A full scatter shares the clusters' shape; a diagonal one has fewer entries to pay for.
@@ -274,7 +278,8 @@ def dnw(
         covariance: "full", "diag", "spherical" or "tied". For "diag" and "spherical" each
             precision is Gamma(dof / 2, scatter / 2).
         noise: add a uniform background component, which K does not count.
-        resolution: the steps to which the columns were rounded, or None. "auto" detects them.
+        resolution: the steps to which the columns were rounded, or None. "auto" detects them,
+            unless `scatter` is given.
         weights: "dirichlet", or "stick_breaking" for a truncated Dirichlet process.
     """
     return DNW(**locals())

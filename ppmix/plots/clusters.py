@@ -181,8 +181,8 @@ class _Picture:
         total = parts.sum(1)
         kept = fit.density.columns.kept.tolist()
         if (noise := fit.density.noise) and column in kept:
-            box = type(noise)(*(side[[kept.index(column)]] for side in noise))
-            total = total + fit.noise_weight * np.exp(box.log_density(np, grid[:, None]))
+            rows = np.where(np.equal(kept, column), grid[:, None], np.nan)
+            total = total + fit.noise_weight * np.exp(noise.log_density(np, rows))
         ax.plot(grid, total, color="0.15", linewidth=1.8)
         for part, colour in zip(parts.T, self.colours):
             ax.fill_between(grid, part, color=colour, alpha=0.25, linewidth=0, zorder=2)

@@ -21,13 +21,13 @@ class Chart:
         self.program, where = program, program.view(np.arange(program.n_features))
         precisions = where.precision
         if "components" in program.roles:
-            for axis in program.run.observation.pooled:
+            for axis in program.run.elliptical.pooled:
                 precisions = precisions.take([0], axis)
             precisions = precisions[(..., *np.tril_indices(precisions.shape[-1]))]
         # Constants drop out, if the Fisher information does not count them for each component.
         weights, precisions = where.weight[:-1], precisions.ravel()
         weights = weights[program.jacobian(program.generic, weights).any(1)]
-        if program.k == 1 or 0 in program.run.observation.pooled:
+        if program.k == 1 or 0 in program.run.elliptical.pooled:
             precisions = precisions[program.jacobian(program.generic, precisions).any(1)]
         self.rows = np.concatenate([weights, where.offset.ravel(), precisions])
         if len(self.rows) > _MOST_PARAMETERS:

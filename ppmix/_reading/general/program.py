@@ -190,7 +190,7 @@ class Program:
         start, width = self._start(start, reached.any(0))
         # Equal means could be a pole of a repulsive prior.
         start = np.where(by_mean.any(0) & is_own, generic / 10, start)
-        n_free = self.k * self.d + self.run.observation.n_precision_parameters(self.k)
+        n_free = self.k * self.d + self.run.elliptical.n_precision_parameters(self.k)
         n_moving = int(((by_mean | by_precision).any(0) & ~is_param).sum())
         n_tied = max(n_free - n_moving, 0) * ("components" in self.roles)
         owned = [np.flatnonzero(row & is_own) for row in reached]

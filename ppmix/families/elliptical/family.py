@@ -157,7 +157,7 @@ class Elliptical(Family):
         )
 
     def like(self, weight: np.ndarray, means: np.ndarray, covariances: np.ndarray) -> Components:
-        precision = blocks.inverse(blocks.from_dense(covariances, self.block_size))
+        precision = blocks.inverse(blocks.resized(covariances, self.block_size))
         return self._start(weight, means, precision)
 
     def _start(self, weight: np.ndarray, means: np.ndarray, precision: np.ndarray) -> Components:

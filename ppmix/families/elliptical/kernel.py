@@ -86,7 +86,7 @@ class EllipticalKernel:
         return constant - power * log_stretch, Scored(terms, measured, power, stretch, log_stretch)
 
     def sums(self, xp: Namespace, scored: Scored, chunk: Chunk, weight: Array) -> Sums:
-        """A row's latent scale z is Gamma(power, b stretch), and its moments are weighted by E z."""
+        """A row's latent scale z is Gamma(power, b stretch), and E z weights its moments."""
         tables, measured = scored.terms.tables, scored.measured
         if tables.shape is None:
             return Sums(self.geometry.moments(xp, measured, weight, weight))
