@@ -8,18 +8,12 @@ from ppmix._fitted.record import Fitted
 from ppmix._posterior.conjugate import has_known_prior
 from ppmix._posterior.intervals import NEEDS_ROWS, intervals
 from ppmix._search.driver import Problem
+from ppmix._util.text import Text, aligned, printable
 from ppmix.families.abilities import Ellipsoids
 from ppmix.objectives.base import State
 
 _MOST_FOR_INTERVALS = 5000  # parameters
 _FEW_ROWS = 10
-
-
-class Text(str):
-    """Text that shows as itself at a prompt, without quotes."""
-
-    def __repr__(self) -> str:
-        return str(self)
 
 
 def notes_on(state: State, problem: Problem, max_components: int | None) -> list[str]:
@@ -120,18 +114,6 @@ def _block(name: str, count: float, cells: list[Any]) -> list[list[str]]:
         rows.append(["", "", parameter, _to_scale(estimate, width), *interval])
     rows[0][:2] = name, f"{count:.1f}"
     return rows
-
-
-def printable(name: object) -> str:
-    """A user's name for something, with any control character spelt out."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(name))
-
-
-def aligned(table: list[list[str]], left: int = 0) -> list[str]:
-    """The rows of a table, with each column after the first `left` flush right."""
-    widths = [max(len(row[j]) for row in table if j < len(row)) for j in range(len(table[0]))]
-    pads = [str.ljust] * left + [str.rjust] * (len(widths) - left)
-    return ["  ".join(pad(c, width) for pad, c, width in zip(pads, row, widths)) for row in table]
 
 
 def _to_scale(value: float, scale: float) -> str:

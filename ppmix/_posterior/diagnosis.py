@@ -13,8 +13,8 @@ from ppmix._posterior.response import standing_for
 from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
 from ppmix._util.arguments import check_count
+from ppmix._util.text import printable
 from ppmix.data.rows import Rows
-from ppmix.report import printable
 
 _OVERLAP_ROWS = 20_000
 _HEAVY_OVERLAP = 0.1

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any, NamedTuple
 
-from ppmix.report import aligned, printable
+from ppmix._util.text import aligned, printable
 from ppmix.result import Fit
 
 

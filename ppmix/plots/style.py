@@ -6,7 +6,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 
-from ppmix.report import printable
+from ppmix._util.text import printable
 from ppmix.result import Fit
 
 MOST_COLUMNS = 5

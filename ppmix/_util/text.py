@@ -1,0 +1,20 @@
+"""Text for a terminal."""
+
+
+class Text(str):
+    """Text that shows as itself at a prompt, without quotes."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def printable(name: object) -> str:
+    """A user's name for something, with any control character spelt out."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(name))
+
+
+def aligned(table: list[list[str]], left: int = 0) -> list[str]:
+    """The rows of a table, with each column after the first `left` flush right."""
+    widths = [max(len(row[j]) for row in table if j < len(row)) for j in range(len(table[0]))]
+    pads = [str.ljust] * left + [str.rjust] * (len(widths) - left)
+    return ["  ".join(pad(c, width) for pad, c, width in zip(pads, row, widths)) for row in table]
