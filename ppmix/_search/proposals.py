@@ -41,7 +41,12 @@ class Proposals:
         return self.trial.k < self.bounds.most_tried
 
     def reassignments(self) -> list[Start]:
-        return self.sketch.reassigned(self.trial.guide.prior_rows)
+        """Only where a covariance has fewer rows behind it than entries."""
+        guide = self.trial.guide
+        size = guide.observation.block_size
+        if size == 1 or size**2 < self.trial.stats.count.min() + guide.prior_rows:
+            return []
+        return self.sketch.reassigned(guide.prior_rows)
 
     def births(self) -> list[Start]:
         return self._each(births.births(self.sketch, self.data) if self.has_room else [])

@@ -35,7 +35,7 @@ class Search:
             return
         self._descend(trials.attempt(parts, SETTINGS.rough))
         k = trials.bounds.first_k(len(starts.sample))
-        if len(parts.count) < k:
+        if len(parts.count) < k or len(parts.count) > 3 * trials.best.k:
             self._descend(trials.attempt(starts.by_kmeans(k), SETTINGS.rough))
         higher = (trial for k, trial in sorted(trials.at_k.items()) if k > trials.best.k + 1)
         above = next(higher, trials.at_k[max(trials.at_k)])
@@ -157,6 +157,18 @@ class Search:
         trial = self.trials.attempt(start, SETTINGS.careful, like, form)
         if trial.k > self.trials.bounds.most:
             self._descend(trial, short=True)
+        return self._loosened(trial)
+
+    def _loosened(self, trial: Trial) -> Trial:
+        """A trial that is near the best may owe its loss to rows that its components hold fast."""
+        trials = self.trials
+        reach = SETTINGS.held_fast * trial.stats.total
+        while trial.k <= trials.bounds.most and 0 < trials.best.score - trial.score < reach:
+            starts = self._proposals(trial).reassignments()
+            freed = trials.attempt(starts[0], SETTINGS.careful, like=trial) if starts else trial
+            if freed.score < trial.score + SETTINGS.other_optimum:
+                break
+            trial = freed
         return trial
 
     def _has_beaten(self, earlier: Trial) -> bool:
@@ -187,6 +199,8 @@ class Search:
             if peak.score - far < lower.score < trial.score:
                 lower = trials.go_on(lower.ascent, lower.form, SETTINGS.rough)
             trial = lower
+        if fewest == most == trial.k:
+            self._loosened(trial)
 
     def _proposals(self, trial: Trial) -> Proposals:
         return Proposals(trial, self.data, self.sample, self.starts, self.trials.bounds)

@@ -56,6 +56,8 @@ class Settings:
         "forms",
         "swaps",
     )
+    #: Reassignments may gain this much a row, so trials that close to the best get them too.
+    held_fast: float = 0.5
     #: Clusters that overlap show no clear cut, so this many splits are tried whatever their merit.
     blind_splits: int = 3
     #: Real clusters are not Gaussian, and any of several clear cuts may be the one that pays.

@@ -73,11 +73,10 @@ class Sketch:
         lets one go.
         """
         at, family = self.at, self.sample.family
-        size = family.block_size
-        nu = self.count + prior_rows if at.dof is None else at.dof + size - 1
         is_whole = self.rows.weights.sum() > 0.999 * self.total
-        if not (is_whole and isinstance(family, Ellipsoids) and size**2 >= max(nu.min(), 2)):
+        if not (is_whole and isinstance(family, Ellipsoids)):
             return []
+        nu = self.count + prior_rows if at.dof is None else at.dof + family.block_size - 1
         k, logits = len(self.count), self.logits.copy()
         distance = self.sample.each_row(at, bodies.distances).T
         held = self.responsibility[:k] * np.minimum(self.weight, 1)

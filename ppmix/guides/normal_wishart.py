@@ -304,7 +304,8 @@ class NormalWishart(Factor):
         if "scatter" not in self.learned or q.dof is None or self.size == 1:
             return factors
         rows = q.dof[:, 0] - self.dof
-        if rows.mean() > 2 * self.dof:
+        # On small matrices with rows enough, it costs more than the sweeps that it saves.
+        if rows.mean() > (2 * self.dof if self.size >= 10 else self.size):
             return factors
         inverse = q.precision[:, 0] / q.dof[:, :, None]
         if q.narrowing is not None:
