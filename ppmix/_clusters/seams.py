@@ -20,11 +20,12 @@ _NEARLY = 1.1  # a neighbour this much further than the second nearest is as nea
 
 
 class Seams(NamedTuple):
-    """(K, K) symmetric masks."""
+    """(K, K) symmetric tables."""
 
     blended: np.ndarray  # they share many of their rows
     touching: np.ndarray  # they end at each other, at one height
     chained: np.ndarray  # they do so but for a gap and a step that chance explains
+    gap: np.ndarray  # the rows that would fill the space between them
 
 
 def find_seams(pairs: Pairs, counts: np.ndarray) -> Seams:
@@ -39,7 +40,7 @@ def find_seams(pairs: Pairs, counts: np.ndarray) -> Seams:
     # A fit parts the rows at their widest gaps, and a gap of g rows adds g / rows to the ratio.
     excess = pairs.separation / TOUCHING - 1
     error = _SEPARATION_ERROR / np.sqrt(rows)
-    gap = _LONGEST_GAP / rows
+    longest = _LONGEST_GAP / rows
 
     # A tile of a curve has two neighbours. Any further one belongs to another arm.
     distance = np.where(sloping, pairs.separation, np.inf)
@@ -48,15 +49,17 @@ def find_seams(pairs: Pairs, counts: np.ndarray) -> Seams:
 
     # Like components in a flat region widen until they blend, so a gap between them is real.
     # Only where the tiles turn, here or at the next seam, can the fit not close it.
-    turn = np.where(sloping & (distance <= second[:, None]) & (excess <= gap), pairs.turn, 0).max(1)
+    own_seams = sloping & (distance <= second[:, None]) & (excess <= longest)
+    turn = np.where(own_seams, pairs.turn, 0).max(1)
     bend = np.minimum(np.maximum(pairs.turn, np.maximum.outer(turn, turn)) / _FULL_TURN, 1)
 
     touches = excess <= bend * error
-    nearly_touches = neighbours & (excess <= bend * (error + gap))
+    nearly_touches = neighbours & (excess <= bend * (error + longest))
     return Seams(
         blended=pairs.overlap >= _BLENDED,
         touching=direct & sloping & touches & (pairs.step <= _LEVEL),
         chained=direct & sloping & (touches | nearly_touches),
+        gap=excess * rows,
     )
 
 

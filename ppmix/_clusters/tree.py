@@ -10,6 +10,7 @@ from ppmix._clusters.seams import CROSSING, Seams, find_seams
 
 _DESCENT = 0.75  # how far below both groups' peaks, in log density, the tiles of a seam may lie
 _FEWEST_TILES = 4  # fewer components than this are no sign of a tiled shape
+_USUAL_GAP = 6  # the rows that half of a tiled shape's seams lack at most
 _FRINGE = 0.1  # the largest share of a cluster that can be its tail
 _VALLEY_ERROR = 5.0  # the valley that chance puts before a tail, times the square root of its rows
 
@@ -57,7 +58,7 @@ class _Groups:
         # A shoulder of several components goes to the one that it overlaps most.
         order = np.lexsort([-pairs.overlap[i, j], -saddle])
         i, j = i[order], j[order]
-        joins = []
+        joins: list[_Join] = []
         while True:
             unlabelled = (self.label[i] < 0) | (self.label[j] < 0)
             joinable = unlabelled & (self.name[i] != self.name[j])
@@ -119,11 +120,15 @@ def cut(linkage: np.ndarray, k: int, n_joins: int) -> list[list[int]]:
 def _in_one_tiling(
     pairs: Pairs, counts: np.ndarray, class_of: np.ndarray, seams: Seams
 ) -> np.ndarray:
-    """(K, K) whether two components fall in one group of many, if every chained seam is joined."""
+    """(K, K) whether two components are tiles of one shape: of many, with mostly short gaps."""
     trial = _Groups(pairs, counts, class_of)
-    trial.grow_along(seams.blended, seams.chained)
-    together = np.equal.outer(trial.name, trial.name)
-    return together & (together.sum(1) >= _FEWEST_TILES)
+    joins = trial.grow_along(seams.blended, seams.chained)
+    tiled = np.zeros(len(counts), bool)
+    for name in np.unique(trial.name):
+        gaps = [seams.gap[join.i, join.j] for join in joins if trial.name[join.i] == name]
+        if len(gaps) + 1 >= _FEWEST_TILES and np.median(gaps) <= _USUAL_GAP:
+            tiled[trial.name == name] = True
+    return np.equal.outer(trial.name, trial.name) & tiled
 
 
 def _linkage(joins: list[_Join], k: int) -> np.ndarray:
