@@ -10,6 +10,7 @@ import numpy as np
 from scipy.special import digamma, softmax
 
 from ppmix import report
+from ppmix._clusters import Clusters, find_clusters
 from ppmix.arguments import check_numbers
 from ppmix.data.census import Census
 from ppmix.data.summary import Summary
@@ -156,6 +157,12 @@ class Fit(ReadOnly):
     def predict_proba(self, x: Any, weights: Any = None) -> np.ndarray:
         """(N, K) probabilities of the components, with a last column for any noise."""
         return self._reweighted(weights).predict_proba(x)
+
+    def clusters(self, n_clusters: int | None = None) -> Clusters:
+        """The components joined into clusters of any shape: as many as it finds, unless given."""
+        index = np.arange(self.n_components)
+        class_of = np.where(index < len(self.census.labelled), index, -1)
+        return find_clusters(self.density, self.counts, class_of, self.classes, n_clusters)
 
     def score_samples(self, x: Any) -> np.ndarray:
         """(N,) log posterior predictive densities, over the columns that were not set aside."""
