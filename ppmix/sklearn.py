@@ -1,6 +1,6 @@
 """Estimators for scikit-learn's pipelines and searches. Each keeps its `Fit` as `fit_`."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from numbers import Integral, Number
 from typing import Any, Self
@@ -12,6 +12,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from ppmix import fitting
+from ppmix._reading.tracing import ModelFn
 from ppmix.data.cells import has_masks, is_missing
 from ppmix.data.frames import as_frame, check_index, index_of, is_series
 from ppmix.data.labels import Unstated, as_classes
@@ -22,10 +23,11 @@ from ppmix.objectives import Objective
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class _Mixture(BaseEstimator):
-    model: str | Callable[..., Any] = "dnw"
+    model: str | ModelFn = "dnw"
     covariance_type: str = "full"
     noise: bool = False
     objective: str | Objective = "vb"
+    weighting: str | None = None
     max_iter: int = 2000
     tol: float = 1e-3
     random_state: Any = 0
@@ -48,15 +50,27 @@ class _Mixture(BaseEstimator):
 
     def _fit(self, rows: Any, sample_weight: Any, **options: Any) -> Self:
         _check_order(rows, sample_weight=sample_weight)
-        options["sample_weight"] = as_weights(sample_weight, len(rows))
-        options |= {"max_iter": self.max_iter, "tol": self.tol, "seed": self._seed()}
-        fit = self.fit_ = fitting.fit(rows, self._model(), self.objective, **options)
-        self.weights_, self.means_, self.covariances_ = fit.weights, fit.means, fit.covariances
-        self.n_components_, self.n_iter_ = fit.n_components, fit.n_iter
-        self.converged_, self.lower_bound_ = fit.converged, fit.elbo
+        fit = self.fit_ = fitting.fit(
+            rows,
+            self._model(),
+            self.objective,
+            sample_weight=as_weights(sample_weight, len(rows)),
+            weighting=self.weighting,
+            max_iter=self.max_iter,
+            tol=self.tol,
+            seed=self._seed(),
+            **options,
+        )
+        self.weights_ = fit.weights
+        self.means_ = fit.means
+        self.covariances_ = fit.covariances
+        self.n_components_ = fit.n_components
+        self.n_iter_ = fit.n_iter
+        self.converged_ = fit.converged
+        self.lower_bound_ = fit.elbo
         return self
 
-    def _model(self) -> Callable[..., Any]:
+    def _model(self) -> ModelFn:
         if self.model is None or isinstance(self.model, str):
             return named_model(self.model or "dnw", self.covariance_type, self.noise)
         if self.covariance_type != "full" or self.noise:
@@ -90,7 +104,7 @@ class MixtureModel(DensityMixin, _Mixture):
         model: the name of one of `ppmix.models`, or any model that `ppmix.fit` takes.
         covariance_type: "full", "diag", "spherical" or "tied", for a model given by name.
         noise: adds a uniform component to a model given by name. Its rows are predicted as -1.
-        objective, max_iter, tol: as for `ppmix.fit`.
+        objective, weighting, max_iter, tol: as for `ppmix.fit`.
         random_state: the seed of the starts and of `sample`.
 
     Attributes:
@@ -98,6 +112,10 @@ class MixtureModel(DensityMixin, _Mixture):
         n_components_, weights_, means_, converged_, n_iter_: those of `fit_`.
         covariances_: (K, d, d) for every `covariance_type`.
         lower_bound_: the complete ELBO of all rows, or None.
+
+    Example:
+        >>> MixtureModel(n_components=3).fit(ppmix.datasets.galaxies().reshape(-1, 1)).means_.shape
+        (3, 1)
     """
 
     n_components: int | None = None
@@ -105,8 +123,10 @@ class MixtureModel(DensityMixin, _Mixture):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit the rows. `y` is ignored, and weights mean what they do in `ppmix.fit`."""
-        bounds = {"n_components": self.n_components, "max_components": self.max_components}
-        return self._fit(self._rows(X, reset=True), sample_weight=sample_weight, **bounds)
+        rows = self._rows(X, reset=True)
+        return self._fit(
+            rows, sample_weight, n_components=self.n_components, max_components=self.max_components
+        )
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
         return self.fit(X, sample_weight=sample_weight).predict(X)
@@ -146,6 +166,11 @@ class MixtureClassifier(ClassifierMixin, _Mixture):
     Args:
         unlabelled: the value of `y` that marks a row without a class, such as -1 or NaN. None
             always does. Left out, -1 beside 0 is refused; with `unlabelled=None` it is a class.
+
+    Example:
+        >>> x = [[0.1], [0.4], [0.2], [5.0], [5.3], [5.1]]
+        >>> MixtureClassifier().fit(x, list("aaabbb")).predict([[4.8]]).tolist()
+        ['b']
     """
 
     unlabelled: Hashable = Unstated
@@ -154,7 +179,7 @@ class MixtureClassifier(ClassifierMixin, _Mixture):
         rows = self._rows(X, reset=True)
         if y is None:
             raise ValueError("MixtureClassifier requires y to be passed, but the target y is None.")
-        _check_order(X, y=y, sample_weight=sample_weight)
+        _check_order(X, y=y)
         known, given = self._labelled(y, len(rows))
         if not known.any():
             raise ValueError("No row of y has a class. To cluster, use MixtureModel.")
@@ -234,12 +259,5 @@ def _refuse_nan(y: np.ndarray) -> None:
 
 def _check_order(X: Any, **per_row: Any) -> None:
     """scikit-learn matches rows by position, so refuse only indexes that contradict that."""
-    rows = index_of(X)
-    for name, argument in per_row.items():
-        own = index_of(argument)
-        if rows is None or own is None:
-            continue
-        # A frame that was rebuilt after a split is numbered afresh, which says nothing of order.
-        is_renumbered = any(np.array_equal(index, range(len(index))) for index in (rows, own))
-        if not is_renumbered or own.isin(rows).all():
-            check_index({"X": X, name: argument})
+    if index_of(X) is not None:
+        check_index({"X": X} | per_row, may_be_renumbered=True)

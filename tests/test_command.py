@@ -8,6 +8,7 @@ import sys
 
 import duckdb
 import numpy as np
+import pandas as pd
 import pytest
 from support import blobs
 
@@ -115,6 +116,28 @@ def test_weighting_reaches_the_fit(command):
     assert json.loads(printed.out)["elbo"] == pytest.approx(expected.elbo, abs=1e-2)
 
 
+def test_weighting_counts_repeated_rows_without_a_column_of_weights(command, tmp_path):
+    x = np.repeat(blobs(60)[0], 3, axis=0)
+    np.save(tmp_path / "t.npy", x)
+    printed = command("fit", "t.npy", "--weighting", "counts", "-k", "3", "--json")
+    elbo = json.loads(printed.out)["elbo"]
+    assert elbo == pytest.approx(ppmix.fit(x, n_components=3, weighting="counts").elbo)
+    assert elbo < 2 * ppmix.fit(x, n_components=3).elbo
+
+
+def test_predict_from_a_fit_whose_columns_are_numbered(command):
+    frame = pd.DataFrame(blobs()[0])
+    fit = ppmix.fit(frame, n_components=3)
+    fit.save("f.ppmix")
+    frame[[1, 0]].to_csv("swapped.csv", index=False)
+    frame[[1, 0]].rename(columns=str).to_parquet("swapped.parquet")
+    frame.to_csv("bare.csv", index=False, header=False)
+    np.save("bare.npy", frame)
+    for words in (["swapped.csv", "--header"], ["swapped.parquet"], ["bare.csv"], ["bare.npy"]):
+        command("predict", "f.ppmix", *words, "-o", "out.csv")
+        np.testing.assert_allclose(pd.read_csv("out.csv").log_density, fit.score_samples(frame))
+
+
 def test_an_earlier_runs_scores_are_not_fitted(command):
     command("fit", FAITHFUL, "-k", "2", "-o", "once.csv")
     command("fit", "once.csv", "-k", "2", "-o", "twice.csv")
@@ -171,7 +194,6 @@ def test_a_written_table_holds_no_formula_and_loses_no_column(command, tmp_path)
         (["fit", "t.csv", "--separator", "tab"], r"\t for a tab"),
         (["fit", "t.csv", "--weight", "b"], "a weight must be"),
         (["fit", "t.csv", "--unlabelled", "-1"], "needs --label"),
-        (["fit", "t.csv", "--weighting", "counts"], "needs --weight"),
         (["predict", "t.csv", "t.csv", "-o", "old.csv"], "not a saved fit"),
     ],
 )

@@ -156,3 +156,12 @@ def test_the_score_leaves_out_unlabelled_rows(marker):
     assert classifier.score(x, y) == 1
     y[1] = (y[1] + 1) % 3
     assert classifier.score(x, y, 1 + 50 * (np.arange(300) == 1)) == pytest.approx(149 / 200)
+
+
+def test_weighting_reaches_the_fit():
+    x, z = blobs()
+    weight = np.full(len(x), 2.5)
+    for estimator in (MixtureModel(n_components=3), MixtureClassifier()):
+        for weighting, size in ((None, len(x)), ("counts", weight.sum())):
+            fit = estimator.set_params(weighting=weighting).fit(x, z, weight).fit_
+            assert fit.counts.sum() == pytest.approx(size)

@@ -3,8 +3,6 @@
 Both end on a division, which keeps XLA from computing them again for each use of the result.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,14 +12,15 @@ from jax.lax import bitcast_convert_type as as_bits_of
 TILE = 8 if jax.__version_info__ >= (0, 11) else 4
 _ONE, _ROOT_HALF, _TWO_TO_52 = np.array([1, 0.5**0.5, 2.0**52]).view(np.int64).tolist()
 # ln 2 in two parts, the first so short that its multiples are exact.
-_LN2_HEAD, _LN2_TAIL = 0.693145751953125, 1.42860682030941723212e-6
+_LN2_HEAD = 0.693145751953125
+_LN2_TAIL = 1.42860682030941723212e-6
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     return getattr(jnp, name)
 
 
-def log(x: Any) -> Any:
+def log(x: jax.Array) -> jax.Array:
     """To a few units in the last place. XLA's own calls the C library for each number."""
     x = jnp.asarray(x, jnp.float64)
     # x = 2^exponent * m, with m between the roots of 1/2 and 2.
@@ -29,7 +28,7 @@ def log(x: Any) -> Any:
     exponent = as_bits_of((bits >> 52) | _TWO_TO_52, jnp.float64) - (2.0**52 + 1023)
     m = as_bits_of((bits & (2**52 - 1)) + _ROOT_HALF, jnp.float64)
     s = (m - 1) / (m + 1)
-    series: Any = 2 / 19  # ln m = 2 artanh s
+    series: jax.Array | float = 2 / 19  # ln m = 2 artanh s
     for power in range(17, 0, -2):
         series = series * (s * s) + 2 / power
     special = jnp.where(x == 0, -np.inf, jnp.where(x > 0, x, np.nan))
@@ -37,7 +36,7 @@ def log(x: Any) -> Any:
     return jnp.where((x > 0) & (x < np.inf), scaled, special) / (m + 1)
 
 
-def exp(x: Any) -> Any:
+def exp(x: jax.Array) -> jax.Array:
     """To a few units in the last place. It is 0 below -708.8, and infinite above 709.4."""
     x = jnp.asarray(x, jnp.float64)
     x = jnp.where(x < -709, -709, jnp.where(x > 710, 710, x))

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, reduce
+from itertools import chain
+from math import prod
 from operator import call
 from typing import Any
 
@@ -17,7 +19,7 @@ from ppmix._sweep.job import Job
 from ppmix._sweep.slabs import Layout, Maker, Slab
 from ppmix._util.isolation import one_blas_thread
 from ppmix.data.rows import Rows
-from ppmix.data.sources import PIECE_CELLS, Spread
+from ppmix.data.sources import PIECE_CELLS, Distributed, Source
 from ppmix.families import Family
 from ppmix.families.records import (
     MOST_COMPILED_BLOCK,
@@ -30,7 +32,8 @@ from ppmix.families.records import (
 #: Up to here, NumPy adds less to a usual fit than compiling the pass would.
 MOST_EAGER_ROWS = 2**15
 # A long search compiles after all, once rows x K has added up to about the cost of doing so.
-_MOST_EAGER_WORK, _FEWEST_COMPILED_ROWS = 3 * 10**7, 2048
+_MOST_EAGER_WORK = 3 * 10**7
+_FEWEST_COMPILED_ROWS = 2048
 # Streamed rows that take no more room than this (64 MB) are kept between sweeps.
 _MOST_KEPT_CELLS = 2**23
 
@@ -52,7 +55,8 @@ class DataPass:
     ) -> None:
         few = len(rows) <= MOST_EAGER_ROWS
         self.rows = rows.take(np.arange(len(rows))) if few and rows.streamed else rows
-        self.family, self.one_k = family, one_k
+        self.family = family
+        self.one_k = one_k
         self.layout = layout or _layout(len(rows), family.block_size)
         self._memo: dict[str, Any] = {}
         may_compile = layout is None and few and len(rows) >= _FEWEST_COMPILED_ROWS
@@ -62,22 +66,29 @@ class DataPass:
         self, components: AnyComponents, assign: Assign = soft_assign, parameter: Any = None
     ) -> OwnStatistics:
         """One sweep."""
-        self._spend(len(self.rows) * len(components.weight))
-        parts = self.rows.everywhere(lambda: self._own_statistics(components, assign, parameter))
-        stats = reduce(_added, [part for own in parts for part in own])
+        self._spend(len(components.weight))
+        parts = self.rows.everywhere(lambda: self._local_statistics(components, assign, parameter))
+        stats = reduce(_added, chain.from_iterable(parts))
         return stats if stats.at is components else stats._replace(at=components)
 
-    def _spend(self, work: int) -> None:
-        if MOST_EAGER_ROWS // 4 < len(self.rows) <= MOST_EAGER_ROWS and self.has_missing:
-            # NumPy is far slower at completing rows, which here outweighs their many programs.
-            work *= 1 + self.rows.n_columns**2 // 40
-        self._eager_work_left -= work
+    def _spend(self, k: int) -> None:
+        """Charge a sweep on NumPy to the budget, and compile once that has run out.
+
+        A sweep costs K N. NumPy is far slower at completing rows, so with missing cells each row
+        beyond those that are too few for programs of their own costs K d^2 / 40 more.
+        """
+        if self._eager_work_left == np.inf:
+            return
+        work = len(self.rows)
+        if self.has_missing:
+            work += max(work - slabs.CPU.eager_rows, 0) * self.rows.n_columns**2 // 40
+        self._eager_work_left -= k * work
         if self._eager_work_left < 0:
             self.layout = _layout(MOST_EAGER_ROWS + 1, self.family.block_size)
             self._eager_work_left = np.inf
             vars(self).pop("_kept", None)
 
-    def _own_statistics(
+    def _local_statistics(
         self, at: AnyComponents, assign: Assign, parameter: Any
     ) -> list[OwnStatistics]:
         """Those of this process's complete rows, and of its others."""
@@ -93,8 +104,8 @@ class DataPass:
     ) -> np.ndarray:
         """A body's output for every row of this process, in order."""
         job = self._job(components, body, predictive=predictive)
-        own = self.rows.x if isinstance(self.rows.x, Spread) else None
-        first, n = (0, len(self.rows)) if own is None else (own.first, len(own.own))
+        first = self.rows.x.first if isinstance(self.rows.x, Distributed) else 0
+        n = len(self._local_x)
         result: dict[None, np.ndarray] = {}
 
         def store(slab: Slab, part: np.ndarray) -> None:
@@ -114,12 +125,13 @@ class DataPass:
 
     def least_likely(self, components: AnyComponents, n: int) -> tuple[np.ndarray, ...]:
         """The n unlabelled rows of lowest density, worst first: cells, weights and -ln density."""
-        return _worst(self.rows.everywhere(lambda: self._own_least_likely(components, n)), n)
+        return _worst(self.rows.everywhere(lambda: self._local_least_likely(components, n)), n)
 
-    def _own_least_likely(self, components: AnyComponents, n: int) -> tuple[np.ndarray, ...]:
+    def _local_least_likely(self, components: AnyComponents, n: int) -> tuple[np.ndarray, ...]:
         def candidates(slab: Slab, density: np.ndarray) -> tuple[np.ndarray, ...]:
             used = slab.n_chunks * slab.chunks.weight.shape[-1]
-            weight, label = np.ravel(np.asarray(slab.chunks.weight)), slab.chunks.label
+            weight = np.ravel(np.asarray(slab.chunks.weight))
+            label = slab.chunks.label
             eligible = weight[:used] > 0
             if label is not None:
                 eligible &= np.asarray(label).ravel()[:used] < 0
@@ -135,9 +147,11 @@ class DataPass:
 
     def minibatches(self, size: int, rng: np.random.Generator) -> Iterator["DataPass"]:
         """An epoch of passes over `size` rows drawn by weight. Each stands for all the rows."""
-        n, total = len(self.rows), self.rows.weights.sum()
+        n = len(self.rows)
+        total = self.rows.weights.sum()
         size = min(size, n)
-        running, n_batches = np.cumsum(self.rows.weights), -(-n // size)
+        running = np.cumsum(self.rows.weights)
+        n_batches = -(-n // size)
         # Taking rows costs a stream a whole reading, so many batches are taken at once.
         at_once = max(PIECE_CELLS // (size * self.rows.n_columns), 1)
         for done in range(0, n_batches, at_once):
@@ -154,8 +168,7 @@ class DataPass:
 
     @cached_property
     def labelled(self) -> np.ndarray:
-        label = self.rows.label
-        return np.zeros(0) if label is None else np.bincount(label + 1, self.rows.weights)[1:]
+        return self.rows.class_weights
 
     def _job(self, components: AnyComponents, *how: Any, **options: Any) -> Job:
         return Job(self.family, self.layout, self.one_k, self._memo, components, *how, **options)
@@ -165,7 +178,8 @@ class DataPass:
         if once and self.layout.compiled and "_kept" not in vars(self):
             # An output for each row can be far wider than the row, so these slabs are smaller.
             # And one reading takes more rows to repay compiling.
-            cells, few = self.layout.slab_cells // 4, self.layout.eager_rows * 4
+            cells = self.layout.slab_cells // 4
+            few = self.layout.eager_rows * 4
             return self._cut(self.layout._replace(slab_cells=cells, eager_rows=few))
         if once and len(self.rows) > MOST_EAGER_ROWS:
             return vars(self).get("_kept") or self._cut(self.layout)
@@ -176,10 +190,13 @@ class DataPass:
             for make in slabs.cut(batch, layout, self.family.block_size):
                 yield lambda make=make: programs.place(make(), layout)  # type: ignore[misc]
 
+    @property
+    def _local_x(self) -> np.ndarray | Source:
+        return self.rows.x.local if isinstance(self.rows.x, Distributed) else self.rows.x
+
     @cached_property
     def _kept(self) -> list[Slab] | None:
-        held = self.rows.x.own if isinstance(self.rows.x, Spread) else self.rows.x
-        if Rows(held).streamed and len(held) * held.shape[1] > _MOST_KEPT_CELLS:
+        if Rows(self._local_x).streamed and prod(self._local_x.shape) > _MOST_KEPT_CELLS:
             return None
         return list(programs.map_on(self.layout, call, self._cut(self.layout)))
 
@@ -188,7 +205,8 @@ def _layout(n_rows: int, block_size: int) -> Layout:
     if n_rows <= MOST_EAGER_ROWS:
         wide = block_size >= WIDE_BLOCK and n_rows > slabs.WIDE_ROWS
         return slabs.WIDE if wide else slabs.EAGER
-    layout, wide = programs.compiled_layout(), block_size > MOST_COMPILED_BLOCK
+    layout = programs.compiled_layout()
+    wide = block_size > MOST_COMPILED_BLOCK
     return slabs.WIDE if wide and all(d.platform == "cpu" for d in layout.devices) else layout
 
 

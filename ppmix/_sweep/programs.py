@@ -17,14 +17,16 @@ from ppmix._sweep.bodies import Plan, Terms
 from ppmix._sweep.slabs import N_CORES, Layout, Slab
 from ppmix._util.forks import lost_jax
 from ppmix._util.isolation import jax_settings
-from ppmix.families.records import Chunk
+from ppmix.families.records import Array, Chunk
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 
 _AXIS = "chunks"
-_SHARDED, _WHOLE = PartitionSpec(_AXIS), PartitionSpec()
-_FEWEST_ROWS, _MOST_SPILL = 16, 32
+_SHARDED = PartitionSpec(_AXIS)
+_WHOLE = PartitionSpec()
+_FEWEST_ROWS = 16
+_MOST_SPILL = 32
 
 
 def compiled_layout() -> Layout:
@@ -44,11 +46,11 @@ def compiled_layout() -> Layout:
 
 
 @cache
-def _sharding(devices: tuple[Any, ...]) -> NamedSharding:
+def _sharding(devices: tuple[jax.Device, ...]) -> NamedSharding:
     return NamedSharding(Mesh(np.array(devices), (_AXIS,)), _SHARDED)
 
 
-def _chunk(chunks: Chunk, index: Any) -> Chunk:
+def _chunk(chunks: Chunk, index: Array) -> Chunk:
     return Chunk(*(None if part is None else part[index] for part in chunks))
 
 
@@ -56,7 +58,8 @@ def _parts(plan: Plan, terms: Terms, chunks: Chunk, scratch_cells: int) -> int:
     """Into how many parts to split each chunk, for its arrays to stay within `scratch_cells`."""
     _, length, d = chunks.x.shape
     n_holes = 0 if chunks.holes is None else chunks.holes.shape[-1]
-    cells, parts = plan.kernel.scratch(len(terms.log_weight), d, n_holes), 1
+    cells = plan.kernel.scratch(len(terms.log_weight), d, n_holes)
+    parts = 1
     while (rows := length // parts) > 1:
         # A matrix product wants about as many rows as it has columns, even if they spill the cache.
         room = scratch_cells * (1 if rows > max(_FEWEST_ROWS, d) else _MOST_SPILL)
@@ -73,12 +76,12 @@ def _parts(plan: Plan, terms: Terms, chunks: Chunk, scratch_cells: int) -> int:
     compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"},
 )
 def _program(
-    plan: Plan, layout: Layout, summed: bool, terms: Terms, chunks: Chunk, n_chunks: Any
+    plan: Plan, layout: Layout, summed: bool, terms: Terms, chunks: Chunk, n_chunks: int
 ) -> Any:
     """Each device loops over its share of the chunks. The host adds their sums, in order."""
     parts = _parts(plan, terms, chunks, layout.scratch_cells)
 
-    def on_device(terms: Terms, chunks: Chunk, n_chunks: Any) -> Any:
+    def on_device(terms: Terms, chunks: Chunk, n_chunks: int) -> Any:
         share = len(chunks.x)
         n = jnp.clip(n_chunks - jax.lax.axis_index(_AXIS) * share, 0, share) * parts
         if parts > 1:
@@ -88,10 +91,10 @@ def _program(
         def body(chunk: Chunk) -> Any:
             return plan.body(compiled_math, plan, terms, chunk)
 
-        def add(i: Any, sums: Any) -> Any:
+        def add(i: jax.Array, sums: Any) -> Any:
             return jax.tree.map(jnp.add, sums, body(_chunk(chunks, i)))
 
-        def store(i: Any, outputs: Any) -> Any:
+        def store(i: jax.Array, outputs: jax.Array) -> jax.Array:
             return outputs.at[i].set(body(_chunk(chunks, i)))
 
         one = jax.eval_shape(body, _chunk(chunks, 0))

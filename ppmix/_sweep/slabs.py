@@ -29,7 +29,7 @@ class Layout(NamedTuple):
         return bool(self.devices)
 
 
-# An eager chunk is large, to spread NumPy's overhead. A CPU's keeps its features in cache. An
+# An eager chunk is large, to repay NumPy's overhead. A CPU's keeps its features in cache. An
 # accelerator's fills it with one kernel launch, within 256 MB for each array.
 EAGER = Layout(chunk_rows=1024, common_rows=128, threaded=False)
 WIDE = EAGER._replace(threaded=True)
@@ -62,12 +62,15 @@ def cut(batch: Batch, layout: Layout, block_size: int) -> Iterator[Maker]:
         yield from _stack(batch, layout, Holes.NONE, range(len(batch.x)))
         return
     missing = np.isnan(batch.x)
-    n_missing, d = np.count_nonzero(missing, axis=1), batch.x.shape[1]
+    n_missing = np.count_nonzero(missing, axis=1)
+    d = batch.x.shape[1]
 
     def suited(n_rows: int, width: int = 2) -> Layout:
+        """NumPy, for rows that are too little work to repay a program of their own."""
         return layout if n_rows * width**2 > 4 * layout.eager_rows else EAGER
 
-    complete, rows = np.flatnonzero(n_missing == 0), np.flatnonzero(n_missing)
+    complete = np.flatnonzero(n_missing == 0)
+    rows = np.flatnonzero(n_missing)
     yield from _stack(batch, suited(len(complete)), Holes.NONE, complete)
     if block_size == 1 or not rows.size:
         yield from _stack(batch, suited(len(rows)), Holes.MANY_PATTERNS, rows)
@@ -93,9 +96,11 @@ def cut(batch: Batch, layout: Layout, block_size: int) -> Iterator[Maker]:
 
 def _by_pattern(missing: np.ndarray, rows: np.ndarray, layout: Layout) -> tuple[np.ndarray, ...]:
     """(chunks, rows) row numbers for the common patterns, padded with -1; and the other rows."""
-    size, packed = layout.chunk_rows, np.packbits(missing[rows], axis=1)
+    size = layout.chunk_rows
+    packed = np.packbits(missing[rows], axis=1)
     order = np.lexsort(packed.T)
-    rows, packed = rows[order], packed[order]
+    rows = rows[order]
+    packed = packed[order]
     is_first = np.r_[True, (packed[1:] != packed[:-1]).any(1)]
     pattern = np.cumsum(is_first) - 1
     counts = np.bincount(pattern)
@@ -113,7 +118,9 @@ def _stack(
     """Slabs of the given rows, which lack at most `width` cells each."""
     if not len(rows):
         return
-    length, d, capacity = layout.chunk_rows, batch.x.shape[1], 1
+    length = layout.chunk_rows
+    d = batch.x.shape[1]
+    capacity = 1
     if layout.compiled:
         while length > 256 and length * d * len(layout.devices) > layout.slab_cells:
             length //= 2
@@ -142,18 +149,21 @@ def _slab(
     batch: Batch, kind: Holes, rows: np.ndarray | range, width: int, shape: tuple[int, int] | None
 ) -> Slab:
     """`shape` is a compiled slab's number of chunks and their length."""
-    part: Any = rows
+    part: np.ndarray | slice
+    index: np.ndarray | slice
     if isinstance(rows, range):
         part = slice(rows.start, rows.stop)
-        index: Any = slice(batch.start + rows.start, batch.start + rows.stop)
+        index = slice(batch.start + rows.start, batch.start + rows.stop)
         weight = batch.weight[part]
     else:
         index = np.where(rows < 0, -1, rows + batch.start)
         weight = np.where(rows < 0, 0, batch.weight[rows])
         # Padding repeats the last row before it, so that it lacks the same cells.
         part = rows[np.maximum.accumulate(np.where(rows < 0, 0, np.arange(len(rows))))]
-    x, label = batch.x[part], None if batch.label is None else batch.label[part]
-    d, length = x.shape[1], len(x) if shape is None else shape[1]
+    x = batch.x[part]
+    label = None if batch.label is None else batch.label[part]
+    d = x.shape[1]
+    length = len(x) if shape is None else shape[1]
     holes = None
     if width:
         missing = np.isnan(x[::length] if kind is Holes.ONE_PATTERN else x)
@@ -171,7 +181,7 @@ def _slab(
     return Slab(chunks, -(-len(x) // length), index, kind, compiled=True)
 
 
-def _padded(values: np.ndarray, shape: tuple[int, ...], fill: Any) -> np.ndarray:
+def _padded(values: np.ndarray, shape: tuple[int, ...], fill: np.ndarray | int) -> np.ndarray:
     """With `shape` for its first axis, on a 64-byte boundary so that JAX need not copy it."""
     raw = np.empty(int(np.prod(shape)) * values[:1].nbytes + 64, np.uint8)
     skip = -raw.ctypes.data % 64

@@ -10,6 +10,7 @@ from unicodedata import normalize
 import numpy as np
 
 from ppmix.cli.sheet import SCORES, Column, Sheet
+from ppmix.data.labels import beside_minus_one
 
 if TYPE_CHECKING:
     from ppmix.result import Fit
@@ -38,7 +39,7 @@ class Choice:
     notes: list[str]
 
     @property
-    def named(self) -> Any:
+    def named(self) -> dict[str, np.ndarray] | np.ndarray:
         """The rows with their names, unless they are all the columns of a file without any."""
         if self.left_out or any(column.is_named for column in self.used):
             return {column.name: values for column, values in zip(self.used, self.x.T)}
@@ -53,17 +54,19 @@ class Choice:
         return "\n".join(lines)
 
 
-def choose(sheet: Sheet, names: Sequence[str] | None, spoken_for: Mapping[Any, str]) -> Choice:
+def choose(sheet: Sheet, names: Sequence[str] | None, reserved: Mapping[Any, str]) -> Choice:
     """The columns that were named, or else every one that looks like a measurement."""
     named = sheet.columns_named(names)
     for column in named:
         if named.count(column) > 1:
             raise ValueError(f"--columns names {column.name!r} twice.")
-        if column in spoken_for:
-            raise ValueError(f"Column {column.name!r} is in --columns and {spoken_for[column]}.")
+        if column in reserved:
+            raise ValueError(f"Column {column.name!r} is in --columns and {reserved[column]}.")
     left_out = {}
     for column in sheet.columns:
-        why = spoken_for.get(column) or ("not in --columns" if named else _unfit(sheet, column))
+        why = reserved.get(column) or (
+            "not in --columns" if named else _why_left_out(sheet, column)
+        )
         if why and column not in named:
             left_out[column] = why
     used = named or [column for column in sheet.columns if column not in left_out]
@@ -72,12 +75,13 @@ def choose(sheet: Sheet, names: Sequence[str] | None, spoken_for: Mapping[Any, s
         is_uncut = len(left_out) == 1 and sheet.line_of is not None
         hint = " If that is several cells, pass --separator, such as ' '." if is_uncut else ""
         raise ValueError(f"No column of numbers is left to use ({reasons:.400}).{hint}")
-    return Choice(_matrix(sheet, used), used, left_out, sheet.notes)
+    return _choice(sheet, used, left_out)
 
 
 def choose_like(fit: "Fit", sheet: Sheet, names: Sequence[str] | None) -> Choice:
     """The columns that a fit was made on: by name where both have names, otherwise in order."""
-    fitted, d = [str(name) for name in fit.columns or ()], fit.means.shape[1]
+    fitted = [str(name) for name in fit.columns or ()]
+    d = fit.means.shape[1]
     if not names and fitted and (sheet.has_header or all(map(sheet.find, fitted))):
         try:
             used = _each_once(sheet, fitted)
@@ -87,7 +91,7 @@ def choose_like(fit: "Fit", sheet: Sheet, names: Sequence[str] | None) -> Choice
                 "that order with --columns."
             ) from None
         left_out = {column: "not in the fit" for column in sheet.columns if column not in used}
-        return Choice(_matrix(sheet, used), used, left_out, sheet.notes)
+        return _choice(sheet, used, left_out)
     every = [column.name for column in sheet.columns if not column.is_index]
     chosen = choose(sheet, names or (every if len(every) == d else None), {})
     used = chosen.used
@@ -98,7 +102,7 @@ def choose_like(fit: "Fit", sheet: Sheet, names: Sequence[str] | None) -> Choice
         )
     if {column.name for column in used} == set(fitted):
         used = [sheet.column(name) for name in fitted]
-    return Choice(_matrix(sheet, used), used, chosen.left_out, sheet.notes)
+    return _choice(sheet, used, chosen.left_out)
 
 
 def _each_once(sheet: Sheet, names: list[str]) -> list[Column]:
@@ -122,7 +126,7 @@ def labels(sheet: Sheet, column: Column, unlabelled: str | None) -> np.ndarray:
     if unlabelled is not None:
         mark = _label_value(unlabelled.strip())
         values = {name: value for name, value in values.items() if value != mark}
-    elif -1 in values.values() and any(v == 0 or isinstance(v, str) for v in values.values()):
+    elif beside_minus_one(values.values()):
         raise ValueError(
             f"The label column {column.name!r} has -1 beside 0 or names. If -1 marks rows without "
             "a label, as in scikit-learn, pass --unlabelled -1; if it is a class, --unlabelled NA."
@@ -161,7 +165,8 @@ def weights(sheet: Sheet, column: Column) -> np.ndarray:
     return column.numbers[sheet.filled]
 
 
-def _matrix(sheet: Sheet, used: list[Column]) -> np.ndarray:
+def _choice(sheet: Sheet, used: list[Column], left_out: dict[Column, str]) -> Choice:
+    """With the numbers of the used columns, once those are checked."""
     for column in used:
         if sum(other.name == column.name for other in used) > 1:
             raise ValueError(f"Two of the columns to use are named {column.name!r}; rename one.")
@@ -178,7 +183,7 @@ def _matrix(sheet: Sheet, used: list[Column]) -> np.ndarray:
             f"{sheet.describe(used[0], np.flatnonzero(sheet.filled)[-1])}, the total of the rows "
             "above it. Delete that row; if it is data, move it up."
         )
-    return x
+    return Choice(x, used, left_out, sheet.notes)
 
 
 def _not_a_number(sheet: Sheet, column: Column, row: int) -> str:
@@ -202,7 +207,7 @@ def _is_total(last: np.ndarray, others: np.ndarray) -> bool:
     return bool((abs(last) > 2 * np.nan_to_num(abs(others)).max(0)).any())
 
 
-def _unfit(sheet: Sheet, column: Column) -> str | None:
+def _why_left_out(sheet: Sheet, column: Column) -> str | None:
     """Why a column is not used unless it is asked for."""
     if column.is_index:
         return "it is a pandas index (--columns can include it)"

@@ -4,13 +4,21 @@ import json
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import ppmix
-from ppmix.cli.options import add_model_arguments, add_table_arguments, chosen_model, drafts
+from ppmix.cli.options import (
+    add_model_arguments,
+    add_table_arguments,
+    check_format,
+    chosen_model,
+    drafts,
+)
 
-if TYPE_CHECKING:
-    from ppmix.result import Fit
+# The attributes of a `Fit` that --json prints; `model_name` as "model".
+_JSON_FIELDS = (
+    "n_components n_rows columns classes model_name objective weights noise_weight means "
+    "covariances df elbo log_evidence converged notes"
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -29,7 +37,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--weighting",
         choices=("counts", "sampling"),
-        help="what the weights are; by default, whole numbers are counts",
+        help="what weights and repeated rows are; by default, whole numbers are counts",
     )
     parser.add_argument(
         "-k", "--components", "--n-components", type=int, metavar="K", help="fix K, not find it"
@@ -55,18 +63,15 @@ def run(arguments: Namespace) -> None:
 
     if arguments.unlabelled is not None and not arguments.label:
         raise ValueError("--unlabelled needs --label, the column in which that value stands.")
-    if arguments.weighting and not arguments.weight:
-        raise ValueError("--weighting needs --weight, the column of weights.")
-    options = {"weighting": arguments.weighting} if arguments.weighting else {}
     outputs = (arguments.save, arguments.plot, arguments.output)
     with drafts(outputs, reading.input_files(arguments.file)) as (saved, picture, table):
-        figure = picture and _figure_for(picture)
-        writing.check_format(table)
+        check_format("--plot", picture, (".png", ".svg", ".pdf", ".jpg"), [".jpeg"])
+        writing.check_output(table)
         with reading.opened(arguments) as sheet:
             label, weight = (n and sheet.column(n) for n in (arguments.label, arguments.weight))
-            spoken_for = dict.fromkeys(sheet.columns_named(arguments.exclude), "excluded")
-            spoken_for |= {label: "the labels", weight: "the weights"}
-            chosen = choosing.choose(sheet, arguments.columns, spoken_for)
+            reserved = dict.fromkeys(sheet.columns_named(arguments.exclude), "excluded")
+            reserved |= {label: "the labels", weight: "the weights"}
+            chosen = choosing.choose(sheet, arguments.columns, reserved)
             print(chosen, file=sys.stderr if arguments.json else sys.stdout, flush=True)
             fit = ppmix.fit(
                 chosen.named,
@@ -77,43 +82,21 @@ def run(arguments: Namespace) -> None:
                 labels=label and choosing.labels(sheet, label, arguments.unlabelled),
                 unlabelled=None,  # such labels are blank by now, so a -1 that is left is a class
                 sample_weight=weight and choosing.weights(sheet, weight),
+                weighting=arguments.weighting,
                 seed=arguments.seed,
-                **options,
             )
             if table:
                 writing.write_scores(sheet, fit, chosen, table)
         if saved:
             fit.save(saved)
-        if figure:
-            figure.set_size_inches(ppmix.plots.figure_size(len(chosen.used)))
+        if picture:
+            from matplotlib.figure import Figure
+
+            figure = Figure(ppmix.plots.figure_size(len(chosen.used)), layout="constrained")
             ppmix.plots.mixture(fit, chosen.x, ax=figure.add_subplot())
             figure.savefig(picture, dpi=150)
-    print(json.dumps(_as_json(fit), indent=2) if arguments.json else f"\n{fit.summary()}")
-
-
-def _figure_for(picture: Path) -> Any:
-    from matplotlib.figure import Figure
-
-    if picture.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg", ".jpeg"):
-        raise ValueError(f"--plot writes .png, .svg, .pdf or .jpg, not {picture.name!r}.")
-    return Figure(layout="constrained")
-
-
-def _as_json(fit: "Fit") -> dict[str, Any]:
-    return {
-        "n_components": fit.n_components,
-        "n_rows": fit.n_rows,
-        "columns": fit.columns,
-        "classes": fit.classes,
-        "model": fit.model_name,
-        "objective": fit.objective,
-        "weights": fit.weights.tolist(),
-        "noise_weight": fit.noise_weight,
-        "means": fit.means.tolist(),
-        "covariances": fit.covariances.tolist(),
-        "df": None if fit.df is None else fit.df.tolist(),
-        "elbo": fit.elbo,
-        "log_evidence": fit.log_evidence,
-        "converged": bool(fit.converged),
-        "notes": fit.notes,
-    }
+    if arguments.json:
+        fields = {name.removesuffix("_name"): getattr(fit, name) for name in _JSON_FIELDS.split()}
+        print(json.dumps(fields, indent=2, default=lambda array: array.tolist()))
+    else:
+        print(f"\n{fit.summary()}")

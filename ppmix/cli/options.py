@@ -2,7 +2,7 @@
 
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,12 @@ from typing import Any
 from ppmix._util.atomic import replacing
 
 
-def add_model_arguments(parser: ArgumentParser, objective: str | None = "vb") -> None:
+def add_model_arguments(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("the model")
     group.add_argument(
         "--model",
         choices=("dnw", "student_t", "jeffreys", "dirichlet", "flat"),
+        default="dnw",
         type=lambda name: name.lower().replace("-", "_"),
         help="dnw (the default) is Gaussian; student_t resists outliers",
     )
@@ -22,11 +23,14 @@ def add_model_arguments(parser: ArgumentParser, objective: str | None = "vb") ->
         "--objective",
         choices=("vb", "byy", "mml", "map"),
         type=str.lower,
-        default=objective,
+        default="vb",
         help="vb (the default) counts density components; byy counts separate clusters",
     )
     group.add_argument(
-        "--covariance", choices=("full", "diag", "spherical", "tied"), help="the default is full"
+        "--covariance",
+        choices=("full", "diag", "spherical", "tied"),
+        default="full",
+        help="the default is full",
     )
     group.add_argument("--noise", action="store_true", help="add a uniform background component")
     group.add_argument("--seed", type=seed, default=0, help="of the starts; the default is 0")
@@ -42,7 +46,7 @@ def chosen_model(arguments: Namespace) -> Any:
     """The model that `add_model_arguments` asked for."""
     from ppmix.models.named import named_model
 
-    return named_model(arguments.model or "dnw", arguments.covariance or "full", arguments.noise)
+    return named_model(arguments.model, arguments.covariance, arguments.noise)
 
 
 def add_table_arguments(parser: ArgumentParser) -> None:
@@ -67,6 +71,15 @@ def add_table_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--header", action="store_true", default=None, help="it starts with names")
     group.add_argument("--no-header", action="store_false", dest="header", help="it does not")
     group.add_argument("--encoding", default="utf-8", help="such as cp1252 or utf-16")
+
+
+def check_format(
+    option: str, path: Path | None, named: Sequence[str], others: Iterable[str] = ()
+) -> None:
+    """Refuse an output whose suffix is neither one that the message names, nor one of `others`."""
+    if path is not None and path.suffix.lower() not in (*named, *others):
+        listed = f"{', '.join(named[:-1])} or {named[-1]}"
+        raise ValueError(f"{option} writes {listed}, not {path.name!r}.")
 
 
 @contextmanager

@@ -27,7 +27,7 @@ def run(arguments: Namespace) -> None:
 
     inputs = [arguments.fit, *reading.input_files(arguments.file)]
     with drafts([arguments.output], inputs) as (table,):
-        writing.check_format(table)
+        writing.check_output(table)
         fit = ppmix.load(arguments.fit)
         with reading.opened(arguments) as sheet:
             chosen = choosing.choose_like(fit, sheet, arguments.columns)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from ppmix.cli.options import add_model_arguments, chosen_model, drafts
+from ppmix.cli.options import add_model_arguments, check_format, chosen_model, drafts
 
 _DRAWING_FORMATS = (".png", ".jpg", ".jpeg", ".tif", ".tiff")
 _LABEL_FORMATS = (".npy", ".png", ".tif", ".tiff")
@@ -49,8 +49,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    _check_format("--output", arguments.output, _DRAWING_FORMATS)
-    _check_format("--labels", arguments.labels, _LABEL_FORMATS)
+    check_format("--output", arguments.output, _DRAWING_FORMATS)
+    check_format("--labels", arguments.labels, _LABEL_FORMATS)
     import numpy as np
 
     from ppmix.image import draw_boundaries, segment
@@ -78,28 +78,24 @@ def run(arguments: Namespace) -> None:
 
     shares = np.bincount(labels.ravel()) / labels.size
     height, width = labels.shape
-    print(f"{len(shares)} segment{'s' * (len(shares) > 1)} in {width} x {height} pixels")
+    noun = "segment" if len(shares) == 1 else "segments"
+    print(f"{len(shares)} {noun} in {width} x {height} pixels")
     print("Largest:", ", ".join(f"{share:.1%}" for share in shares[:10]))
     if not (drawing or label_file):
         print("Nothing was written: -o PICTURE draws the boundaries, and --labels FILE keeps them.")
 
 
-def _check_format(option: str, path: Path | None, formats: tuple[str, ...]) -> None:
-    if path is not None and path.suffix.lower() not in formats:
-        raise ValueError(f"{option} writes {', '.join(formats)}, not {path.name!r}.")
-
-
 @contextmanager
 def _quiet_on_failure() -> Iterator[None]:
     """Hold back standard error until the block succeeds. libtiff writes to it from C."""
-    with TemporaryFile("w+", errors="replace") as held:
+    with TemporaryFile("w+", errors="replace") as captured:
         original = os.dup(2)
-        os.dup2(held.fileno(), 2)
+        os.dup2(captured.fileno(), 2)
         try:
             yield
         finally:
             sys.stderr.flush()
             os.dup2(original, 2)
             os.close(original)
-        held.seek(0)
-        sys.stderr.write(held.read())
+        captured.seek(0)
+        sys.stderr.write(captured.read())

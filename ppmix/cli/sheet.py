@@ -79,7 +79,8 @@ class Column:
 
     def marked_number(self, decimal: str) -> str:
         """SQL for the cell with this decimal mark, and the other mark between thousands."""
-        other, text = "," if decimal == "." else ".", self.ascii_text
+        other = "," if decimal == "." else "."
+        text = self.ascii_text
         grouped = rf"[+-]?[1-9]\d{{0,2}}([{other}]\d{{3}})+([{decimal}]\d*)?"
         ungrouped = (
             f"CASE WHEN NOT contains({text}, '{other}') THEN {text} "
@@ -137,8 +138,8 @@ class Sheet:
     def describe(self, column: Column, row: int) -> str:
         """Where a cell is and what it holds. Rows count from 1, below the header."""
         line = "" if self.line_of is None else f" (line {self.line_of(row)})"
-        held = self.cell(column, row)
-        content = f"holds {held!r:.60}" if held else "is empty"
+        cell = self.cell(column, row)
+        content = f"holds {cell!r:.60}" if cell else "is empty"
         return f"Row {row + 1}{line} of column {column.name!r} {content}"
 
     def read_numbers(self, decimal: str | None) -> None:
@@ -162,7 +163,8 @@ class Sheet:
             ]
         values = self.select(expressions)
         for column, numbers, kind in zip(self.columns, values[::2], values[1::2]):
-            column.numbers, column.words = numbers, kind == 2
+            column.numbers = numbers
+            column.words = kind == 2
             column.is_numeric |= column.n_numbers >= max(int(column.words.sum()), 1)
         # Where cells have types, a row without values is a row of missing cells.
         self.filled = np.any(values[1::2], axis=0) | (self.line_of is None)

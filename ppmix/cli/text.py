@@ -44,7 +44,9 @@ def _may_be_numbered_names(cells: list[str], below: list[list[str]]) -> bool:
     fractions = [
         any(re.search(r"[.,]\d", "".join(row[j : j + 1])) for row in below) for j in places
     ]
-    return bool((steps > 0).all()) and (any if (steps == 1).all() else all)(fractions)
+    if (steps == 1).all():
+        return any(fractions)
+    return bool((steps > 0).all()) and all(fractions)
 
 
 class _Sniffed(NamedTuple):
@@ -73,8 +75,8 @@ class TextFile:
         with self.path.open(encoding="utf-8") as lines:
             if arguments.skip and not any(map(str.strip, islice(lines, arguments.skip, None))):
                 raise ValueError(f"{arguments.file} has no rows below line {arguments.skip}.")
-        marks: tuple[str, str] = (given, ".") if given else self._marks()
-        self.separator, self.decimal = marks
+        self.separator: str
+        self.separator, self.decimal = (given, ".") if given else self._marks()
 
     def _marks(self) -> tuple[str, str]:
         """The separator and decimal mark under which DuckDB finds the most columns of fractions."""
@@ -119,7 +121,8 @@ class TextFile:
             ).create_view("cells")
 
             def line_of(row: int) -> int:
-                records = self._records(first_line - (not has_header), len(first) == 1)
+                lines_above = first_line if has_header else first_line - 1
+                records = self._records(lines_above, blank=len(first) == 1)
                 return next(islice(records, row, None), (0,))[0]
 
             sheet = Sheet(self.database, self.scratch, columns, line_of)
@@ -172,7 +175,8 @@ class TextFile:
         for _, cells in takewhile(lambda record: record[0] < first_line, self._records(0)):
             has_names = len(cells) > 1 or re.search(r"[;\t|]", cells[0])
             may_be_header = not has_header and (may_be_one_column or has_names)
-            if may_be_header or (len(cells) > has_header and all(map(_NUMBER.fullmatch, cells))):
+            may_be_data = all(map(_NUMBER.fullmatch, cells)) and (len(cells) > 1 or not has_header)
+            if may_be_header or may_be_data:
                 raise ValueError(self._uneven(0) or "Pass --skip with the lines above the table.")
 
     def _copy(self, source: Path, encoding: str) -> None:
@@ -224,8 +228,9 @@ class TextFile:
         start = next(line for line, cells in self._records(skip) if len(cells) == usual)
         # An odd line above the table may be a title, so those within it come first.
         line, cells = next(r for s in (start, skip) for r in self._records(s) if len(r[1]) != usual)
+        found = "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
         return (
-            f"Line {line}, {self.separator.join(cells)!r:.60}, has {len(cells)} cell"
-            f"{'s' * (len(cells) > 1)}, but most lines have {usual}. Mend or delete it. If the "
-            f"separator is not {self.separator!r}, pass --separator; for a title, --skip."
+            f"Line {line}, {self.separator.join(cells)!r:.60}, has {found}, but most lines have "
+            f"{usual}. Mend or delete it. If the separator is not {self.separator!r}, pass "
+            "--separator; for a title, --skip."
         )

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from ppmix.cli.choosing import Choice
 from ppmix.cli.formulas import guarded_sql
+from ppmix.cli.options import check_format
 from ppmix.cli.sheet import SCORES, Column, Sheet
 from ppmix.data.files import PANDAS_INDEX
 
@@ -22,9 +23,8 @@ _SEPARATORS = {".csv": ",", ".txt": ",", "": ",", ".tsv": "\t", ".parquet": None
 _CODE = r"-?0\d+|\+\d+|\d+[eE]\d+"
 
 
-def check_format(path: Path | None) -> None:
-    if path is not None and path.suffix.lower() not in _SEPARATORS:
-        raise ValueError(f"--output writes .csv, .tsv or .parquet, not {path.name!r}.")
+def check_output(path: Path | None) -> None:
+    check_format("--output", path, (".csv", ".tsv", ".parquet"), _SEPARATORS)
 
 
 def write_scores(sheet: Sheet, fit: "Fit", chosen: Choice, path: Path) -> None:

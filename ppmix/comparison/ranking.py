@@ -1,5 +1,6 @@
 """`ppmix.compare`: decide which figures the fits can share, and rank by one."""
 
+from collections import ChainMap
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -38,6 +39,11 @@ def compare(
         by: "log_evidence", "sampled_evidence", "loo" or "held_out". The default is
             "log_evidence", or "held_out" where the evidences cannot be compared.
         draws: for importance sampling; 4,000 unless the rows are very many.
+
+    Example:
+        >>> x = ppmix.datasets.galaxies()
+        >>> ppmix.compare({k: ppmix.fit(x, n_components=k) for k in (1, 3)}).best_name
+        3
     """
     named = _checked(fits)
     check_choice("by", by, (None, "log_evidence", "sampled_evidence", "loo", "held_out"))
@@ -54,22 +60,22 @@ def compare(
     if by == "held_out" and held_out is None:
         raise ValueError("by='held_out' needs rows that no fit has seen: pass held_out=new_rows.")
 
-    figures: list[dict[str, float]] = [{} for _ in named]
     parts = [] if obstacle else [_evidence(named)]
     if held_out is not None:
         parts.append(_held_out(named, held_out))
     if x is not None:
         parts.append([_sampled(fit, x, not obstacle, draws, seed) for fit in named.values()])
-    for part in parts:
-        figures = [old | new for old, new in zip(figures, part)]
-    entries = [_entry(name, fit, more) for (name, fit), more in zip(named.items(), figures)]
+    entries = [
+        _entry(name, fit, ChainMap(*figures))
+        for (name, fit), *figures in zip(named.items(), *parts)
+    ]
     entries.sort(key=lambda entry: -getattr(entry, by))
     ranked = {entry.name: named[entry.name] for entry in entries}
     notes = [f"The evidences are left out: {obstacle}."] if obstacle else []
     return Comparison(ranked, tuple(entries), by, (*notes, *_cautions(ranked, entries)))
 
 
-def _checked(fits: Any) -> Fits:
+def _checked(fits: object) -> Fits:
     if not isinstance(fits, Mapping | list | tuple):
         raise TypeError(f"Give the fits as {{name: fit}} or as a list, not {fits!r:.60}.")
     named = dict(fits if isinstance(fits, Mapping) else enumerate(fits))
@@ -80,9 +86,8 @@ def _checked(fits: Any) -> Fits:
             raise TypeError(f"{name!r} is a {type(fit).__name__}, not the result of ppmix.fit.")
     (first, one), *others = named.items()
     for name, other in others:
-        mine, theirs = one.density.columns, other.density.columns
-        by_name = mine.names and theirs.names
-        kept = [[c.labels()[j] if by_name else int(j) for j in c.kept] for c in (mine, theirs)]
+        by_name = bool(one.columns and other.columns)
+        kept = [_fitted_columns(fit, by_name) for fit in (one, other)]
         if set(kept[0]) != set(kept[1]):
             raise ValueError(
                 f"{first!r} describes the columns {kept[0]} and {name!r} {kept[1]}, so not even "
@@ -90,6 +95,11 @@ def _checked(fits: Any) -> Fits:
                 "any that is constant or a combination of others."
             )
     return named
+
+
+def _fitted_columns(fit: Fit, by_name: bool) -> list[Hashable]:
+    columns = fit.density.columns
+    return [columns.labels()[j] if by_name else j for j in columns.kept.tolist()]
 
 
 def _different_data(fits: Fits) -> str | None:
@@ -118,6 +128,7 @@ def _evidence(fits: Fits) -> list[dict[str, float]]:
 
 
 def _held_out(fits: Fits, rows: Any) -> list[dict[str, float]]:
+    """The mean log density, and the standard error of its paired difference from the best."""
     scores = np.array([fit.score_samples(rows) for fit in fits.values()])
     means = scores.mean(1)
     errors = (scores - scores[means.argmax()]).std(1) / np.sqrt(max(scores.shape[1] - 1, 1))
@@ -128,17 +139,17 @@ def _sampled(fit: Fit, x: Any, evidence: bool, draws: int | None, seed: Any) -> 
     if fit.resolution is not None:
         # Like the bound, these figures dither every rounded column, so that all fits pay alike.
         fit = replace(fit, posterior_factors=None, posterior_counts=None, dither=None)
-    rows, rng = fitted_rows(fit, x), np.random.default_rng(seed)
-    figures = dict(
-        zip(("loo", "loo_se", "loo_khat"), importance.leave_one_out(fit, rows, draws, rng))
-    )
+    rows = fitted_rows(fit, x)
+    rng = np.random.default_rng(seed)
+    loo, se, khat = importance.leave_one_out(fit, rows, draws, rng)
+    figures = {"loo": loo, "loo_se": se, "loo_khat": khat}
     if evidence:
         sampled, khat = importance.evidence(fit, rows, draws, rng)
         figures |= {"sampled_evidence": sampled, "evidence_khat": khat}
     return figures
 
 
-def _entry(name: Hashable, fit: Fit, figures: dict[str, float]) -> Entry:
+def _entry(name: Hashable, fit: Fit, figures: Mapping[str, float]) -> Entry:
     return Entry(
         name,
         fit.n_components,

@@ -4,15 +4,16 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ppmix import models
+from ppmix._reading.tracing import ModelFn
 from ppmix._util.arguments import check_choice
 from ppmix.comparison.ranking import compare
 from ppmix.comparison.table import Comparison
 from ppmix.data.table import as_table
+from ppmix.families.elliptical.structure import STRUCTURES
 from ppmix.fitting import fit
 from ppmix.result import Fit
 
 _FAMILIES: dict[str, Any] = {"gaussian": models.dnw, "student_t": models.student_t}
-_STRUCTURES = ("full", "tied", "diag", "spherical")
 _SPARE_COMPONENTS = 10
 _HOPELESS_PER_ROW = 0.1
 
@@ -21,7 +22,7 @@ def select(
     x: Any,
     *,
     family: str | Sequence[str] = tuple(_FAMILIES),
-    covariance: str | Sequence[str] = _STRUCTURES,
+    covariance: str | Sequence[str] = tuple(STRUCTURES),
     noise: bool | Sequence[bool] = (False, True),
     held_out: Any = None,
     **options: Any,
@@ -38,18 +39,23 @@ def select(
         noise: False, True, or both.
         held_out: rows whose mean log density the table is to show too.
         **options: those of `fit`, such as `labels`, `sample_weight`, `max_components` and `seed`.
+
+    Example:
+        >>> table = ppmix.select(ppmix.datasets.galaxies(), covariance="full", noise=False)
+        >>> sorted(table)
+        ['gaussian full', 'student_t full']
     """
-    for name in {"model", "objective"} & set(options):
+    if refused := {"model", "objective"} & set(options):
         raise TypeError(
-            f"select ranks the built-in models by their evidence, so it takes no {name}=. "
-            "Fit the candidates yourself, and pass them to ppmix.compare."
+            f"select ranks the built-in models by their evidence, so it takes no "
+            f"{min(refused)}=. Fit the candidates yourself, and pass them to ppmix.compare."
         )
     families = _choices("family", family, tuple(_FAMILIES))
     noises = _choices("noise", noise, (False, True))
-    structures = _choices("covariance", covariance, _STRUCTURES)
+    structures = _choices("covariance", covariance, tuple(STRUCTURES))
     if as_table(x).values.shape[1] == 1:
         # In one column, only tied variances differ from the rest.
-        free = [structure for structure in structures if structure != "tied"]
+        free = [structure for structure in structures if not STRUCTURES[structure].is_tied]
         structures = [structure for structure in structures if structure not in free[1:]]
 
     fits: dict[Hashable, Fit] = {}
@@ -58,16 +64,16 @@ def select(
         for noisy in noises:
             for name in families:
                 model = _FAMILIES[name](covariance=structure, noise=noisy)
-                given: dict[str, Any] = options | ({"init": leader} if leader else {})
+                given = dict(options, init=leader) if leader else options
                 found = _candidate(x, model, given, max(fits.values(), key=_evidence, default=None))
-                fits[f"{name} {structure}{' noise' * noisy}"] = found
+                fits[f"{name} {structure}{' noise' if noisy else ''}"] = found
                 leader = max(leader or found, found, key=_evidence)
                 if held_out is not None and len(fits) == 1:
                     found.density.rows(held_out)  # refuse wrong rows before the long part
     return compare(fits, held_out=held_out)
 
 
-def _candidate(x: Any, model: Any, options: dict[str, Any], best: Fit | None) -> Fit:
+def _candidate(x: Any, model: ModelFn, options: dict[str, Any], best: Fit | None) -> Fit:
     """A structure that does not suit the rows would tile them with hundreds of components.
 
     So K is capped at first, and the cap is lifted only for a candidate that could still win.
@@ -75,13 +81,13 @@ def _candidate(x: Any, model: Any, options: dict[str, Any], best: Fit | None) ->
     if best is None or options.get("n_components") or options.get("max_components"):
         return fit(x, model, **options)
     cap = 2 * best.n_components + _SPARE_COMPONENTS
-    capped: dict[str, Any] = options | {"max_components": cap}
-    found = fit(x, model, **capped)
+    options = options | {"max_components": cap}
+    found = fit(x, model, **options)
     behind = _evidence(best) - _evidence(found)
     if found.n_components < cap or behind > _HOPELESS_PER_ROW * found.data.total:
         return found
-    resumed: dict[str, Any] = options | {"init": found}
-    return fit(x, model, **resumed)
+    options |= {"max_components": None, "init": found}
+    return fit(x, model, **options)
 
 
 def _evidence(found: Fit) -> float:

@@ -32,27 +32,22 @@ class Entry(NamedTuple):
     held_out_se: float | None = None  # of the paired difference from the highest
 
 
-# The heading and the format of each column that shows.
-_SHOWN = {
-    "name": ("", ""),
-    "n_components": ("K", ""),
-    "family": ("family", ""),
-    "covariance": ("covariance", ""),
-    "noise": ("noise", ""),
-    "objective": ("objective", ""),
-    "n_learned": ("learned", ""),
-    "n_rounded": ("rounded", ""),
-    "log_evidence": ("log evidence", ".2f"),
-    "difference": ("difference", ".2f"),
-    "probability": ("probability", ".3f"),
-    "sampled_evidence": ("sampled", ".2f"),
-    "evidence_khat": ("k-hat", ".2f"),
-    "loo": ("LOO", ".2f"),
-    "loo_se": ("se", ".2f"),
-    "loo_khat": ("k-hat", ".2f"),
-    "held_out": ("held out", ".4f"),
-    "held_out_se": ("se of gap", ".4f"),
+# Where they are not the field's name, and two decimals.
+_HEADINGS = {
+    "name": "",
+    "n_components": "K",
+    "n_learned": "learned",
+    "n_rounded": "rounded",
+    "log_evidence": "log evidence",
+    "sampled_evidence": "sampled",
+    "evidence_khat": "k-hat",
+    "loo": "LOO",
+    "loo_se": "se",
+    "loo_khat": "k-hat",
+    "held_out": "held out",
+    "held_out_se": "se of gap",
 }
+_DECIMALS = {"probability": 3, "held_out": 4, "held_out_se": 4}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -115,20 +110,24 @@ class Comparison(Mapping[Hashable, Fit]):
         return [getattr(entry, field) for entry in self.entries]
 
     def _filled(self) -> list[str]:
-        return [f for f in _SHOWN if any(value is not None for value in self._column(f))]
+        return [f for f in Entry._fields if any(value is not None for value in self._column(f))]
 
     def _cells(self) -> list[list[str]]:
         """The heading and the rows as text, without the columns that say nothing."""
         usual = {"noise": False, "objective": "vb", "n_rounded": 0}
         fields = [f for f in self._filled() if f not in usual or set(self._column(f)) != {usual[f]}]
-        rows = [[_text(getattr(e, f), _SHOWN[f][1]) for f in fields] for e in self.entries]
-        return [[_SHOWN[field][0] for field in fields], *rows]
+        rows = [[_text(e, f) for f in fields] for e in self.entries]
+        return [[_HEADINGS.get(field, field) for field in fields], *rows]
 
     def _footer(self) -> list[str]:
         return [f"Ranked by {self.by}.", *(f"Note: {note}" for note in self.notes)]
 
 
-def _text(value: Any, spec: str) -> str:
+def _text(entry: Entry, field: str) -> str:
+    value = getattr(entry, field)
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return "-" if value is None else format(value, spec) if spec else printable(value)
+    if value is None:
+        return "-"
+    is_figure = field in Entry._field_defaults
+    return f"{value:.{_DECIMALS.get(field, 2)}f}" if is_figure else printable(value)

@@ -23,16 +23,17 @@ class Census(NamedTuple):
 
 
 def take_census(rows: Rows, sample: Rows) -> Census:
-    labelled = np.zeros(0) if rows.label is None else np.bincount(rows.label + 1, rows.weight)[1:]
     missing = np.isnan(sample.x)
-    patterns, shares = missing[:1], np.ones(1)
+    patterns = missing[:1]
+    shares = np.ones(1)
     if missing.any():
         patterns, which = np.unique(missing, axis=0, return_inverse=True)
         running = np.cumsum(np.bincount(which, sample.weights))
         picks = (np.arange(_MOST_PATTERNS) + 0.5) / _MOST_PATTERNS * running[-1]
         kept, counts = np.unique(np.searchsorted(running, picks), return_counts=True)
-        patterns, shares = patterns[kept], counts / _MOST_PATTERNS
-    return Census(fingerprint(rows), labelled.astype(float), patterns, shares)
+        patterns = patterns[kept]
+        shares = counts / _MOST_PATTERNS
+    return Census(fingerprint(rows), rows.class_weights, patterns, shares)
 
 
 def fingerprint(rows: Rows) -> np.ndarray:

@@ -3,13 +3,12 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 
 from ppmix.data.digits import ARITHMETIC, SINGLE, is_single
-from ppmix.data.sources import pieces
-from ppmix.data.table import column_name
+from ppmix.data.sources import Source, pieces
+from ppmix.data.table import Names, column_name
 
 _BREAK_DF = 30
 
@@ -18,17 +17,16 @@ _BREAK_DF = 30
 class Columns:
     """The user's d columns, the ones that are fitted, and how the rest follow from those."""
 
-    names: tuple[Hashable, ...] | None
+    names: Names
     kept: np.ndarray  # indices of the fitted columns
     aside: np.ndarray  # indices of the others
     loading: np.ndarray  # (aside, kept)
     intercept: np.ndarray  # (aside,)
-    tolerance: np.ndarray | None = (
-        None  # (aside,) how far rounding takes a row from its combination
-    )
+    # (aside,) how far rounding takes a row from its combination
+    tolerance: np.ndarray | None = None
 
     @classmethod
-    def all(cls, names: tuple[Hashable, ...] | None, d: int) -> "Columns":
+    def all(cls, names: Names, d: int) -> "Columns":
         return cls(names, np.arange(d), np.arange(0), np.zeros((0, d)), np.zeros(0), np.zeros(0))
 
     def __len__(self) -> int:
@@ -64,7 +62,7 @@ class Columns:
             return values
         wide = np.empty((*values.shape[:-1], len(self)))
         wide[..., self.kept] = values
-        wide[..., self.aside] = values @ self.loading.T + shift * self.intercept
+        wide[..., self.aside] = values @ self.loading.T + (self.intercept if shift else 0)
         return wide
 
     def widen_covariances(self, covariances: np.ndarray) -> np.ndarray:
@@ -74,7 +72,8 @@ class Columns:
         """The columns that are NaN in a row, once the others are known."""
         left = np.isnan(row)
         place = np.cumsum(left) - 1
-        kept, aside = left[self.kept], left[self.aside]
+        kept = left[self.kept]
+        aside = left[self.aside]
         intercept = self.intercept + self.loading @ np.nan_to_num(row[self.kept])
         return Columns(
             self.names and tuple(name for name, stays in zip(self.names, left) if stays),
@@ -85,7 +84,9 @@ class Columns:
             None if self.tolerance is None else self.tolerance[aside],
         )
 
-    def surprise(self, x: Any, means: np.ndarray, widths: np.ndarray) -> np.ndarray | float:
+    def surprise(
+        self, x: np.ndarray | Source, means: np.ndarray, widths: np.ndarray
+    ) -> np.ndarray | float:
         """(N,) nats that each row loses by breaking a constant or a combination.
 
         The error beyond rounding is scored as a Student-t on the scale of that rounding, relative
@@ -103,7 +104,9 @@ class Columns:
         return np.concatenate([np.zeros(0), *parts])
 
     def _surprise(self, x: np.ndarray, centre: np.ndarray, reach: np.ndarray) -> np.ndarray:
-        kept, aside, slopes = self.narrow(x), x[:, self.aside], np.abs(self.loading).T
+        kept = self.narrow(x)
+        aside = x[:, self.aside]
+        slopes = np.abs(self.loading).T
         unknown = np.isnan(aside) | np.isnan(kept) @ (slopes > 0)
         kept = np.where(np.isnan(kept), centre, kept)
         error = np.where(unknown, 0, np.abs(aside - self.widen(kept)[:, self.aside]))

@@ -20,13 +20,14 @@ from ppmix.data.grid import Grid
 from ppmix.data.redundancy import find_redundant
 from ppmix.data.rows import Rows
 from ppmix.data.tally import Tally, counts_of, in_buckets, tally
+from ppmix.data.ties import CROWDED
 
-_MOST_CELLS_READ, _MOST_PROBED = 2**20, 4096
+_MOST_CELLS_READ = 2**20
+_MOST_PROBED = 4096
 _FEW = 0.1  # the share of the distinct rows that can be piles
 _N_NEAR = 6
 _COARSE = 32  # levels of a column that are categories or bins, with any counts
 _RATING_LEVELS = 11  # a scale this short need not be smooth
-_CROWDED = 10  # rows in the average cell of a histogram
 _BYTE_LEVELS = 256
 # The rows in a cell of a grid that is too thinly filled to be seen.
 _UNSEEN_GRID = 0.3
@@ -88,6 +89,8 @@ def _heavy(rows: Rows, distinct: Tally, loads: np.ndarray) -> Tally:
 
 @dataclass(frozen=True)
 class _Counts:
+    """The counts of the distinct rows, judged against the grid that they lie on."""
+
     rows: Rows
     distinct: Tally
     probe: Rows  # the leading distinct rows
@@ -101,7 +104,8 @@ class _Counts:
     @property
     def are_pixels(self) -> bool:
         """Flat areas and compression make 8-bit colours repeat beyond chance, yet all are seen."""
-        count, most_levels = self.distinct.count, self.grid.n_levels.max()
+        count = self.distinct.count
+        most_levels = self.grid.n_levels.max()
         is_8_bit = self.probe.n_columns in (3, 4) and 200 < most_levels <= _BYTE_LEVELS
         return is_8_bit and count.sum() >= 64 * 64 and np.mean(count == 1) > 0.2
 
@@ -119,6 +123,7 @@ class _Counts:
 
     @cached_property
     def probed(self) -> Rows:
+        """The first rows of the probe: those whose neighbouring cells are counted."""
         return self.probe.take(np.arange(min(len(self.probe), _MOST_PROBED)))
 
     @cached_property
@@ -134,19 +139,20 @@ class _Counts:
     def piles(self, heavy: Tally) -> tuple[np.ndarray, np.ndarray]:
         """Their hashes, and the count of the rows near each."""
         count = self.distinct.count / self.unit
+        no_piles = heavy.key[:0], np.zeros(0)
         # Where no row occurs once, the counts are weights or crowded bins.
         if count.min() > 1 or len(self.probe) <= _N_NEAR + 1:
-            return heavy.key[:0], np.zeros(0)
+            return no_piles
         if self.is_rounded:
-            if _clipped(count).mean() > _CROWDED:
-                return heavy.key[:0], np.zeros(0)
+            if _clipped(count).mean() > CROWDED:
+                return no_piles
             alone = count[: len(self.probed)][_beside(self.lines) == 0]
             count = alone if len(alone) >= 10 else np.ones(1)
         # Uneven weights have a long tail: the fence is 3.8 sd up, if their logarithms are normal.
         median, high = np.quantile(count, [0.5, 1 - _FEW], method="lower")
         heavy = heavy.take(heavy.count / self.unit > median * (high / median) ** 3)
         if not len(heavy.key):
-            return heavy.key, np.zeros(0)
+            return no_piles
         some = self.rows.take(heavy.first)
         suspect = np.flatnonzero(self._beyond_chance(some, heavy.count / self.unit))
         heavy = heavy.take(suspect)
@@ -214,13 +220,16 @@ def _beside(lines: np.ndarray) -> np.ndarray:
 def _grid_dispersion(count: np.ndarray, lines: np.ndarray, grid: Grid) -> float:
     """phi from the fourth differences, if there is a sign of weights that no histogram gives.
 
+    With counts c in a line of five cells and D = (1, -4, 6, -4, 1), (D . c)^2 / (D^2 . c) estimates
+    phi. `count` is (n,) and `lines` is (n, axes, 5); the axis with the least estimate decides.
     Sharp peaks raise the differences too, so they alone are no such sign.
     """
     if not (lines.size and np.isfinite(lines).any()):
         return 1.0
     squares = (lines @ _DIFFERENCE) ** 2 / np.maximum(lines @ _DIFFERENCE**2, 1)
-    seen = np.where(np.isnan(squares), 0, count[:, None] / count.max())
-    along = (np.nan_to_num(squares) * seen).sum(0)[seen.any(0)] / seen.sum(0)[seen.any(0)]
+    weight = np.where(np.isnan(squares), 0, count[:, None] / count.max())
+    used = weight.any(0)
+    along = np.average(np.nan_to_num(squares[:, used]), 0, weight[:, used])
     dispersion = float(along.min())
 
     # A row with only empty cells beside it was drawn once, so its count is its weight.

@@ -7,7 +7,8 @@ import numpy as np
 #: Relative errors: of a few steps of arithmetic in float32, and in float64 or 15 printed digits.
 SINGLE = 4 * float(np.finfo(np.float32).eps)
 ARITHMETIC = 64 * float(np.finfo(np.float64).eps)
-_DECIMALS, _SIGNIFICANT = range(13), range(6, 15)
+_DECIMALS = range(13)
+_SIGNIFICANT = range(6, 15)
 
 
 class Digits(NamedTuple):

@@ -31,6 +31,11 @@ class Files:
             name), or a list of these.
         columns: the ones to read: names for Parquet, positions for .npy. By default, all but an
             index that pandas saved.
+
+    Example:
+        >>> np.save("rows.npy", np.random.default_rng(0).normal(size=(100, 3)))
+        >>> ppmix.fit(ppmix.Files("rows.npy", columns=[0, 2])).means.shape
+        (1, 2)
     """
 
     def __init__(
@@ -161,7 +166,7 @@ def _parquet_batches(path: Path, columns: list[Any] | None) -> Iterator["pa.Tabl
     with _parquet(path) as file:
         present = file.schema_arrow.names
         _check_columns(path, columns, present)
-        index_names = pandas_index(file.schema_arrow)
+        index_names = pandas_index(present, file.schema_arrow)
         names = columns or [name for name in present if name not in index_names]
         if not names:
             raise ValueError(f"{path} has no columns besides its index.")
@@ -172,7 +177,7 @@ def _parquet_batches(path: Path, columns: list[Any] | None) -> Iterator["pa.Tabl
 def _parquet_whole(path: Path) -> Stored:
     with _parquet(path) as file:
         table = file.read()
-    index_names = pandas_index(table.schema)
+    index_names = pandas_index(table.column_names, table.schema)
     for level in _index_levels(table.schema):
         if isinstance(level, dict):
             values = np.arange(level["start"], level["stop"], level["step"])
@@ -189,10 +194,10 @@ def _index_levels(schema: "pa.Schema") -> list[str | dict[str, Any]]:
     return (schema.pandas_metadata or {}).get("index_columns", [])
 
 
-def pandas_index(schema: "pa.Schema") -> set[str]:
-    """The names of the columns in which pandas stored its index."""
-    levels = _index_levels(schema)
-    return {name for name in schema.names if name in levels or name.startswith(PANDAS_INDEX)}
+def pandas_index(names: Iterable[str], schema: "pa.Schema | None") -> set[str]:
+    """Those of a table's columns in which pandas stored its index."""
+    levels = [] if schema is None else _index_levels(schema)
+    return {name for name in names if name in levels or str(name).startswith(PANDAS_INDEX)}
 
 
 def _check_columns(path: Path, wanted: list[Any] | None, present: Sequence[Any]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from narwhals.dependencies import get_pyarrow
 
 from ppmix.data.cells import as_cells
-from ppmix.data.files import PANDAS_INDEX
+from ppmix.data.files import pandas_index
 
 
 def as_frame(x: Any) -> nw.DataFrame[Any] | nw.Series[Any] | None:
@@ -43,20 +43,19 @@ def named_columns(x: Any, wanted: Sequence[Hashable] | None) -> dict[Hashable, A
     They are the `wanted` ones in that order, or by default all but a stored pandas index.
     """
     frame = as_frame(x)
-    columns: dict[Hashable, Any]
     if isinstance(frame, nw.DataFrame):
-        columns = dict(zip(frame.columns, frame.iter_columns()))
-        names = _found(wanted, columns) if wanted else _measured(frame)
+        columns: dict[Hashable, Any] = dict(zip(frame.columns, frame.iter_columns()))
+        wanted = wanted or _measured(frame)
     elif isinstance(x, Mapping):
         columns = dict(x)
-        names = _found(wanted, columns) if wanted else list(columns)
-        check_index({f"column {name!r}": columns[name] for name in names})
     # Where several columns are wanted, a series is likely a row, and its name the row's label.
     elif frame is not None and frame.name not in (None, "") and len(wanted or ()) <= 1:
         columns = {frame.name: frame}
-        names = _found(wanted, columns) if wanted else list(columns)
     else:
         return None
+    names = list(columns) if wanted is None else _found(wanted, columns)
+    if isinstance(x, Mapping):
+        check_index({f"column {name!r}": columns[name] for name in names})
     return {name: columns[name] for name in names}
 
 
@@ -73,13 +72,9 @@ def _found(wanted: Sequence[Hashable], columns: Mapping[Hashable, Any]) -> list[
 
 def _measured(frame: nw.DataFrame[Any]) -> list[Hashable]:
     """The names of the columns, without those in which pandas stored its index."""
-    from_pandas = frame.implementation.is_pyarrow() and frame.to_native().schema.pandas_metadata
-    index = from_pandas["index_columns"] if from_pandas else []
-    return [
-        name
-        for name in frame.columns
-        if name not in index and not str(name).startswith(PANDAS_INDEX)
-    ]
+    schema = frame.to_native().schema if frame.implementation.is_pyarrow() else None
+    index_names = pandas_index(frame.columns, schema)
+    return [name for name in frame.columns if name not in index_names]
 
 
 def cells_of(x: Any) -> np.ndarray:
@@ -104,17 +99,25 @@ def index_of(x: Any) -> Any:
     return next((index for index in indexes if index is not None), None)
 
 
-def check_index(arguments: Mapping[str, Any]) -> None:
+def check_index(arguments: Mapping[str, Any], may_be_renumbered: bool = False) -> None:
     """Refuse arguments that have an entry for each row, but whose indexes list different rows.
 
     Aligning them would be a guess: `Series(array)` has an index too, which means nothing.
+
+    Args:
+        may_be_renumbered: let pass 0, 1, ... beside other labels, as when one side of a split was
+            rebuilt. The same labels in another order are still refused.
     """
     indexes = {name: index_of(argument) for name, argument in arguments.items()}
     indexes = {name: index for name, index in indexes.items() if index is not None}
     first = next(iter(indexes), "")
     for name, index in indexes.items():
+        reference = indexes[first]
         # Another length is either no value for each row, as with means, or an error of its own.
-        if len(index) == len(indexes[first]) and not index.equals(indexes[first]):
+        if len(index) != len(reference) or index.equals(reference):
+            continue
+        is_renumbered = any(np.array_equal(each, range(len(each))) for each in (index, reference))
+        if not (may_be_renumbered and is_renumbered) or index.isin(reference).all():
             raise ValueError(
                 f"The index of {name} differs from the index of {first}, so it is unclear which "
                 f"rows belong together. Give {name} .reindex(...) with that index to match them "

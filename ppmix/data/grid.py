@@ -6,7 +6,8 @@ import numpy as np
 
 from ppmix.data.census import row_hashes
 from ppmix.data.rows import Rows
-from ppmix.data.ties import are_bins, are_draws, lattice_step, rounding_steps
+from ppmix.data.tally import place_in
+from ppmix.data.ties import are_bins, are_draws, lattice_step, levels, rounding_steps
 
 _MOST_AXES = 16
 _REACH = np.arange(-2, 3)
@@ -16,7 +17,7 @@ _NO_ROW = np.uint64(2**64 - 1)
 class Grid(NamedTuple):
     """Each column's levels. A continuous column has none."""
 
-    values: list[np.ndarray]  # of the levels that were seen, sorted
+    values: list[np.ndarray]  # of the levels that occur, sorted
     positions: list[np.ndarray]  # of those among the column's possible levels
     n_levels: np.ndarray  # (d,) the possible ones; infinite for a continuous column
     is_even: bool  # whether every column has one step between its levels
@@ -24,18 +25,18 @@ class Grid(NamedTuple):
     @classmethod
     def of(cls, distinct: Rows, is_whole: bool) -> "Grid":
         """From distinct rows. Only if they are the whole is a level that they skip known empty."""
-        values = [np.unique(column[~np.isnan(column)]) for column in distinct.x.T]
-        steps = [lattice_step(levels) for levels in values]
+        values = [levels(column)[0] for column in distinct.x.T]
+        steps = list(map(lattice_step, values))
         positions = [_positions(v, step if is_whole else 0) for v, step in zip(values, steps)]
         is_rounded = rounding_steps(distinct) > 0
         # In a lone column, any rows with large counts pass for uneven levels.
         if len(values) == 1 and not steps[0] and are_draws(values[0]):
             is_rounded[0] = False
         n_levels = [
-            own.max() + 1 if rounded or len(own) == 1 else np.inf
-            for own, rounded in zip(positions, is_rounded)
+            places.max() + 1 if rounded or len(places) == 1 else np.inf
+            for places, rounded in zip(positions, is_rounded)
         ]
-        is_even = all(step or len(levels) < 2 for step, levels in zip(steps, values))
+        is_even = all(step or len(v) < 2 for step, v in zip(steps, values))
         return cls(values, positions, np.array(n_levels, float), is_even)
 
     @property
@@ -62,13 +63,14 @@ class Grid(NamedTuple):
         """(n, axes, 5) hashes of each row moved by -2 to 2 cells, where there is such a level."""
         keys = np.zeros((len(rows), len(self.axes), len(_REACH)), np.uint64)
         for axis, j in enumerate(self.axes):
-            values, positions, moved = self.values[j], self.positions[j], rows.x.copy()
-            last = len(values) - 1
-            own = positions[np.minimum(np.searchsorted(values, rows.x[:, j]), last)]
+            values = self.values[j]
+            positions = self.positions[j]
+            moved = rows.x.copy()
+            position = positions[place_in(values, rows.x[:, j])]
             for place, offset in enumerate(_REACH):
-                level = np.minimum(np.searchsorted(positions, own + offset), last)
+                level = place_in(positions, position + offset)
                 moved[:, j] = values[level]
-                exists = positions[level] == own + offset
+                exists = positions[level] == position + offset
                 keys[:, axis, place] = np.where(exists, row_hashes(moved, rows.label), _NO_ROW)
         return keys
 

@@ -36,7 +36,7 @@ def centres(x: np.ndarray, weight: np.ndarray, label: np.ndarray) -> np.ndarray:
 
 
 def anchors(n_rows: int) -> np.ndarray:
-    """Evenly spread row numbers, few enough to compare every row with."""
+    """Evenly spaced row numbers, few enough to compare every row with."""
     return np.linspace(0, n_rows - 1, min(n_rows, _ANCHORS)).astype(int)
 
 

@@ -1,6 +1,6 @@
 """Which labels are classes, and which one marks a row that has none."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -19,7 +19,12 @@ def as_classes(
     """The classes, and each row's index among them: -1 for None, NaN and `unlabelled`."""
     names, codes = as_labels(labels, n_rows, what)
     if unlabelled is Unstated:
-        _refuse_ambiguous_minus_one(names, what)
+        if others := beside_minus_one(names):
+            raise ValueError(
+                f"In {what}, -1 stands beside {others}, so it may be a class or scikit-learn's "
+                "mark for a row without one. Pass unlabelled=-1 if it marks such rows, or "
+                "unlabelled=None if it is a class."
+            )
         return names, codes
     if not isinstance(unlabelled, Hashable):
         raise TypeError(f"unlabelled must be one label, such as -1, not {unlabelled!r:.60}.")
@@ -39,14 +44,9 @@ def recoded(
     return np.array([*(place.get(name, -1) for name in names), -1], np.int32)[codes]
 
 
-def _refuse_ambiguous_minus_one(names: list[Hashable], what: str) -> None:
-    """scikit-learn marks unlabelled rows with -1, among classes 0, 1, ... or among names."""
+def beside_minus_one(names: Iterable[Hashable]) -> str | None:
+    """What makes -1 ambiguous: scikit-learn marks unlabelled rows so, beside "0" or "names"."""
     given = set(names)
-    among_numbers = {-1, 0} <= given or {"-1", "0"} <= given
-    among_names = -1 in given and any(isinstance(name, str) for name in names)
-    if among_numbers or among_names:
-        raise ValueError(
-            f"In {what}, -1 stands beside {'0' if among_numbers else 'names'}, so it may be a "
-            "class or scikit-learn's mark for a row without one. Pass unlabelled=-1 if it marks "
-            "such rows, or unlabelled=None if it is a class."
-        )
+    if {-1, 0} <= given or {"-1", "0"} <= given:
+        return "0"
+    return "names" if -1 in given and any(isinstance(name, str) for name in given) else None

@@ -1,23 +1,16 @@
 """Join what each process passed to `fit` into the arguments of one fit to all the rows."""
 
+from collections.abc import Hashable
 from copy import deepcopy
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from ppmix.data.cells import is_missing
 from ppmix.data.frames import check_index
 from ppmix.data.processes import together
-from ppmix.data.sources import Spread
-from ppmix.data.table import Table, as_table, one_per_row
-
-
-class _Coded(NamedTuple):
-    """A vector in a form that can be sent: Python objects as codes into a list of them."""
-
-    distinct: list[Any] | None  # None where the codes are the values
-    codes: np.ndarray
+from ppmix.data.sources import Distributed
+from ppmix.data.table import Table, as_labels, as_table, one_per_row
 
 
 def pooled(
@@ -26,17 +19,18 @@ def pooled(
     """The cells stay where they are. What has one value for each row is copied to every process."""
     if not jax.distributed.is_initialized():
         raise ValueError("distributed=True needs a call of jax.distributed.initialize() first.")
-    own: list[Table] = []
+    table = Table(None, None, False)  # read in `describe`, so that every process hears of an error
     rng = deepcopy(np.random.default_rng(seed))
 
     def describe() -> tuple[Any, ...]:
-        own.append(table := as_table(x))
+        nonlocal table
+        table = as_table(x)
         n, d = table.values.shape
         is_partition = np.ndim(init) == 1 and (d > 1 or len(init) == n)
         vectors = {"labels": labels, "sample_weight": sample_weight}
         vectors["init"] = init if is_partition else None
         check_index({"x": x} | vectors)
-        checked = {k: _sent(one_per_row(v, n, k)) for k, v in vectors.items() if v is not None}
+        checked = {k: _sent(one_per_row(v, n, k), k) for k, v in vectors.items() if v is not None}
         return n, list(table.names or range(d)), checked, rng.bit_generator.state
 
     lengths, columns, vectors, states = zip(*together(describe))
@@ -46,29 +40,24 @@ def pooled(
                 f"The columns of process {process} are {columns[process]}, but process 0 has "
                 f"{columns[0]}."
             )
-        for name in vectors[process].keys() ^ vectors[0].keys():
+        if unshared := vectors[process].keys() ^ vectors[0].keys():
             raise ValueError(
-                f"Only one of processes 0 and {process} gives {name}; all or none must."
+                f"Only one of processes 0 and {process} gives {min(unshared)}; all or none must."
             )
-    whole = {name: _joined([_received(each[name]) for each in vectors]) for name in vectors[0]}
-    table = own[0]._replace(values=Spread(own[0].values, list(lengths)))
+    whole = {name: _joined([_received(*each[name]) for each in vectors]) for name in vectors[0]}
+    table = table._replace(values=Distributed(table.values, list(lengths)))
     init = whole.get("init", init)
     rng.bit_generator.state = states[0]
     return table, whole.get("labels"), whole.get("sample_weight"), init, rng
 
 
-def _sent(values: np.ndarray) -> _Coded:
-    if values.dtype != object:
-        return _Coded(None, values)
-    number: dict[Any, int] = {}
-    codes = [number.setdefault(None if is_missing(v) else v, len(number)) for v in values]
-    return _Coded(list(number), np.array(codes))
+def _sent(values: np.ndarray, what: str) -> tuple[list[Hashable] | None, np.ndarray]:
+    """Python objects cannot be sent as an array, so they go as codes into a list of them."""
+    return as_labels(values, len(values), what) if values.dtype == object else (None, values)
 
 
-def _received(sent: _Coded) -> np.ndarray:
-    if sent.distinct is None:
-        return sent.codes
-    return np.fromiter(sent.distinct, object)[sent.codes]
+def _received(distinct: list[Hashable] | None, codes: np.ndarray) -> np.ndarray:
+    return codes if distinct is None else np.fromiter([*distinct, None], object)[codes]
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Find the columns that are constant, or that earlier ones explain to their last digits."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,6 +9,7 @@ from scipy.linalg import qr_delete, solve_triangular
 from ppmix.data.columns import Columns
 from ppmix.data.digits import Digits
 from ppmix.data.rows import Rows
+from ppmix.data.table import Names
 
 # Shares of a column's sd. A larger residual is data, however few digits the type has.
 _SUSPECT = 1e-2
@@ -32,7 +32,9 @@ class _Rounding:
         terms = np.abs(loading)
         terms[np.arange(len(target)), target] = 1
         used = terms.any(0)
-        x, terms, digits = x[:, used], terms[:, used], Digits(*(p[used] for p in self.digits))
+        x = x[:, used]
+        terms = terms[:, used]
+        digits = Digits(*(p[used] for p in self.digits))
         stored = (digits.relative * (np.abs(x) + self.typical[used])) @ terms.T
         # The loadings take up some of the error, and pass it on to other rows.
         printed = digits.printing_error(x)
@@ -41,16 +43,18 @@ class _Rounding:
         return stored + np.minimum(printed, 4 * _FINELY_PRINTED * sd) + _THINNEST * sd
 
 
-def find_redundant(rows: Rows, sample: np.ndarray, names: tuple[Hashable, ...] | None) -> Columns:
+def find_redundant(rows: Rows, sample: np.ndarray, names: Names) -> Columns:
     """Keep each column that varies and is no combination of earlier ones.
 
     The (n, d) distinct rows of `sample` suggest which to set aside, and all rows must bear it out.
     """
     d = rows.n_columns
     low, high = np.fmin.reduce(sample), np.fmax.reduce(sample)
-    varying, constant = np.flatnonzero(high > low), np.flatnonzero(high == low)
+    varying = np.flatnonzero(high > low)
+    constant = np.flatnonzero(high == low)
     complete = np.nan_to_num(sample[~np.isnan(sample[:, varying]).any(1)])
-    loading, intercept = np.zeros((d, d)), low.copy()
+    loading = np.zeros((d, d))
+    intercept = low.copy()
     rounding = None
     # Fewer rows than this are close to dependent whatever they hold.
     if varying.size > 1 and len(complete) > 2 * len(varying) + 5:
@@ -60,7 +64,9 @@ def find_redundant(rows: Rows, sample: np.ndarray, names: tuple[Hashable, ...] |
         return Columns.all(names, d)
     check = partial(_largest_errors, rows, aside, loading[aside], intercept[aside], rounding)
     error = np.max(rows.everywhere(check), axis=0)
-    aside, error = aside[np.isfinite(error)], error[np.isfinite(error)]
+    holds = np.isfinite(error)
+    aside = aside[holds]
+    error = error[holds]
     kept = np.setdiff1d(np.arange(d), aside)
     if not kept.size:
         return Columns.all(names, d)
@@ -71,7 +77,11 @@ def find_redundant(rows: Rows, sample: np.ndarray, names: tuple[Hashable, ...] |
 def _regress(
     x: np.ndarray, varying: np.ndarray, loading: np.ndarray, intercept: np.ndarray
 ) -> _Rounding | None:
-    """Fill in the loading and intercept of each column that earlier ones explain in `x`."""
+    """Fill in the (d, d) loading and (d,) intercept of each column that earlier ones explain.
+
+    With the standardised (n, d) rows factored as sqrt(n) Q R, column j has the residual sd |R_jj|,
+    and the slopes R[:j, :j]^-1 R[:j, j] on the columns before it.
+    """
     mean = x.mean(0)
     sd = x.std(0)
     free = varying[np.ptp(x[:, varying], axis=0) > 0]
@@ -83,7 +93,9 @@ def _regress(
     rounding = _Rounding(Digits.of(x), np.abs(x).mean(0), sd)
     for j in suspects:
         place = int(np.searchsorted(free, j))
-        target, earlier, row = np.array([j]), free[:place], np.zeros((1, len(sd)))
+        target = np.array([j])
+        earlier = free[:place]
+        row = np.zeros((1, len(sd)))
         slopes = solve_triangular(r[:place, :place], r[:place, place])
         row[0, earlier] = slopes * sd[j] / sd[earlier]
         allowed = rounding.allowed(rounding.typical[None], target, row).item() / sd[j]

@@ -1,6 +1,6 @@
 """Rows with their weights and labels, read a batch at a time."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -8,8 +8,8 @@ import numpy as np
 
 from ppmix.data.columns import Columns
 from ppmix.data.processes import together
-from ppmix.data.sources import Source, Spread, pieces
-from ppmix.data.table import column_name
+from ppmix.data.sources import Distributed, Source, pieces
+from ppmix.data.table import Names, column_name
 
 _T = TypeVar("_T")
 
@@ -30,7 +30,7 @@ class Batch(NamedTuple):
 class Rows:
     """The rows that a fit or a prediction runs over.
 
-    Where they are spread over processes, all of this describes the whole, except `batches`.
+    Where several processes hold them, all of this describes the whole, except `batches`.
     """
 
     x: Any  # (N, d): an array or a `Source`
@@ -54,6 +54,11 @@ class Rows:
     def weights(self) -> np.ndarray:
         return np.broadcast_to(1.0, len(self)) if self.weight is None else self.weight
 
+    @property
+    def class_weights(self) -> np.ndarray:
+        """(classes,) the weight of each class's labelled rows."""
+        return np.zeros(0) if self.label is None else np.bincount(self.label + 1, self.weights)[1:]
+
     def batches(self) -> Iterator[Batch]:
         """This process's rows. Combine what is found in them through `everywhere`."""
         for start, x in pieces(self.x):
@@ -63,7 +68,7 @@ class Rows:
 
     def everywhere(self, work: Callable[[], _T]) -> list[_T]:
         """The result of `work` in each process that holds some of the rows."""
-        return together(work) if isinstance(self.x, Spread) else [work()]
+        return together(work) if isinstance(self.x, Distributed) else [work()]
 
     def _cells(self, x: np.ndarray) -> np.ndarray:
         return np.asarray(x, dtype=float) if self.columns is None else self.columns.narrow(x)
@@ -79,17 +84,18 @@ class Rows:
     def with_columns(self, columns: Columns) -> Self:
         return replace(self, columns=columns) if columns.aside.size else self
 
-    def refuse_extremes(self, names: tuple[Hashable, ...] | None) -> bool:
+    def refuse_extremes(self, names: Names) -> bool:
         """Refuse cells that are infinite or whose squares would be. Return whether any is NaN."""
         return any(self.everywhere(lambda: self._refuse_extremes(names)))
 
-    def _refuse_extremes(self, names: tuple[Hashable, ...] | None) -> bool:
+    def _refuse_extremes(self, names: Names) -> bool:
         any_missing = False
         for batch in self.batches():
             if is_ordinary(batch.x):
                 continue
             any_missing |= bool(np.isnan(batch.x.min()))
-            for row, column in np.argwhere(np.abs(batch.x) >= LARGEST)[:1].tolist():
+            if extremes := np.argwhere(np.abs(batch.x) >= LARGEST)[:1].tolist():
+                row, column = extremes[0]
                 value = batch.x[row, column]
                 raise ValueError(
                     f"x is {'infinite' if np.isinf(value) else f'{value:g}, beyond {LARGEST:g},'} "
@@ -117,13 +123,14 @@ class Rows:
         if len(self) <= size or (self.weight is not None and np.count_nonzero(self.weight) <= size):
             return self.take(np.flatnonzero(self.weights))
         if self.weight is None:
-            drawn, each = rng.choice(len(self), size, replace=False), 1.0
+            drawn = rng.choice(len(self), size, replace=False)
+            weight_of_a_draw = 1.0
         else:
             running = np.cumsum(self.weight)
             drawn = np.searchsorted(
                 running, (np.arange(size) + rng.random(size)) / size * running[-1]
             )
-            each = min(1.0, running[-1] / size)
+            weight_of_a_draw = min(1.0, running[-1] / size)
         if self.label is not None:
             labelled = np.flatnonzero((self.label >= 0) & (self.weights > 0))
             labelled = labelled[np.argsort(self.label[labelled], kind="stable")]
@@ -133,7 +140,7 @@ class Rows:
                 [drawn, np.setdiff1d(labelled[rank < _LABELLED_PER_CLASS], drawn)]
             )
         index, repeats = np.unique(drawn, return_counts=True)
-        return replace(self.take(index), weight=repeats * each)
+        return replace(self.take(index), weight=repeats * weight_of_a_draw)
 
     def merged(self) -> "Rows":
         """Sorted, with equal rows as one: then neither order nor repeats can steer a start."""
@@ -153,15 +160,15 @@ class Rows:
         return min(len(Rows(found).merged()), enough)
 
     def _distinct(self, enough: int) -> np.ndarray:
-        seen = np.empty((0, self.n_columns))
+        distinct = np.empty((0, self.n_columns))
         for batch in self.batches():
             x = batch.x[batch.weight > 0]
             for part in (x[: 4 * enough], x[4 * enough :]):
                 if len(part):
-                    seen = Rows(np.concatenate([seen, part])).merged().x
-                if len(seen) >= enough:
-                    return seen[:enough]
-        return seen
+                    distinct = Rows(np.concatenate([distinct, part])).merged().x
+                if len(distinct) >= enough:
+                    return distinct[:enough]
+        return distinct
 
 
 def is_ordinary(x: np.ndarray) -> bool:

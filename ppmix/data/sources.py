@@ -83,44 +83,49 @@ class Stream(Source):
 
     def __getitem__(self, index: np.ndarray) -> np.ndarray:
         rows = np.empty((len(index), self.shape[1]))
-        order = np.argsort(index, kind="stable")
-        ordered = index[order]
         for start, piece in self.pieces():
-            here = slice(*np.searchsorted(ordered, [start, start + len(piece)]))
-            rows[order[here]] = piece[ordered[here] - start]
+            here = _within(index, start, len(piece))
+            rows[here] = piece[index[here] - start]
         return rows
+
+
+def _within(index: np.ndarray, start: int, n_rows: int) -> np.ndarray:
+    """The places in `index` of the rows that a piece holds."""
+    return np.flatnonzero((index >= start) & (index < start + n_rows))
 
 
 def _recut(batches: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
     """Copies in float64, cut where an array would be: then the batches' sizes change nothing."""
-    piece, filled = np.empty((0, 0)), 0
+    piece = np.empty((0, 0))
+    filled = 0
     for batch in batches:
         while len(batch):
             if not filled:
                 piece = np.empty((_piece_rows(batch.shape[1]), batch.shape[1]))
             n = min(len(batch), len(piece) - filled)
             piece[filled : filled + n] = batch[:n]
-            batch, filled = batch[n:], (filled + n) % len(piece)
+            batch = batch[n:]
+            filled = (filled + n) % len(piece)
             if not filled:
                 yield piece
     if filled:
         yield piece[:filled]
 
 
-class Spread(Source):
+class Distributed(Source):
     """The rows of every process, one after another. All of them must index it at once."""
 
-    def __init__(self, own: np.ndarray | Source, lengths: list[int]) -> None:
-        self.own = own
+    def __init__(self, local: np.ndarray | Source, lengths: list[int]) -> None:
+        self.local = local
         self.first = sum(lengths[: jax.process_index()])
-        self.shape = (sum(lengths), own.shape[1])
+        self.shape = (sum(lengths), local.shape[1])
 
     def pieces(self) -> Pieces:
-        return ((self.first + start, piece) for start, piece in pieces(self.own))
+        return ((self.first + start, piece) for start, piece in pieces(self.local))
 
     def __getitem__(self, index: np.ndarray) -> np.ndarray:
-        here = np.flatnonzero((index >= self.first) & (index < self.first + len(self.own)))
+        here = _within(index, self.first, len(self.local))
         rows = np.empty((len(index), self.shape[1]))
-        for places, part in together(lambda: (here, self.own[index[here] - self.first])):
+        for places, part in together(lambda: (here, self.local[index[here] - self.first])):
             rows[places] = part
         return rows

@@ -1,21 +1,20 @@
 """The one weighted, NaN-aware summary from which built-in models take their priors."""
 
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial.distance import cdist
 
 from ppmix.data.cuts import partition
-from ppmix.data.heaps import heaped_columns
 from ppmix.data.kmeans import anchors
 from ppmix.data.moments import moments
 from ppmix.data.rows import Rows
-from ppmix.data.table import column_name
-from ppmix.data.ties import rounding_steps
+from ppmix.data.table import Names, column_name
+from ppmix.data.ties import has_heap, rounding_steps
 
 SAMPLE_SIZE = 4096
-_FLOOR, _FLOOR_OF_RESIDUAL = 1e-4, 1e-2
+_FLOOR = 1e-4
+_FLOOR_OF_RESIDUAL = 1e-2
 _WIDEST = 1e11
 _MOST_WILD = 0.05  # of a column's values, on each side
 
@@ -36,27 +35,39 @@ class Summary(NamedTuple):
     heaped: np.ndarray | bool = False  # whether many rows that differ share one value there
 
 
-def summarise(rows: Rows, names: tuple[Hashable, ...] | None = None) -> tuple[Summary, Rows]:
+def summarise(rows: Rows, names: Names = None) -> tuple[Summary, Rows]:
     """The summary, and the sample that it took its scales from. No seed enters either."""
     rng = np.random.default_rng(0)
     sample = rows.sample(SAMPLE_SIZE, rng).merged()
-    total, centre, variance, low, high, observed = moments(rows, names)
+    whole = moments(rows, names)
+    low, high = whole.low, whole.high
     resolution = rounding_steps(sample)
-    # A constant column has no scale, so its magnitude stands in for one.
-    nominal = np.where(high > low, variance, (1e-6 * np.where(centre, centre, 1)) ** 2)
+    # A constant column has no scale, so it gets one from its magnitude.
+    nominal = np.where(
+        high > low, whole.variance, (1e-6 * np.where(whole.mean, whole.mean, 1)) ** 2
+    )
     # One huge value would carry the mean, and the digits of all the others, away.
     middle = np.nan_to_num(
         np.sort(sample.x, axis=0)[(~np.isnan(sample.x)).sum(0) // 2, range(len(low))]
     )
     x = filled(sample.x, middle) - middle
-    spread = _spread(sample.x - middle, sample.weights, nominal, resolution**2 / 12)
-    floor = np.minimum(_FLOOR * spread, _grain(sample.x, x / np.sqrt(spread)))
+    spread = _within_variance(sample.x - middle, sample.weights, nominal, resolution**2 / 12)
+    floor = np.minimum(_FLOOR * spread, _neighbour_step(sample.x, x / np.sqrt(spread)))
     bulk = np.transpose([_bulk(*column) for column in zip(sample.x.T, low, high)])
     floor = np.minimum(floor, _FLOOR_OF_RESIDUAL * _residual_variance(sample.x))
-    summary = Summary(total, centre, variance, low, high, spread, floor, resolution, observed)
-    if not np.array_equal(bulk, [low, high]):
-        summary = summary._replace(bulk=bulk)
-    summary = summary._replace(heaped=heaped_columns(sample.x))
+    summary = Summary(
+        whole.total,
+        whole.mean,
+        whole.variance,
+        low,
+        high,
+        spread,
+        floor,
+        resolution,
+        observed=whole.weight / whole.total,
+        bulk=None if np.array_equal(bulk, [low, high]) else bulk,
+        heaped=np.array([has_heap(column) for column in sample.x.T]),
+    )
     _refuse_placeholders(summary, names)
     return summary, sample
 
@@ -66,10 +77,11 @@ def filled(x: np.ndarray, values: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(x), values, x)
 
 
-def _refuse_placeholders(summary: Summary, names: tuple[Hashable, ...] | None) -> None:
+def _refuse_placeholders(summary: Summary, names: Names) -> None:
     """float64 cannot hold both a cluster's width and a value this far from it."""
     low, high = summary.low, summary.high
-    for j in np.flatnonzero(high - low > _WIDEST * np.sqrt(summary.spread))[:1].tolist():
+    if (too_wide := high - low > _WIDEST * np.sqrt(summary.spread)).any():
+        j = int(too_wide.argmax())
         raise ValueError(
             f"The values of {column_name(names, j)} run from {low[j]:g} to {high[j]:g}, over "
             f"{_WIDEST:g} times the spread of a cluster. If one stands for a missing value, set it "
@@ -77,7 +89,7 @@ def _refuse_placeholders(summary: Summary, names: tuple[Hashable, ...] | None) -
         )
 
 
-def _spread(
+def _within_variance(
     x: np.ndarray, weight: np.ndarray, variance: np.ndarray, rounding: np.ndarray
 ) -> np.ndarray:
     """The variance within a typical part of the rows: blind to outliers and to distant clusters."""
@@ -85,11 +97,11 @@ def _spread(
     if label.max() == 0:
         return variance
     members = (label == np.arange(label.max() + 1)[:, None]) * weight
-    seen = ~np.isnan(x)
-    size = members @ seen + 1e-300
+    observed = ~np.isnan(x)
+    size = members @ observed + 1e-300
     x = np.nan_to_num(x)
     mean = members @ x / size
-    within = members @ ((x - mean[label]) * seen) ** 2 / size
+    within = members @ ((x - mean[label]) * observed) ** 2 / size
     negligible = 1e-24 * np.median(x * x, axis=0)
     typical = np.quantile(within, 0.5, axis=0, weights=size, method="inverted_cdf")
     typical = np.where(typical > negligible, typical, np.average(within, 0, size))
@@ -100,7 +112,8 @@ def _spread(
 def _bulk(column: np.ndarray, low: float, high: float) -> tuple[float, float]:
     """A column's range, less the few values beyond a gap as wide as the rest of it."""
     values = np.unique(np.r_[low, column[~np.isnan(column)], high])
-    gaps, few = np.diff(values), int(_MOST_WILD * len(values) + 0.5)
+    gaps = np.diff(values)
+    few = int(_MOST_WILD * len(values) + 0.5)
     if not few:
         return low, high
     above = np.flatnonzero(gaps[-few:] > values[-few - 1 : -1] - values[few])
@@ -112,7 +125,7 @@ def _bulk(column: np.ndarray, low: float, high: float) -> tuple[float, float]:
 
 
 def _residual_variance(x: np.ndarray) -> np.ndarray:
-    """Of each column given the others: all the width there is to an end time, given its start."""
+    """(d,) the variance of each column given the others: var_j / (R^-1)_jj, for correlations R."""
     x = x[~np.isnan(x).any(1)]
     if len(x) <= 2 * x.shape[1] + 5:
         return np.full(x.shape[1], np.inf)
@@ -124,7 +137,7 @@ def _residual_variance(x: np.ndarray) -> np.ndarray:
     return sd**2 / np.maximum((vectors[:, real] ** 2 / values[real]).sum(1), 1)
 
 
-def _grain(x: np.ndarray, scaled: np.ndarray) -> np.ndarray:
+def _neighbour_step(x: np.ndarray, scaled: np.ndarray) -> np.ndarray:
     """The typical squared step to a neighbour, small even where the pilot merged clusters."""
     chosen = anchors(len(x))
     distances = cdist(scaled[chosen], scaled[chosen], "sqeuclidean")

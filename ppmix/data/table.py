@@ -23,7 +23,7 @@ class Table(NamedTuple):
     """Numbers in columns. `values` may be the caller's own array, so it is never written to."""
 
     values: Any  # (N, d): an array of any real dtype, or a `Source`
-    names: tuple[Hashable, ...] | None
+    names: Names
     is_vector: bool  # the caller gave (N,)
 
 

@@ -4,7 +4,7 @@ Every result depends on the rows only through their total counts: not on their o
 or whether a count is written as a weight or as repeats.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -44,19 +44,15 @@ def surely_differ(rows: Rows) -> bool:
 
 def tally(rows: Rows) -> tuple[Tally, np.ndarray]:
     """The distinct rows with the smallest hashes; and the count of all rows in each hash bucket."""
+    loads = np.zeros(_N_BUCKETS if len(rows) >= MOST_TALLIED else 0)
 
-    def own() -> tuple[np.ndarray, ...]:
-        loads = np.zeros(_N_BUCKETS if len(rows) >= MOST_TALLIED else 0)
+    def add_to_buckets(key: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        if loads.size:
+            np.add.at(loads, _bucket(key), np.ascontiguousarray(weight))
+        return weight > 0
 
-        def add_to_buckets(key: np.ndarray, weight: np.ndarray) -> np.ndarray:
-            if loads.size:
-                np.add.at(loads, _bucket(key), np.ascontiguousarray(weight))
-            return weight > 0
-
-        return (*_smallest(rows, add_to_buckets), loads)
-
-    parts = rows.everywhere(own)
-    return _merged([Tally(*part[:3]) for part in parts]), reduce(np.add, [p[3] for p in parts])
+    tallies, all_loads = zip(*rows.everywhere(lambda: (_smallest(rows, add_to_buckets), loads)))
+    return _merged(tallies), reduce(np.add, all_loads)
 
 
 def in_buckets(rows: Rows, chosen: np.ndarray) -> Tally:
@@ -65,14 +61,13 @@ def in_buckets(rows: Rows, chosen: np.ndarray) -> Tally:
     def is_chosen(key: np.ndarray, weight: np.ndarray) -> np.ndarray:
         return chosen[_bucket(key)] & (weight > 0)
 
-    parts = rows.everywhere(lambda: tuple(_smallest(rows, is_chosen)))
-    return _merged([Tally(*part) for part in parts])
+    return _merged(rows.everywhere(lambda: _smallest(rows, is_chosen)))
 
 
 def counts_of(keys: np.ndarray, rows: Rows, known: Tally) -> np.ndarray:
     """The count of the row with each hash, or 0. The rows are read if `known` lacks some."""
     if known.is_whole:
-        place = np.minimum(np.searchsorted(known.key, keys), len(known.key) - 1)
+        place = place_in(known.key, keys)
         return np.where(known.key[place] == keys, known.count[place], 0.0)
     wanted, inverse = np.unique(keys, return_inverse=True)
     index, which = occurrences(wanted, rows)
@@ -85,16 +80,21 @@ def occurrences(keys: np.ndarray, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     possible = np.zeros(_N_BUCKETS, bool)
     possible[_bucket(keys)] = True
 
-    def own() -> np.ndarray:
+    def in_this_process() -> np.ndarray:
         found = [np.zeros((2, 0), int)]
         for start, key, weight in hashed_rows(rows):
             index = np.flatnonzero(possible[_bucket(key)] & (weight > 0))
-            which = np.minimum(np.searchsorted(keys, key[index]), len(keys) - 1)
+            which = place_in(keys, key[index])
             found.append(np.array([start + index, which])[:, keys[which] == key[index]])
         return np.concatenate(found, axis=1)
 
-    index, which = np.concatenate(rows.everywhere(own), axis=1)
+    index, which = np.concatenate(rows.everywhere(in_this_process), axis=1)
     return index, which
+
+
+def place_in(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The index of each value in a sorted array; of some other entry, for one that is absent."""
+    return np.minimum(np.searchsorted(ordered, values), len(ordered) - 1)
 
 
 def _bucket(key: np.ndarray) -> np.ndarray:
@@ -117,7 +117,7 @@ def _smallest(rows: Rows, choose: Callable[[np.ndarray, np.ndarray], np.ndarray]
     return _merged(parts)
 
 
-def _merged(parts: list[Tally]) -> Tally:
+def _merged(parts: Sequence[Tally]) -> Tally:
     joined = Tally(*map(np.concatenate, zip(*parts)))
     if not len(joined.key):
         return joined

@@ -1,11 +1,25 @@
-"""Whether the values of a column repeat because it was rounded, and to what step."""
+"""Why values repeat in a column: it was rounded to a step, or rows heap on one value."""
 
 import numpy as np
 
 from ppmix.data.rows import Rows
 
 _MOST_LEVELS_ALONE = 50
-_CROWDED = 10  # rows for each level
+#: Rows for each level or cell, above which counts are those of a histogram.
+CROWDED = 10
+_HEAP = 5  # times as many rows as a common value has
+_COMMON = 0.9  # the quantile of the values' counts that stands for a common value
+
+
+def levels(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted, distinct values of a column, and the number of rows that have each."""
+    return np.unique(column[~np.isnan(column)], return_counts=True)
+
+
+def has_heap(column: np.ndarray) -> bool:
+    """Whether one value, such as 0 or a limit, stands out in a column of distinct rows."""
+    _, counts = levels(column)
+    return counts.size > 0 and counts.max() >= _HEAP * np.quantile(counts, _COMMON, method="lower")
 
 
 def rounding_steps(sample: Rows) -> np.ndarray:
@@ -14,20 +28,20 @@ def rounding_steps(sample: Rows) -> np.ndarray:
 
 
 def _step(column: np.ndarray, weight: np.ndarray, n_columns: int) -> float:
-    seen = ~np.isnan(column)
-    values, level = np.unique(column[seen], return_inverse=True)
+    observed = ~np.isnan(column)
+    values, level = np.unique(column[observed], return_inverse=True)
     step = lattice_step(values)
-    if step and weight[seen].sum() > _CROWDED * len(values):
+    if step and weight[observed].sum() > CROWDED * len(values):
         # Levels that so many rows skip were never possible, as after a change of unit.
         step *= max(round(np.quantile(np.diff(values), 0.5, method="lower") / step), 1)
     if step or len(values) < 3:
         return step
     # A few values off the grid, such as imputed ones, do not undo it.
-    mass = np.bincount(level, weight[seen])
+    mass = np.bincount(level, weight[observed])
     tied = np.bincount(level) > 2 if n_columns > 1 else mass > 2 * weight.min()
     has_bins = n_columns == 1 and are_bins(values)
     if has_bins:
-        tied |= mass > _CROWDED
+        tied |= mass > CROWDED
     if tied.sum() < 2 or mass[tied].sum() < mass.sum() / 2:
         return 0.0
     if step := lattice_step(values[tied]):

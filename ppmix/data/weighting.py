@@ -81,11 +81,9 @@ def weigh(rows: Rows, kind: str | None) -> Weighed:
 def _gathered(rows: Rows, copies: Copies, is_discounted: bool) -> Rows:
     """With each distinct row's weight in one place, so that no sample draws its copies."""
     distinct = copies.distinct
-    if not (
-        distinct.is_whole and np.count_nonzero(rows.weights) > max(len(distinct.key), SAMPLE_SIZE)
-    ):
-        return rows
-    if len(distinct.key) > SAMPLE_SIZE and not is_discounted:
+    is_sampled = np.count_nonzero(rows.weights) > max(len(distinct.key), SAMPLE_SIZE)
+    gains = is_discounted or len(distinct.key) <= SAMPLE_SIZE
+    if not (distinct.is_whole and is_sampled and gains):
         return rows
     weight = np.zeros(len(rows))
     if rows.weight is None:
@@ -102,8 +100,9 @@ def _notes(given: Rows, weighed: Rows, weighting: Weighting, copies: Copies) -> 
     size = f"an effective size of {weighed.weights.sum():,.0f} rows"
     has_weights = given.weight is not None and given.weight.max() > 1
     if n_piles := len(copies.piles):
+        noun = "row" if n_piles == 1 else "rows"
         notes.append(
-            f"Copies are no new evidence: {n_piles:,} distinct row{'s' * (n_piles > 1)}, such as "
+            f"Copies are no new evidence: {n_piles:,} distinct {noun}, such as "
             f"row {weighting.piled[0]}, occurred more often than chance explains, and counted as "
             f"the rows nearby do. {remedy}"
         )

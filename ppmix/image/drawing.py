@@ -1,19 +1,24 @@
 """Segments' boundaries, drawn over their image."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.ndimage import maximum_filter
 from skimage.segmentation import find_boundaries
 
-from ppmix.image.picture import as_picture, strips
+from ppmix.image.picture import ImageLike, as_picture, strips
 
 _YELLOW = (255, 255, 0)
 
 
-def draw_boundaries(image: Any, labels: Any) -> np.ndarray:
-    """(H, W, 3) uint8: a copy of the image with the boundaries between its labels in yellow."""
-    picture, labels = as_picture(image), np.asarray(labels)
+def draw_boundaries(image: ImageLike, labels: ArrayLike) -> np.ndarray:
+    """(H, W, 3) uint8: a copy of the image with the boundaries between its labels in yellow.
+
+    Example:
+        >>> draw_boundaries(np.zeros((8, 8)), np.eye(8, dtype=int))[0, 0].tolist()
+        [255, 255, 0]
+    """
+    picture = as_picture(image)
+    labels = np.asarray(labels)
     if labels.dtype.kind not in "biu":
         raise TypeError(f"labels must be integers, as segment returns them, not {labels.dtype}.")
     if labels.shape != picture.shape:

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from itertools import product
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.ndimage import uniform_filter
 
-from ppmix.image.picture import Picture, as_picture, strips
+from ppmix.image.picture import ImageLike, Picture, as_picture, strips
 
 WINDOW = 7
 N_FEATURES = 8
@@ -16,16 +15,20 @@ _REACH = WINDOW // 2
 _BATCH = 8192
 
 
-def window_features(image: Any) -> np.ndarray:
+def window_features(image: ImageLike) -> np.ndarray:
     """(H, W, 8) float32: the leading principal components of each pixel's 7 x 7 Lab window.
 
     Windows are mirrored at the image's edge.
+
+    Example:
+        >>> window_features(np.eye(20)).shape
+        (20, 20, 8)
     """
     lab = as_windowed(image).lab()
     return project(lab, np.arange(lab.shape[0] * lab.shape[1]))
 
 
-def as_windowed(image: Any) -> Picture:
+def as_windowed(image: ImageLike) -> Picture:
     """A picture that holds at least one whole window."""
     picture = as_picture(image)
     if min(picture.shape) < WINDOW:
@@ -60,7 +63,8 @@ def calmest_windows(lab: np.ndarray) -> np.ndarray:
     A window across an edge resembles neither side, and would make the edge a segment of its own.
     """
     height, width = lab.shape[:2]
-    size, values = (WINDOW, WINDOW, 1), lab.astype(float)
+    size = (WINDOW, WINDOW, 1)
+    values = lab.astype(float)
     variance = (uniform_filter(values**2, size) - uniform_filter(values, size) ** 2).sum(-1)
     y, x = np.ogrid[:height, :width]
     centres = np.stack(
@@ -74,8 +78,10 @@ def calmest_windows(lab: np.ndarray) -> np.ndarray:
 
 
 def _principal_axes(runs: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The (147,) mean of the chosen windows, and the (147, 8) leading eigenvectors about it."""
     size = 3 * WINDOW**2
-    first, second = np.zeros(size), np.zeros((size, size))
+    first = np.zeros(size)
+    second = np.zeros((size, size))
     for windows in _windows(runs, chosen):
         first += windows.sum(0)
         second += windows.T @ windows

@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 from skimage import color, io
 
@@ -42,13 +43,16 @@ class Picture:
         return lab
 
 
+ImageLike: TypeAlias = ArrayLike | Image.Image | os.PathLike[str] | Picture
+
+
 def strips(shape: tuple[int, ...]) -> Iterator[slice]:
     """Runs of rows that are small enough for temporary copies not to matter."""
     step = max(_STRIP_PIXELS // shape[1], 1)
     return (slice(top, min(top + step, shape[0])) for top in range(0, shape[0], step))
 
 
-def as_picture(image: Any) -> Picture:
+def as_picture(image: ImageLike) -> Picture:
     """Check an array, a Pillow image or the path of a file."""
     if isinstance(image, Picture):
         return image

@@ -42,11 +42,16 @@ class Regions(NamedTuple):
     def costs(self) -> np.ndarray:
         """(B,) high for large regions that use different components, across a short, sharp edge.
 
+        cost = (n / area) (H + 0.02)^2 (edge + 0.2)^1.5 (contrast + 1)^0.5 (sqrt(n) / length)^0.7,
+        with n = n_1 n_2 / (n_1 + n_2), H the squared Hellinger distance between the regions' shares
+        of the components, and `edge` the mean strength along their border.
         The powers were chosen on 25 of the Berkeley training images.
         """
         one, other = self.pairs.T
-        size, (length, strength) = self.counts.sum(1), self.borders.T
-        roots, colour = np.sqrt(self.counts / size[:, None]), self.colours / size[:, None]
+        size = self.counts.sum(1)
+        (length, strength) = self.borders.T
+        roots = np.sqrt(self.counts / size[:, None])
+        colour = self.colours / size[:, None]
         hellinger = 1 - np.vecdot(roots[one], roots[other])
         contrast = np.linalg.norm(colour[one] - colour[other], axis=1)
         smaller = size[one] * size[other] / (size[one] + size[other])
@@ -105,7 +110,9 @@ def _join_cheapest(regions: Regions, most_cost: float) -> np.ndarray:
     """The region that each ends up in."""
     into = np.arange(len(regions.counts))
     while True:
-        costs, size, n = regions.costs(), regions.counts.sum(1), len(regions.counts)
+        costs = regions.costs()
+        size = regions.counts.sum(1)
+        n = len(regions.counts)
         one, other = regions.pairs.T
         smaller = np.where(size[one] <= size[other], one, other)
         # Regions that meet only at a corner stay apart, however alike they are.
@@ -119,7 +126,8 @@ def _join_cheapest(regions: Regions, most_cost: float) -> np.ndarray:
         due = due[np.unique(smaller[due], return_index=True)[1]]
         links = sparse.coo_array((np.ones(len(due)), (one[due], other[due])), shape=(n, n))
         group = connected_components(links, directed=False)[1]
-        regions, into = regions.joined(group), group[into]
+        regions = regions.joined(group)
+        into = group[into]
 
 
 def _edge_strength(lab: np.ndarray) -> np.ndarray:

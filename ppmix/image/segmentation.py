@@ -8,6 +8,7 @@ from ppmix._reading.tracing import ModelFn
 from ppmix._util.arguments import check_choice, check_count, check_numbers
 from ppmix.fitting import fit
 from ppmix.image.features import N_FEATURES, WINDOW, as_windowed, calmest_windows, project
+from ppmix.image.picture import ImageLike
 from ppmix.image.regions import enlarge, find_regions, shrink
 from ppmix.objectives import Objective
 from ppmix.result import Fit
@@ -16,11 +17,11 @@ from ppmix.result import Fit
 N_PIXELS = {"regions": 4000, "paper": 250_000}
 # Larger images are shrunk to about this area, where a window spans a useful share of the scene.
 _WORKING_AREA = 150_000
-_DITHER = 0.003  # of the colours' spread
+_DITHER = 0.003  # of the colours' standard deviation
 
 
 def segment(
-    image: Any,
+    image: ImageLike,
     model: ModelFn | None = None,
     objective: str | Objective = "vb",
     *,
@@ -44,6 +45,11 @@ def segment(
         max_components: the components that the mixture starts with. Those that starve are dropped.
         n_pixels: the most pixels that the mixture is fitted to: 4,000, or 250,000 for "paper".
         seed: of the sample of pixels and of the start.
+
+    Example:
+        >>> halves = np.repeat([[0.2, 0.8]], 40, axis=0).repeat(20, axis=1)
+        >>> np.unique(ppmix.segment(halves)).tolist()
+        [0, 1]
     """
     check_choice("protocol", protocol, tuple(N_PIXELS))
     check_numbers("detail", detail, low=0)
