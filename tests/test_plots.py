@@ -1,4 +1,6 @@
+import importlib
 import io
+import pathlib
 
 import numpy as np
 import pandas as pd
@@ -6,6 +8,7 @@ import pytest
 from matplotlib import pyplot
 from matplotlib.figure import Figure
 from matplotlib.path import Path
+from scipy import stats
 from support import blobs, with_holes
 
 import ppmix
@@ -83,6 +86,27 @@ def test_the_density_of_one_column_integrates_to_one(ax, rng):
     plots.mixture(ppmix.fit(x, ppmix.models.dnw(noise=True), n_components=2), x, ax=ax)
     grid, density = ax.lines[0].get_data()
     assert np.trapezoid(density, grid) == pytest.approx(1, abs=0.01)
+
+
+def test_a_column_that_is_a_combination_has_its_density(ax):
+    x = blobs(2000, [[0, 0]])[0]
+    total = x.sum(1)
+    plots.mixture(ppmix.fit(np.c_[x, total], n_components=1), columns=[2], ax=ax)
+    grid, density = ax.lines[0].get_data()
+    np.testing.assert_allclose(density, stats.norm(total.mean(), total.std()).pdf(grid), atol=0.02)
+
+
+def test_a_family_of_ones_own(ax, rng, monkeypatch):
+    monkeypatch.syspath_prepend(pathlib.Path(__file__).parents[1] / "guides")
+    model = importlib.import_module("poisson").model
+    x = rng.poisson([2, 30, 50], (2000, 3))
+    grid = plots.mixture(ppmix.fit(x, model, n_components=1), np.r_[x, [[20, 30, 50]]], ax=ax)
+    counts, chances = grid[0, 0].lines[0].get_data()
+    np.testing.assert_allclose(chances, stats.poisson(2).pmf(counts), atol=0.02)
+    assert chances.sum() == pytest.approx(1, abs=0.01)
+    inside = Path(grid[2, 1].lines[-1].get_xydata()).contains_points(x[:, 1:])
+    assert inside.mean() == pytest.approx(0.95, abs=0.02)
+    assert [20, 30] in marked(grid[1, 0], "x")
 
 
 def test_pairs_show_the_columns_that_part_the_clusters(ax):

@@ -8,19 +8,24 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
+from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 from scipy import stats
 
 from ppmix.data.table import matched
+from ppmix.plots import components
 from ppmix.plots.style import GREY, MOST_COLUMNS, axes, check_fit, colours, figure_size, plain
 from ppmix.result import Fit
 
-_MOST_POINTS, _MOST_OUTLIERS, _MOST_NAMED = 10_000, 200, 12
+_MOST_POINTS = 10_000
+_MOST_OUTLIERS = 200
+_MOST_NAMED = 12
 _CERTAIN = 0.8
-_OUTLYING = 0.001
-_ELLIPSES = {0.5: 1.6, 0.95: 0.9}  # the share of a component inside, and the line's width
-_UNCERTAIN_MARK: dict[str, Any] = {"marker": "o", "markerfacecolor": "none", "markersize": 6}
-_OUTLIER_MARK: dict[str, Any] = {"marker": "x", "markersize": 6}
+# The share of a component inside, and the line's width.
+_ELLIPSES = {0.5: 1.6, components.OUTER_SHARE: 0.9}
+_MARK_SIZE = 6
+_OUTLIER_MARK: dict[str, Any] = {"marker": "x", "color": "0.15"}
+_UNCERTAIN_MARK = _OUTLIER_MARK | {"marker": "o", "markerfacecolor": "none"}
 
 
 def mixture(
@@ -39,10 +44,17 @@ def mixture(
 
     Returns:
         The axes, or an (n, n) array of them for n > 2 columns.
+
+    Example:
+        >>> x = ppmix.datasets.galaxies()
+        >>> ppmix.plots.mixture(ppmix.fit(x), x).get_ylabel()
+        'density'
     """
     check_fit(fit)
     shown = _shown_columns(fit, columns)
-    picture = _Picture(fit, None if x is None else _Points.of(fit, x), colours(fit.n_components))
+    points = None if x is None else _Points.of(fit, x)
+    drawn = np.array([components.draws(fit, j).T[shown] for j in range(fit.n_components)])
+    picture = _Picture(fit, points, dict(zip(shown, drawn.swapaxes(0, 1))), colours(len(drawn)))
     n = len(shown)
     if n > 2:
         return picture.pairs(_grid(ax, n), shown)
@@ -64,7 +76,8 @@ def _shown_columns(fit: Fit, columns: Sequence[Hashable] | None) -> list[int]:
         if not shown or len(set(shown)) < len(shown):
             raise ValueError(f"columns must list each column to draw once, not {columns!r}.")
         return shown
-    kept, share = known.kept, fit.weights / fit.weights.sum()
+    kept = known.kept
+    share = fit.weights / fit.weights.sum()
     between = share @ (fit.means - share @ fit.means) ** 2
     within = share @ fit.covariances.diagonal(axis1=1, axis2=2)
     best = np.argsort(-between[kept] / within[kept], kind="stable")[:MOST_COLUMNS]
@@ -106,33 +119,16 @@ class _Points:
         x = np.asarray(x[drawn], dtype=float)
         chances = fit.predict_proba(x)
         component = chances.argmax(1)
-        outlying = _outlying(fit, x, is_noise=component == fit.n_components)
+        outlying = components.outlying(fit, x, is_noise=component == fit.n_components)
         return cls(every, x, component, (chances.max(1) < _CERTAIN) & ~outlying, outlying)
-
-
-def _outlying(fit: Fit, x: np.ndarray, is_noise: np.ndarray) -> np.ndarray:
-    kept = fit.density.columns.kept
-    whole, n_seen = fit.impute(x)[:, kept], np.maximum((~np.isnan(x[:, kept])).sum(1), 1)
-    nearest, outside = np.full(len(x), np.inf), np.ones(len(x), bool)
-    for j, covariance in enumerate(fit.covariances[:, kept][:, :, kept]):
-        white = np.linalg.solve(np.linalg.cholesky(covariance), (whole - fit.means[j, kept]).T)
-        squared = (white**2).sum(0)
-        nearest = np.minimum(nearest, squared)
-        outside &= _squared_distance(fit, j, n_seen).cdf(squared) > max(_ELLIPSES)
-    # A Student-t's own 99.9% would not do: its tails grow until they cover the outliers.
-    return outside & (is_noise | (stats.chi2.sf(nearest, n_seen) < _OUTLYING))
-
-
-def _squared_distance(fit: Fit, j: int, d: Any) -> Any:
-    """The law of a row's squared Mahalanobis distance from component j, over d columns."""
-    return stats.chi2(d) if fit.df is None else stats.f(d, fit.df[j], scale=d)
 
 
 @dataclass(frozen=True)
 class _Picture:
     fit: Fit
     points: _Points | None
-    colours: np.ndarray
+    draws: dict[int, np.ndarray]  # of each column that shows, (K, m)
+    colours: np.ndarray  # (K, 4)
 
     def name(self, column: int) -> str:
         return f"x{column}" if self.fit.columns is None else plain(self.fit.columns[column])
@@ -161,8 +157,10 @@ class _Picture:
         return grid
 
     def density(self, ax: Axes, column: int, marks: bool = True) -> None:
-        fit, points = self.fit, self.points
-        mean, scale = fit.means[:, column], np.sqrt(fit.covariances[:, column, column])
+        fit = self.fit
+        points = self.points
+        mean = fit.means[:, column]
+        scale = np.sqrt(fit.covariances[:, column, column])
         if not scale.all():
             raise ValueError(
                 f"Column {self.name(column)!r} is constant: it has no density to draw."
@@ -173,16 +171,15 @@ class _Picture:
         # Points around each mean, so that a narrow component is not stepped over.
         near = mean[:, None] + scale[:, None] * np.linspace(-3, 3, 61)
         grid = np.union1d(np.linspace(ends.min(), ends.max(), 400), near)
-        law = stats.norm(mean, scale) if fit.df is None else stats.t(fit.df, mean, scale)
-        parts = fit.weights * law.pdf(grid[:, None])
+        step = 0 if fit.resolution is None else fit.resolution[column]
+        if components.are_counts(self.draws[column]):
+            step = 1
+            grid = np.unique(grid.round().clip(np.r_[self.draws[column].min(), values].min()))
+        parts = components.marginal(fit, column, grid, self.draws[column])
         if values.size:
-            bins = self._bins(values, column, stats.hmean(scale, weights=fit.weights)).tolist()
+            bins = self._bins(values, step, stats.hmean(scale, weights=fit.weights)).tolist()
             ax.hist(values, bins, density=True, color="0.88", ec="0.6", histtype="stepfilled")
         total = parts.sum(1)
-        kept = fit.density.columns.kept.tolist()
-        if (noise := fit.density.noise) and column in kept:
-            rows = np.where(np.equal(kept, column), grid[:, None], np.nan)
-            total = total + fit.noise_weight * np.exp(noise.log_density(np, rows))
         ax.plot(grid, total, color="0.15", linewidth=1.8)
         for part, colour in zip(parts.T, self.colours):
             ax.fill_between(grid, part, color=colour, alpha=0.25, linewidth=0, zorder=2)
@@ -191,33 +188,27 @@ class _Picture:
             floor = np.full(len(points.x), -0.03 * total.max())
             self._rows(ax, points.x[:, column], floor, marker="|", size=2)
 
-    def _bins(self, values: np.ndarray, column: int, scale: float) -> np.ndarray:
+    def _bins(self, values: np.ndarray, step: float, scale: float) -> np.ndarray:
         """Edges that suit a cluster's width, a whole number of steps apart in a rounded column."""
         scott = 3.5 * (len(values) / self.fit.n_components) ** (-1 / 3)
         # On few rows, Scott's rule alone would put a cluster in two or three bins.
         width = max(scale * min(scott, 2 / 3), np.ptp(values) / 200)
-        step = 0 if self.fit.resolution is None else self.fit.resolution[column]
         width = step * max(round(width / step), 1) if step else width
         return values.min() - step / 2 + width * np.arange(np.ptp(values) // width + 2)
 
     def ellipses(self, ax: Axes, across: int, up: int, size: float = 1.0) -> None:
-        fit, pair = self.fit, [across, up]
+        fit = self.fit
+        pair = [across, up]
         if self.points is not None:
             self._rows(ax, self.points.x[:, across], self.points.x[:, up], "o", size)
-        angle = np.linspace(0, 2 * np.pi, 121)
-        for j, colour in enumerate(self.colours):
+        drawn = np.dstack([self.draws[across], self.draws[up]])
+        for j, colour in enumerate(self.colours * [0.75, 0.75, 0.75, 1]):
             covariance = fit.covariances[j][np.ix_(pair, pair)]
-            scale = np.sqrt(covariance.diagonal())
-            lag = np.arccos(np.clip(covariance[0, 1] / (scale.prod() or 1), -1, 1))
-            outline = scale * np.cos(angle[:, None] + [0, lag])
-            squared = _squared_distance(fit, j, 2)
             for share, width in _ELLIPSES.items():
-                curve = fit.means[j, pair] + np.sqrt(squared.ppf(share)) * outline
-                line = Line2D(
-                    *curve.T, color=colour * [0.75, 0.75, 0.75, 1], linewidth=width, zorder=3
-                )
+                curve, radius = components.ellipse(fit.means[j, pair], covariance, drawn[j], share)
+                line = Line2D(*curve.T, color=colour, linewidth=width, zorder=3)
                 # The outer ellipse of a heavy tail may be far wider than the rows.
-                (ax.add_artist if squared.ppf(share) > 25 else ax.add_line)(line)
+                (ax.add_artist if radius > 5 else ax.add_line)(line)
         ax.autoscale_view()
 
     def _rows(self, ax: Axes, across: np.ndarray, up: np.ndarray, marker: str, size: float) -> None:
@@ -240,35 +231,27 @@ class _Picture:
             (points.uncertain, _UNCERTAIN_MARK, crowd**0.5),
             (points.outlying, _OUTLIER_MARK, 1),
         ):
-            style = mark | {"markersize": mark["markersize"] * scale * shrink}
-            ax.plot(
-                across[which],
-                up[which],
-                linestyle="",
-                color="0.15",
-                markeredgewidth=0.7 * shrink,
-                **style,
-            )
+            style: dict[str, Any] = mark | {"markersize": _MARK_SIZE * scale * shrink}
+            ax.plot(across[which], up[which], linestyle="", markeredgewidth=0.7 * shrink, **style)
 
-    def legend(self, ax: Axes, **place: Any) -> Any:
-        fit, entries = self.fit, []
-        names = fit.classes or range(fit.n_components)
+    def legend(self, ax: Axes, **place: Any) -> Legend:
+        fit = self.fit
+        handles = []
+
+        def add(label: str, **style: Any) -> None:
+            handles.append(Line2D([], [], label=label, linestyle="", markeredgewidth=0.7, **style))
+
         if fit.n_components <= _MOST_NAMED:
+            names = fit.classes or range(fit.n_components)
             for name, weight, colour in zip(names, fit.weights, self.colours):
-                entries.append(
-                    (f"{plain(name)} ({100 * weight:.3g}%)", {"marker": "o", "color": colour})
-                )
+                add(f"{plain(name)} ({100 * weight:.3g}%)", marker="o", color=colour)
         else:
-            entries.append((f"{fit.n_components} components", {}))
+            add(f"{fit.n_components} components")
         if fit.density.noise:
-            entries.append(
-                (f"noise ({100 * fit.noise_weight:.3g}%)", {"marker": "o", "color": GREY})
-            )
+            add(f"noise ({100 * fit.noise_weight:.3g}%)", marker="o", color=GREY)
         if self.points is not None and self.points.uncertain.any():
-            entries.append(("uncertain", _UNCERTAIN_MARK | {"color": "0.15"}))
+            add("uncertain", **_UNCERTAIN_MARK)
         if self.points is not None and self.points.outlying.any():
-            entries.append(("outlying", _OUTLIER_MARK | {"color": "0.15"}))
-        handles = [
-            Line2D([], [], linestyle="", markeredgewidth=0.7, **style) for _, style in entries
-        ]
-        return ax.legend(handles, [label for label, _ in entries], frameon=False, **place)
+            add("outlying", **_OUTLIER_MARK)
+        labels = [str(handle.get_label()) for handle in handles]
+        return ax.legend(handles, labels, frameon=False, **place)

@@ -23,7 +23,12 @@ _RANKED_BY = {
 
 
 def path(fit: Fit, *, ax: Axes | None = None) -> Axes:
-    """The best score at each K that the search tried, less that of the K it chose."""
+    """The best score at each K that the search tried, less that of the K it chose.
+
+    Example:
+        >>> ppmix.plots.path(ppmix.fit(ppmix.datasets.galaxies())).get_xlabel()
+        'components K'
+    """
     check_fit(fit)
     ax = axes(ax)
     ks = sorted(fit.path)
@@ -37,13 +42,15 @@ def path(fit: Fit, *, ax: Axes | None = None) -> Axes:
     if _is_wide(gaps):
         ax.set_yscale("symlog", linthresh=_LINEAR_NATS)
         _mark_nats(ax.yaxis)
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    ax.grid(axis="y", alpha=0.3)
-    return ax
+    return _over_counts(ax)
 
 
 def convergence(fit: Fit, *, ax: Axes | None = None) -> Axes:
-    """The objective at each sweep at the final K, less its last value, on a logarithmic scale."""
+    """The objective at each sweep at the final K, less its last value, on a logarithmic scale.
+
+    Example:
+        >>> ax = ppmix.plots.convergence(ppmix.fit(ppmix.datasets.galaxies()))
+    """
     check_fit(fit)
     ax = axes(ax)
     ax.plot(np.arange(1, fit.n_iter + 1), fit.history - fit.history[-1], ".-")
@@ -51,18 +58,22 @@ def convergence(fit: Fit, *, ax: Axes | None = None) -> Axes:
     objective = "ELBO" if fit.elbo is not None else f"{plain(fit.objective)} objective"
     ax.set(xlabel=f"sweep at K = {fit.n_components}", ylabel=f"{objective}, less the last (nats)")
     ax.set_title("converged" if fit.converged else "not converged", loc="right", fontsize="medium")
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    ax.grid(axis="y", alpha=0.3)
-    return ax
+    return _over_counts(ax)
 
 
 def comparison(table: Comparison | Mapping[Any, Fit], *, ax: Axes | None = None) -> Axes:
-    """How far each fit in the table of `compare` or `select` falls behind the best."""
+    """How far each fit in the table of `compare` or `select` falls behind the best.
+
+    Example:
+        >>> x = ppmix.datasets.galaxies()
+        >>> ax = ppmix.plots.comparison({k: ppmix.fit(x, n_components=k) for k in (1, 3)})
+    """
     table = table if isinstance(table, Comparison) else compare(table)
     entries = table.entries
     ax = axes(ax, (7.0, 1.3 + 0.32 * len(entries)))
     gaps = np.array([getattr(entry, table.by) for entry in entries])
-    gaps, places = gaps - gaps[0], np.arange(len(entries))
+    gaps = gaps - gaps[0]
+    places = np.arange(len(entries))
     ax.hlines(places, gaps, 0, color="0.85", zorder=1)
     ax.axvline(0, color=GREY, linewidth=0.8, zorder=1)
     if table.by == "held_out":
@@ -74,7 +85,14 @@ def comparison(table: Comparison | Mapping[Any, Fit], *, ax: Axes | None = None)
         ax.set_xlim(1.5 * gaps.min(), 0.1 * _LINEAR_NATS)
     ax.set_yticks(places, [f"{plain(entry.name)} (K = {entry.n_components})" for entry in entries])
     ax.set_ylim(len(entries) - 0.5, -0.5)
-    ax.set_xlabel(f"{_RANKED_BY.get(table.by, table.by)}, less the best (nats)")
+    ax.set_xlabel(f"{_RANKED_BY[table.by]}, less the best (nats)")
+    return ax
+
+
+def _over_counts(ax: Axes) -> Axes:
+    """With whole numbers along the bottom, and lines across."""
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    ax.grid(axis="y", alpha=0.3)
     return ax
 
 

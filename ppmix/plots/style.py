@@ -1,7 +1,5 @@
 """What the pictures share."""
 
-from typing import Any
-
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
@@ -19,7 +17,7 @@ def figure_size(n_columns: int) -> tuple[float, float]:
     return (7.0, 4.5) if n_columns <= 2 else (side, side)
 
 
-def axes(ax: Any, size: tuple[float, float] = (6.0, 4.0)) -> Axes:
+def axes(ax: object, size: tuple[float, float] = (6.0, 4.0)) -> Axes:
     """`ax`, or the axes of a new figure."""
     if ax is None:
         from matplotlib import pyplot  # it picks a backend, which the command does without
@@ -43,7 +41,7 @@ def plain(name: object) -> str:
     return printable(name).replace("$", r"\$")
 
 
-def check_fit(fit: Any) -> None:
+def check_fit(fit: object) -> None:
     if not isinstance(fit, Fit):
         raise TypeError(
             f"Give the result of ppmix.fit first (an estimator's `fit_`), not {type(fit).__name__}."
