@@ -18,6 +18,7 @@ from ppmix._clusters import find_clusters
 from ppmix._clusters.pairs import elliptical_pairs
 from ppmix._fitted.density import Density
 from ppmix.data.columns import Columns
+from ppmix.families import Elliptical
 from ppmix.guides import Components
 
 
@@ -27,7 +28,7 @@ def mixture(counts, means, covariances=None):
     covariances = np.broadcast_to(np.eye(d) if covariances is None else covariances, (k, d, d))
     weights = np.divide(counts, np.sum(counts))
     at = Components.gaussian(weights, means, np.linalg.inv(covariances)[:, None])
-    return Density(at, Columns.all(None, d))
+    return Density(Elliptical(d, d), at, Columns.all(None, d))
 
 
 def joined(counts, means, covariances=None, class_of=None, names=None, n_clusters=None):
