@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from ppmix._clusters import Clusters
 from ppmix._fitted.record import Fitted
 from ppmix._posterior.conjugate import has_known_prior
-from ppmix._posterior.intervals import NEEDS_ROWS, intervals
+from ppmix._posterior.intervals import NEEDS_ROWS, Intervals, intervals
 from ppmix._search.driver import Problem
 from ppmix._util.text import Text, aligned, printable
 from ppmix.families.abilities import Ellipsoids
@@ -53,21 +54,31 @@ def structure(fit: Fitted) -> str:
     return fit.declaration.guide.observation.structure_name
 
 
-def headline(fit: Fitted) -> str:
+def _counted(n: int, thing: str) -> str:
+    return f"{n} {thing}" if n == 1 else f"{n} {thing}s"
+
+
+def headline(fit: Fitted, clusters: Clusters | None) -> str:
+    """One line. `clusters` is None, here and in the summary, where they take long to find."""
+    lead = "" if clusters is None else f"{_counted(clusters.n_clusters, 'cluster')}, of "
     noise = " and noise" if fit.density.noise else ""
-    plural = "s" * (fit.n_components != 1)
+    components = _counted(fit.n_components, f"{family(fit)} component")
     score = "" if fit.log_evidence is None else f", log evidence {fit.log_evidence:.2f}"
     stopped = "" if fit.converged else ", not converged"
     return (
-        f"{fit.n_components} {family(fit)} component{plural}{noise} on {fit.n_rows:,} x "
+        f"{lead}{components}{noise} on {fit.n_rows:,} x "
         f"{fit.means.shape[1]} rows, {fit.objective}{score}{stopped}"
     )
 
 
-def summary(fit: Fitted, level: float) -> Text:
+def summary(fit: Fitted, clusters: Clusters | None, level: float) -> Text:
     columns = fit.density.columns
     names = [f"x{n}" if columns.names is None else printable(n) for n in columns.labels()]
-    lines = [headline(fit), f"model: {fit.model_name}", f"{fit.stop_reason} ({fit.n_iter} sweeps)"]
+    lines = [
+        headline(fit, clusters),
+        f"model: {fit.model_name}",
+        f"{fit.stop_reason} ({fit.n_iter} sweeps)",
+    ]
     if fit.resolution is not None:
         steps = (f"{name} to {step:.3g}" for name, step in zip(names, fit.resolution) if step)
         lines.append(f"rounded: {', '.join(steps)}")
@@ -84,10 +95,35 @@ def summary(fit: Fitted, level: float) -> Text:
             is_settled = fit.posterior_factors is not None
             source = "of the posterior near" if is_settled else "centred on"
             lines.append(f"intervals: {source} the {fit.objective} estimate")
+    if clusters is None:
+        notes.append("Clusters take a while to find in so large a fit; call fit.clusters().")
+    elif clusters.n_clusters < fit.n_components:
+        lines += ["", *_cluster_table(fit, clusters)]
+    lines += ["", *_component_table(fit, clusters, names, ends, level), *[""] * bool(notes)]
+    return Text("\n".join([*lines, *(f"Note: {note}" for note in notes)]))
+
+
+def _cluster_table(fit: Fitted, clusters: Clusters) -> list[str]:
+    table = [["cluster", "components", "rows", "weight"]]
+    for name, group, weight in zip(clusters.names, clusters.members, clusters.weights):
+        rows = fit.counts[list(group)].sum()
+        table.append([printable(name), str(len(group)), f"{rows:.1f}", f"{weight:#.3g}"])
+    return aligned(table, left=1)
+
+
+def _component_table(
+    fit: Fitted, clusters: Clusters | None, names: list[str], ends: Intervals | None, level: float
+) -> list[str]:
+    """The estimates, cluster by cluster. `names` are those of the columns."""
     spread = "sd" if fit.df is None else "scale"
-    interval = f"{100 * level:g}% interval"
-    table = [["component", "rows", "", "estimate", *[interval] * (ends is not None)]]
-    for j in range(fit.n_components):
+    interval = [] if ends is None else [f"{100 * level:g}% interval"]
+    table = [["cluster", "component", "rows", "", "estimate", *interval]]
+    if clusters is None:
+        cluster_of = dict.fromkeys(range(fit.n_components), "")
+    else:
+        named = zip(clusters.names, clusters.members)
+        cluster_of = {j: printable(name) for name, group in named for j in group}
+    for j, cluster in cluster_of.items():
         sds = np.sqrt(fit.covariances[j].diagonal())
         cells = [("weight", fit.weights[j], ends and ends.weights[j])]
         if fit.df is not None:
@@ -96,23 +132,23 @@ def summary(fit: Fitted, level: float) -> Text:
             cells.append((f"mean {name}", fit.means[j, i], ends and ends.means[j, i]))
         for i, name in enumerate(names):
             cells.append((f"{spread} {name}", sds[i], ends and ends.sds[j, i]))
-        name = printable(j if fit.classes is None else fit.classes[j])
-        table += _block(name, fit.counts[j], cells)
+        table += _block(cluster, str(j), fit.counts[j], cells)
     if fit.density.noise:
         cells = [("weight", fit.noise_weight, ends and ends.noise_weight)]
-        table += _block("noise", max(fit.data.total - fit.counts.sum(), 0), cells)
-    lines += ["", *aligned(table, left=3), *[""] * bool(notes)]
-    return Text("\n".join([*lines, *(f"Note: {note}" for note in notes)]))
+        table += _block("", "noise", max(fit.data.total - fit.counts.sum(), 0), cells)
+    if clusters is None:
+        return aligned([row[1:] for row in table], left=3)
+    return aligned(table, left=4)
 
 
-def _block(name: str, count: float, cells: list[Any]) -> list[list[str]]:
+def _block(cluster: str, component: str, count: float, cells: list[Any]) -> list[list[str]]:
     """A component's rows of the summary, from the (parameter, estimate, ends or None) of each."""
     rows = []
     for parameter, estimate, ends in cells:
         width = 0.0 if ends is None else ends[1] - ends[0]
         interval = [" to ".join(_to_scale(end, width) for end in ends)] if width else []
-        rows.append(["", "", parameter, _to_scale(estimate, width), *interval])
-    rows[0][:2] = name, f"{count:.1f}"
+        rows.append(["", "", "", parameter, _to_scale(estimate, width), *interval])
+    rows[0][:3] = cluster, component, f"{count:.1f}"
     return rows
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from numbers import Integral, Number
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, DensityMixin
@@ -12,13 +12,16 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from ppmix import fitting
+from ppmix._clusters import Clusters
 from ppmix._reading.tracing import ModelFn
+from ppmix._util.arguments import check_count, is_option
 from ppmix.data.cells import has_masks, is_missing
 from ppmix.data.frames import as_frame, check_index, index_of, is_series
 from ppmix.data.labels import Unstated, as_classes
 from ppmix.data.table import as_labels, as_table, as_weights, one_per_row
 from ppmix.models.named import named_model
 from ppmix.objectives import Objective
+from ppmix.result import Fit
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -101,6 +104,8 @@ class MixtureModel(DensityMixin, _Mixture):
     Args:
         n_components: fixes K. None finds it.
         max_components: a ceiling on K.
+        clusters: what `predict`, `predict_proba` and `sample` speak of. None is the components,
+            "auto" the clusters that `Fit.clusters` joins them into, and a number so many clusters.
         model: the name of one of `ppmix.models`, or any model that `ppmix.fit` takes.
         covariance_type: "full", "diag", "spherical" or "tied", for a model given by name.
         noise: adds a uniform component to a model given by name. Its rows are predicted as -1.
@@ -109,6 +114,7 @@ class MixtureModel(DensityMixin, _Mixture):
 
     Attributes:
         fit_: the `Fit`, with everything that this class leaves out.
+        clusters_: the `fit_.clusters()` that predict, or None where the components do.
         n_components_, weights_, means_, converged_, n_iter_: those of `fit_`.
         covariances_: (K, d, d) for every `covariance_type`.
         lower_bound_: the complete ELBO of all rows, or None.
@@ -120,26 +126,42 @@ class MixtureModel(DensityMixin, _Mixture):
 
     n_components: int | None = None
     max_components: int | None = None
+    clusters: int | Literal["auto"] | None = None
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit the rows. `y` is ignored, and weights mean what they do in `ppmix.fit`."""
+        n_clusters = self._n_clusters()
         rows = self._rows(X, reset=True)
-        return self._fit(
+        self._fit(
             rows, sample_weight, n_components=self.n_components, max_components=self.max_components
         )
+        self.clusters_ = None if self.clusters is None else self.fit_.clusters(n_clusters)
+        return self
+
+    def _n_clusters(self) -> int | None:
+        if self.clusters is None or is_option(self.clusters, "auto"):
+            return None
+        if isinstance(self.clusters, str):
+            raise ValueError(f"clusters must be None, 'auto' or a number, not {self.clusters!r}.")
+        check_count("clusters", self.clusters)
+        return self.clusters
+
+    @property
+    def _predictor(self) -> Fit | Clusters:
+        return self.clusters_ or self.fit_
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
         return self.fit(X, sample_weight=sample_weight).predict(X)
 
     def predict(self, X: Any) -> np.ndarray:
-        """(N,) most probable components."""
+        """(N,) most probable components, or clusters."""
         rows = self._rows(X)
-        return self.fit_.predict(rows)
+        return self._predictor.predict(rows)
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """(N, K) probabilities of the components, with a last column for any noise."""
+        """Probabilities of the K components or the C clusters, with a last column for any noise."""
         rows = self._rows(X)
-        return self.fit_.predict_proba(rows)
+        return self._predictor.predict_proba(rows)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The mean log density of the rows."""
@@ -148,13 +170,16 @@ class MixtureModel(DensityMixin, _Mixture):
         return float(np.average(scores, weights=as_weights(sample_weight, len(scores))))
 
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
-        """New rows, and the component of each."""
+        """New rows, and the component or the cluster of each."""
         check_is_fitted(self)
         rng = np.random.default_rng(self._seed())
         x = self.fit_.sample(n_samples, rng)
         # A component drawn given its row has the same joint law as one drawn before it.
-        z = rng.multinomial(1, self.fit_.predict_proba(x)).argmax(1)
-        return x, np.where(z < self.n_components_, z, -1)
+        chances = self._predictor.predict_proba(x)
+        z = rng.multinomial(1, chances).argmax(1)
+        if self.fit_.density.noise is not None:
+            z[z == chances.shape[1] - 1] = -1
+        return x, z
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -22,7 +22,7 @@ from ppmix.data.table import as_table
 N = 60
 X = blobs(N)[0]
 FRAME = pd.DataFrame(X, columns=["a", "b"])
-SCORES = ["cluster", "probability", "log_density"]
+SCORES = ["cluster", "component", "probability", "log_density"]
 
 
 @pytest.fixture(autouse=True)

@@ -1,16 +1,24 @@
 """A cut of the tree, and what it predicts."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from ppmix._clusters import bodies
 from ppmix._clusters.pairs import measure_pairs
-from ppmix._clusters.tree import Tree, build_tree, cut
+from ppmix._clusters.tree import Tree, build_tree, cut, tree_of_classes
 from ppmix._fitted.density import Density
-from ppmix._util.arguments import check_count
+from ppmix._fitted.record import Fitted
+from ppmix._util.arguments import check_count, check_numbers
 from ppmix._util.frozen import ReadOnly
+from ppmix.families.abilities import Ellipsoids
+
+# In the multiplications of a large factorisation.
+_CELL_WORK = 500
+_JOIN_WORK = 1000
+_MOST_QUICK_WORK = 10**10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,26 +45,60 @@ class Clusters(ReadOnly):
         return len(self.members)
 
     @property
+    def of_components(self) -> np.ndarray:
+        """(K,) the number of each component's cluster."""
+        numbers = np.empty(self.density.n_components, int)
+        for number, group in enumerate(self.members):
+            numbers[list(group)] = number
+        return numbers
+
+    @property
+    def names(self) -> tuple[Hashable, ...]:
+        """What `predict` calls each column of `predict_proba`."""
+        noise = () if self.density.noise is None else (-1,)
+        return self.classes or (*range(self.n_clusters), *noise)
+
+    @property
     def weights(self) -> np.ndarray:
         """(C,), summing to 1 with the fit's `noise_weight`."""
-        return self._summed(self.density.weights)
+        return np.bincount(self.of_components, self.density.weights)
 
     def predict_proba(self, x: Any) -> np.ndarray:
         """(N, C) probabilities of the clusters, with a last column for any noise."""
-        return self._summed(self.density.predict_proba(x))
+        return self._each_row(x, bodies.Probabilities)
 
     def predict(self, x: Any) -> np.ndarray:
         """(N,) most probable clusters, or classes. Noise is -1, or None beside classes."""
-        best = self.predict_proba(x).argmax(1)
-        if self.classes is None:
-            return np.where(best == self.n_clusters, -1, best)
-        plain = len(set(map(type, self.classes))) == 1 and np.isscalar(self.classes[0])
-        return (np.array(self.classes) if plain else np.fromiter(self.classes, object))[best]
+        names = self.names
+        best, _ = self.most_probable(x)
+        plain = len(set(map(type, names))) == 1 and np.isscalar(names[0])
+        return (np.array(names) if plain else np.fromiter(names, object))[best]
 
-    def _summed(self, shares: np.ndarray) -> np.ndarray:
-        """(..., K) shares of the components as (..., C). One more, the noise's, stays last."""
-        sums = [shares[..., list(group)].sum(-1, keepdims=True) for group in self.members]
-        return np.concatenate([*sums, shares[..., self.density.n_components :]], axis=-1)
+    def most_probable(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The (N,) argmax and (N,) max of `predict_proba`, which is never held for all rows."""
+        best, probability = self._each_row(x, bodies.MostProbable).T
+        return best.astype(int), probability
+
+    def outlier_score(self, x: Any, min_weight: float = 0.05) -> np.ndarray:
+        """(N,) minus the log density under the clusters whose weight is at least `min_weight`.
+
+        Anomalies that are alike get components of their own, under which they are ordinary.
+        """
+        check_numbers("min_weight", min_weight, low=0, inclusive=True)
+        weights = self.weights
+        if min_weight > weights.max():
+            raise ValueError(
+                f"min_weight must be at most {weights.max():.3g}, the weight of the largest "
+                f"cluster, not {min_weight}."
+            )
+        kept = np.flatnonzero(weights[self.of_components] >= min_weight)
+        large = replace(self.density, components=self.density.components.take(kept))
+        return large.outlier_score(x)
+
+    def _each_row(self, x: Any, body: type[bodies.Probabilities]) -> np.ndarray:
+        noise = () if self.density.noise is None else (self.n_clusters,)
+        cluster_of = (*self.of_components.tolist(), *noise)
+        return self.density.each_row(self.density.rows(x), body(cluster_of))
 
     def __repr__(self) -> str:
         return f"Clusters({self.n_clusters} of {self.density.n_components} components)"
@@ -78,7 +120,10 @@ def find_clusters(
         n_clusters: where to cut the tree. None cuts it where the fit says.
     """
     k = density.n_components
-    tree = build_tree(measure_pairs(density), counts, class_of)
+    if k == 1 or (class_of >= 0).all():
+        tree = tree_of_classes(class_of)
+    else:
+        tree = build_tree(measure_pairs(density), counts, class_of)
     n_joins = tree.n_supported
     if n_clusters is not None:
         _check_reachable(n_clusters, tree, k)
@@ -93,6 +138,19 @@ def find_clusters(
         noise = () if density.noise is None else (None,)
         names = names[: len(members)] + noise
     return Clusters(members, names, tree.linkage, density)
+
+
+def is_quick(fit: Fitted) -> bool:
+    """Whether the clusters are found within about a second, so that printing may wait for them."""
+    k = fit.n_components
+    n_named = len(fit.classes or ()) - (fit.density.noise is not None)
+    if k == 1 or (fit.classes is not None and n_named == len(fit.census.labelled)):
+        return True
+    family = fit.density.family
+    d = family.n_columns
+    block = family.block_size if isinstance(family, Ellipsoids) else d
+    # Each pair factorises its blocks, and each of the K joins looks at every pair.
+    return k**2 * (d * block * (block + _CELL_WORK) + k * _JOIN_WORK) <= _MOST_QUICK_WORK
 
 
 def _check_reachable(n_clusters: int, tree: Tree, k: int) -> None:

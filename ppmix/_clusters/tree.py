@@ -38,12 +38,9 @@ class _Groups:
         self.peak = pairs.peak.copy()
         self.rows = np.array(counts, float)
         self.label = class_of.copy()
-        self.forced = []
-        for j in np.flatnonzero(class_of >= 0):
-            first = int(np.argmax(class_of == class_of[j]))
-            if first != j:
-                self.forced.append(_Join(0.0, first, int(j)))
-                self._unite(first, int(j))
+        self.forced = _within_classes(class_of)
+        for join in self.forced:
+            self._unite(join.i, join.j)
 
     def descent(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
         """How far the lower of two components lies below the lower of their groups' peaks."""
@@ -109,12 +106,25 @@ def build_tree(pairs: Pairs, counts: np.ndarray, class_of: np.ndarray) -> Tree:
     return Tree(_linkage(supported + further, len(counts)), len(groups.forced), len(supported))
 
 
+def tree_of_classes(class_of: np.ndarray) -> Tree:
+    """The tree where the classes leave no join to decide, so that no pair need be measured."""
+    joins = _within_classes(class_of)
+    return Tree(_linkage(joins, len(class_of)), len(joins), len(joins))
+
+
 def cut(linkage: np.ndarray, k: int, n_joins: int) -> list[list[int]]:
     """The components of each group, after the first `n_joins` joins."""
     members = {j: [j] for j in range(k)}
     for node, (left, right) in enumerate(linkage[:n_joins, :2].astype(int), start=k):
         members[node] = members.pop(left) + members.pop(right)
     return [sorted(group) for group in members.values()]
+
+
+def _within_classes(class_of: np.ndarray) -> list[_Join]:
+    """The joins of each labelled component to the first of its class."""
+    labelled = np.flatnonzero(class_of >= 0).tolist()
+    firsts = [int(np.argmax(class_of == class_of[j])) for j in labelled]
+    return [_Join(0.0, first, j) for first, j in zip(firsts, labelled) if first != j]
 
 
 def _in_one_tiling(

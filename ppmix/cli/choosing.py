@@ -217,7 +217,8 @@ def _why_left_out(sheet: Sheet, column: Column) -> str | None:
         if not column.words.any():
             return "it is empty"
         return f"it is text, such as {sheet.cell(column, int(column.words.argmax()))!r:.40}"
-    if re.sub(r"_\d+$", "", column.name) in SCORES and all(map(sheet.find, SCORES)):
+    was_scored = all(sheet.find(name) for name in SCORES if name != "component")  # 0.1 wrote none
+    if was_scored and re.sub(r"_\d+$", "", column.name) in SCORES:
         return "it is the output of an earlier run (--columns can include it)"
     values = column.numbers[~np.isnan(column.numbers)]
     if _is_identifier(column, values, sheet.has_header):

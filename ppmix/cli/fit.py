@@ -7,6 +7,7 @@ from pathlib import Path
 
 import ppmix
 from ppmix.cli.options import (
+    add_cut_argument,
     add_model_arguments,
     add_table_arguments,
     check_format,
@@ -43,6 +44,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "-k", "--components", "--n-components", type=int, metavar="K", help="fix K, not find it"
     )
     parser.add_argument("--max-components", type=int, metavar="K", help="a ceiling on K")
+    add_cut_argument(parser)
     add_model_arguments(parser)
     group = parser.add_argument_group("output")
     group.add_argument("--json", action="store_true", help="print the result alone, as JSON")
@@ -85,18 +87,25 @@ def run(arguments: Namespace) -> None:
                 weighting=arguments.weighting,
                 seed=arguments.seed,
             )
+            # A cut that cannot be made must fail before any output is replaced.
+            if table or arguments.json or arguments.n_clusters:
+                clusters = fit.clusters(arguments.n_clusters)
             if table:
-                writing.write_scores(sheet, fit, chosen, table)
+                writing.write_scores(sheet, clusters, chosen, table)
         if saved:
             fit.save(saved)
         if picture:
             from matplotlib.figure import Figure
 
             figure = Figure(ppmix.plots.figure_size(len(chosen.used)), layout="constrained")
-            ppmix.plots.mixture(fit, chosen.x, ax=figure.add_subplot())
+            ppmix.plots.mixture(
+                fit, chosen.x, n_clusters=arguments.n_clusters, ax=figure.add_subplot()
+            )
             figure.savefig(picture, dpi=150)
     if arguments.json:
         fields = {name.removesuffix("_name"): getattr(fit, name) for name in _JSON_FIELDS.split()}
+        found = {name: getattr(clusters, name) for name in ("members", "weights", "classes")}
+        fields = {"n_clusters": clusters.n_clusters, "clusters": found} | fields
         print(json.dumps(fields, indent=2, default=lambda array: array.tolist()))
     else:
-        print(f"\n{fit.summary()}")
+        print(f"\n{fit.summary(n_clusters=arguments.n_clusters)}")

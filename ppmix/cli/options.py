@@ -24,7 +24,7 @@ def add_model_arguments(parser: ArgumentParser) -> None:
         choices=("vb", "byy", "mml", "map"),
         type=str.lower,
         default="vb",
-        help="vb (the default) counts density components; byy counts separate clusters",
+        help="what the fit maximises; the default is vb, a bound on the evidence",
     )
     group.add_argument(
         "--covariance",
@@ -47,6 +47,21 @@ def chosen_model(arguments: Namespace) -> Any:
     from ppmix.models.named import named_model
 
     return named_model(arguments.model, arguments.covariance, arguments.noise)
+
+
+def add_cut_argument(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--n-clusters",
+        type=_positive,
+        metavar="C",
+        help="join the components into so many clusters; by default the number is found",
+    )
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"must be a whole number, 1 or more, not {text!r}")
+    return int(text)
 
 
 def add_table_arguments(parser: ArgumentParser) -> None:

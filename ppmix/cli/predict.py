@@ -6,13 +6,14 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import ppmix
-from ppmix.cli.options import add_table_arguments, drafts
+from ppmix.cli.options import add_cut_argument, add_table_arguments, drafts
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s FIT FILE [options]"
     parser.add_argument("fit", type=Path, metavar="FIT", help="from ppmix fit --save, or fit.save")
     add_table_arguments(parser)
+    add_cut_argument(parser)
     parser.add_argument(
         "-o",
         "--output",
@@ -29,11 +30,12 @@ def run(arguments: Namespace) -> None:
     with drafts([arguments.output], inputs) as (table,):
         writing.check_output(table)
         fit = ppmix.load(arguments.fit)
+        clusters = fit.clusters(arguments.n_clusters)
         with reading.opened(arguments) as sheet:
             chosen = choosing.choose_like(fit, sheet, arguments.columns)
             print(chosen, file=sys.stderr)
             written = table or sheet.scratch / "scores.csv"
-            writing.write_scores(sheet, fit, chosen, written)
+            writing.write_scores(sheet, clusters, chosen, written)
             if table is None:
                 with written.open("rb") as scores:
                     shutil.copyfileobj(scores, sys.stdout.buffer)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
 #: The columns that the command adds to a table.
-SCORES = ("cluster", "probability", "log_density")
+SCORES = ("cluster", "component", "probability", "log_density")
 #: The spellings of a missing number, in any letter case.
 MISSING = ("NA", "N/A", "n.a.", "#N/A", "<NA>", "NULL", "None", r"\N", "?", ".", "-", "--")
 _MISSING = ", ".join(f"'{spelling.lower()}'" for spelling in MISSING)

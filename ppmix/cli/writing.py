@@ -16,7 +16,7 @@ from ppmix.cli.sheet import SCORES, Column, Sheet
 from ppmix.data.files import PANDAS_INDEX
 
 if TYPE_CHECKING:
-    from ppmix.result import Fit
+    from ppmix._clusters import Clusters
 
 _SEPARATORS = {".csv": ",", ".txt": ",", "": ",", ".tsv": "\t", ".parquet": None}
 # Digits that would lose something as a number: a postcode, a telephone number, the well 12E3.
@@ -27,22 +27,22 @@ def check_output(path: Path | None) -> None:
     check_format("--output", path, (".csv", ".tsv", ".parquet"), _SEPARATORS)
 
 
-def write_scores(sheet: Sheet, fit: "Fit", chosen: Choice, path: Path) -> None:
-    """The file's own columns, then `cluster`, `probability` and `log_density`."""
-    scores = _scores(fit, chosen.x)
+def write_scores(sheet: Sheet, clusters: "Clusters", chosen: Choice, path: Path) -> None:
+    """The file's own columns, then `cluster`, `component`, `probability` and `log_density`."""
+    scores = _scores(clusters, chosen.x)
     if separator := _SEPARATORS[path.suffix.lower()]:
         _write_text(sheet, scores, path, separator)
     else:
         _write_parquet(sheet, scores, path, chosen.used)
 
 
-def _scores(fit: "Fit", x: np.ndarray) -> pa.Table:
-    chances = fit.predict_proba(x)
-    names = fit.classes or (*range(fit.n_components), -1)
-    are_whole = all(type(name) is int or name is None for name in names)
-    classes = [name if are_whole or name is None else str(name) for name in names]
-    clusters = pa.array(classes).take(chances.argmax(1))
-    return pa.table([clusters, chances.max(1), fit.score_samples(x)], names=SCORES)
+def _scores(clusters: "Clusters", x: np.ndarray) -> pa.Table:
+    best, probability = clusters.most_probable(x)
+    are_whole = all(type(name) is int or name is None for name in clusters.names)
+    names = [name if are_whole or name is None else str(name) for name in clusters.names]
+    density = clusters.density
+    scores = [pa.array(names).take(best), density.predict(x), probability, density.score_samples(x)]
+    return pa.table(scores, names=SCORES)
 
 
 def _header(sheet: Sheet) -> list[str]:

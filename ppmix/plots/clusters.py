@@ -12,34 +12,53 @@ from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 from scipy import stats
 
+from ppmix._clusters import Clusters
 from ppmix.data.table import matched
 from ppmix.plots import components
-from ppmix.plots.style import GREY, MOST_COLUMNS, axes, check_fit, colours, figure_size, plain
+from ppmix.plots.style import (
+    GREY,
+    MOST_COLUMNS,
+    axes,
+    check_fit,
+    cluster_keys,
+    colours,
+    figure_size,
+    key,
+    legend,
+    plain,
+)
 from ppmix.result import Fit
 
 _MOST_POINTS = 10_000
 _MOST_OUTLIERS = 200
-_MOST_NAMED = 12
 _CERTAIN = 0.8
 # The share of a component inside, and the line's width.
 _ELLIPSES = {0.5: 1.6, components.OUTER_SHARE: 0.9}
+_TILE_ELLIPSES = {0.5: 1.2}  # the outer ones of many tiles would hide the cluster's shape
 _MARK_SIZE = 6
 _OUTLIER_MARK: dict[str, Any] = {"marker": "x", "color": "0.15"}
 _UNCERTAIN_MARK = _OUTLIER_MARK | {"marker": "o", "markerfacecolor": "none"}
 
 
 def mixture(
-    fit: Fit, x: Any = None, *, columns: Sequence[Hashable] | None = None, ax: Any = None
+    fit: Fit,
+    x: Any = None,
+    *,
+    columns: Sequence[Hashable] | None = None,
+    n_clusters: int | None = None,
+    ax: Any = None,
 ) -> Any:
     """A density for one column, ellipses for two, and every pair for more.
 
-    Ellipses hold 50% and 95% of each component. A ring marks a row whose component has a
-    probability under 0.8. A cross marks a row outside the 95% of every component, if it is also
-    noise or beyond where 99.9% of each would lie if it were Gaussian. Marks go by all columns.
+    Colours are clusters. Ellipses hold 50% and 95% of each component; in a cluster of several, 50%
+    alone. A ring marks a row whose cluster has a probability under 0.8. A cross marks a row outside
+    the 95% of every component, if it is also noise or beyond where 99.9% of each would lie if it
+    were Gaussian. Marks go by all columns.
 
     Args:
         x: the rows to draw, fitted or new. Of more than 10,000, a sample and the strangest show.
         columns: names or positions. The default is all, or the five that best part the clusters.
+        n_clusters: where to cut the tree of components, as for `fit.clusters`.
         ax: the axes to draw on. For n > 2 columns: axes to divide, or an (n, n) array.
 
     Returns:
@@ -52,9 +71,10 @@ def mixture(
     """
     check_fit(fit)
     shown = _shown_columns(fit, columns)
-    points = None if x is None else _Points.of(fit, x)
+    clusters = fit.clusters(n_clusters)
+    points = None if x is None else _Points.of(fit, clusters, x)
     drawn = np.array([components.draws(fit, j).T[shown] for j in range(fit.n_components)])
-    picture = _Picture(fit, points, dict(zip(shown, drawn.swapaxes(0, 1))), colours(len(drawn)))
+    picture = _Picture(fit, clusters, points, dict(zip(shown, drawn.swapaxes(0, 1))))
     n = len(shown)
     if n > 2:
         return picture.pairs(_grid(ax, n), shown)
@@ -103,12 +123,12 @@ def _grid(ax: Any, n: int) -> np.ndarray:
 class _Points:
     every: np.ndarray  # for histograms: all rows, or a sample of streamed ones
     x: np.ndarray  # the rows that are drawn
-    component: np.ndarray  # K for noise
+    cluster: np.ndarray  # C for noise
     uncertain: np.ndarray
     outlying: np.ndarray
 
     @classmethod
-    def of(cls, fit: Fit, given: Any) -> "_Points":
+    def of(cls, fit: Fit, clusters: Clusters, given: Any) -> "_Points":
         x = matched(given, fit.columns, fit.means.shape[1])
         sample = drawn = np.arange(min(len(x), _MOST_POINTS))
         if len(x) > _MOST_POINTS:
@@ -117,18 +137,22 @@ class _Points:
             drawn = np.union1d(strangest, sample)
         every = x if isinstance(x, np.ndarray) else x[sample]
         x = np.asarray(x[drawn], dtype=float)
-        chances = fit.predict_proba(x)
-        component = chances.argmax(1)
-        outlying = components.outlying(fit, x, is_noise=component == fit.n_components)
-        return cls(every, x, component, (chances.max(1) < _CERTAIN) & ~outlying, outlying)
+        cluster, probability = clusters.most_probable(x)
+        outlying = components.outlying(fit, x, is_noise=cluster == clusters.n_clusters)
+        return cls(every, x, cluster, (probability < _CERTAIN) & ~outlying, outlying)
 
 
 @dataclass(frozen=True)
 class _Picture:
     fit: Fit
+    clusters: Clusters
     points: _Points | None
     draws: dict[int, np.ndarray]  # of each column that shows, (K, m)
-    colours: np.ndarray  # (K, 4)
+
+    @property
+    def colours(self) -> np.ndarray:
+        """(C, 4)."""
+        return colours(self.clusters.n_clusters)
 
     def name(self, column: int) -> str:
         return f"x{column}" if self.fit.columns is None else plain(self.fit.columns[column])
@@ -181,9 +205,12 @@ class _Picture:
             ax.hist(values, bins, density=True, color="0.88", ec="0.6", histtype="stepfilled")
         total = parts.sum(1)
         ax.plot(grid, total, color="0.15", linewidth=1.8)
-        for part, colour in zip(parts.T, self.colours):
-            ax.fill_between(grid, part, color=colour, alpha=0.25, linewidth=0, zorder=2)
-            ax.plot(grid, part, color=colour, linewidth=1)
+        for group, colour in zip(self.clusters.members, self.colours):
+            own = parts[:, list(group)]
+            ax.fill_between(grid, own.sum(1), color=colour, alpha=0.25, linewidth=0, zorder=2)
+            ax.plot(grid, own.sum(1), color=colour, linewidth=1)
+            if len(group) > 1:
+                ax.plot(grid, own, color=colour, linewidth=0.7, linestyle="--")
         if marks and points is not None:
             floor = np.full(len(points.x), -0.03 * total.max())
             self._rows(ax, points.x[:, column], floor, marker="|", size=2)
@@ -202,11 +229,13 @@ class _Picture:
         if self.points is not None:
             self._rows(ax, self.points.x[:, across], self.points.x[:, up], "o", size)
         drawn = np.dstack([self.draws[across], self.draws[up]])
-        for j, colour in enumerate(self.colours * [0.75, 0.75, 0.75, 1]):
+        darker = self.colours * [0.75, 0.75, 0.75, 1]
+        for j, cluster in enumerate(self.clusters.of_components):
+            is_alone = len(self.clusters.members[cluster]) == 1
             covariance = fit.covariances[j][np.ix_(pair, pair)]
-            for share, width in _ELLIPSES.items():
+            for share, width in (_ELLIPSES if is_alone else _TILE_ELLIPSES).items():
                 curve, radius = components.ellipse(fit.means[j, pair], covariance, drawn[j], share)
-                line = Line2D(*curve.T, color=colour, linewidth=width, zorder=3)
+                line = Line2D(*curve.T, color=darker[cluster], linewidth=width, zorder=3)
                 # The outer ellipse of a heavy tail may be far wider than the rows.
                 (ax.add_artist if radius > 5 else ax.add_line)(line)
         ax.autoscale_view()
@@ -215,7 +244,7 @@ class _Picture:
         points = self.points
         assert points is not None
         crowd = float(np.clip((500 / len(across)) ** 0.5, 0.2, 1))
-        colour = np.vstack([self.colours, to_rgba(GREY)])[points.component]
+        colour = np.vstack([self.colours, to_rgba(GREY)])[points.cluster]
         ax.scatter(
             across,
             up,
@@ -236,22 +265,11 @@ class _Picture:
 
     def legend(self, ax: Axes, **place: Any) -> Legend:
         fit = self.fit
-        handles = []
-
-        def add(label: str, **style: Any) -> None:
-            handles.append(Line2D([], [], label=label, linestyle="", markeredgewidth=0.7, **style))
-
-        if fit.n_components <= _MOST_NAMED:
-            names = fit.classes or range(fit.n_components)
-            for name, weight, colour in zip(names, fit.weights, self.colours):
-                add(f"{plain(name)} ({100 * weight:.3g}%)", marker="o", color=colour)
-        else:
-            add(f"{fit.n_components} components")
+        keys = cluster_keys(self.clusters)
         if fit.density.noise:
-            add(f"noise ({100 * fit.noise_weight:.3g}%)", marker="o", color=GREY)
+            keys.append(key(f"noise ({100 * fit.noise_weight:.3g}%)", marker="o", color=GREY))
         if self.points is not None and self.points.uncertain.any():
-            add("uncertain", **_UNCERTAIN_MARK)
+            keys.append(key("uncertain", **_UNCERTAIN_MARK))
         if self.points is not None and self.points.outlying.any():
-            add("outlying", **_OUTLIER_MARK)
-        labels = [str(handle.get_label()) for handle in handles]
-        return ax.legend(handles, labels, frameon=False, **place)
+            keys.append(key("outlying", **_OUTLIER_MARK))
+        return legend(ax, keys, **place)

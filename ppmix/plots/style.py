@@ -1,14 +1,20 @@
 """What the pictures share."""
 
+from typing import Any
+
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.legend import Legend
+from matplotlib.lines import Line2D
 
+from ppmix._clusters import Clusters
 from ppmix._util.text import printable
 from ppmix.result import Fit
 
 MOST_COLUMNS = 5
 GREY = "0.55"
+_MOST_NAMED = 12
 
 
 def figure_size(n_columns: int) -> tuple[float, float]:
@@ -32,8 +38,29 @@ def colours(k: int) -> np.ndarray:
     """(k, 4) RGBA. Grey is kept for noise."""
     if k <= 9:
         return matplotlib.colormaps["tab10"]([0, 1, 2, 3, 4, 5, 6, 8, 9][:k])
-    # The golden ratio keeps neighbouring components apart in hue.
+    # The golden ratio keeps neighbouring clusters apart in hue.
     return matplotlib.colormaps["turbo"](0.05 + 0.9 * (np.arange(k) * 0.618034 % 1))
+
+
+def key(label: str, **style: Any) -> Line2D:
+    """An entry of a legend."""
+    return Line2D([], [], label=label, linestyle="", markeredgewidth=0.7, **style)
+
+
+def cluster_keys(clusters: Clusters) -> list[Line2D]:
+    """The name and the share of each cluster, or the number of them if they are many."""
+    if clusters.n_clusters > _MOST_NAMED:
+        return [key(f"{clusters.n_clusters} clusters")]
+    entries = zip(clusters.names, clusters.weights, colours(clusters.n_clusters))
+    return [
+        key(f"{plain(name)} ({100 * weight:.3g}%)", marker="o", color=colour)
+        for name, weight, colour in entries
+    ]
+
+
+def legend(ax: Axes, keys: list[Line2D], **place: Any) -> Legend:
+    """With the labels given apart, so that one which starts with an underscore is kept."""
+    return ax.legend(keys, [str(each.get_label()) for each in keys], frameon=False, **place)
 
 
 def plain(name: object) -> str:
