@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import digamma, softmax
 
 from ppmix import _storage, report
-from ppmix._clusters import Clusters, find_clusters
+from ppmix._clusters import Clusters, find_clusters, is_quick
 from ppmix._fitted.declaration import Declaration
 from ppmix._fitted.density import Density
 from ppmix._fitted.record import Fitted
@@ -146,9 +146,10 @@ class Fit(Fitted):
             chances = softmax(np.log(weight) + list(self.path.values()))
         return dict(zip(self.path, chances.tolist()))
 
-    def summary(self, level: float = 0.9) -> str:
-        """The fit as a table, with `intervals(level)` and its notes."""
-        return report.summary(self, level)
+    def summary(self, level: float = 0.9, *, n_clusters: int | None = None) -> str:
+        """The fit as a table, with `clusters(n_clusters)`, `intervals(level)` and its notes."""
+        is_shown = n_clusters is not None or is_quick(self)
+        return report.summary(self, self.clusters(n_clusters) if is_shown else None, level)
 
     def intervals(self, level: float = 0.9) -> Intervals:
         """Central intervals, corrected for overlap, missing cells and a learned scatter."""
@@ -194,7 +195,8 @@ class Fit(Fitted):
         return self.density if weights is None else self.density.reweighted(weights)
 
     def __repr__(self) -> str:
-        return f"Fit({report.headline(self)})"
+        clusters = self.clusters() if is_quick(self) else None
+        return f"Fit({report.headline(self, clusters)})"
 
 
 def load(
