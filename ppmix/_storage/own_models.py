@@ -24,6 +24,7 @@ class SavedModel:
     shape: tuple[int, ...]  # of the x that it ran on
     centre: np.ndarray
     covariance: np.ndarray
+    is_of_format_1: bool = False  # if so, `format_1.as_fitted` says what the function meant
 
     @classmethod
     def of(cls, name: str, declaration: Declaration) -> Self:

@@ -11,7 +11,7 @@ from ppmix._fitted.declaration import Declaration
 from ppmix._fitted.record import Fitted
 from ppmix._reading.reading import Reading
 from ppmix._reading.tracing import ModelFn
-from ppmix._storage import archive
+from ppmix._storage import archive, format_1
 from ppmix._storage.encoding import UnsavableError, encode, fields_of
 from ppmix._storage.own_factors import SavedFactor
 from ppmix._storage.own_models import SavedModel
@@ -176,9 +176,14 @@ def _own_model(fit: Fitted, saved: SavedModel, model: ModelFn, x: Any) -> dict[s
         rows = np.array(matched(x, fit.columns, fit.means.shape[1]), dtype=float)
         rows = rows.reshape(len(rows), *saved.shape[1:])
     rows.flags.writeable = False
-    forms = model.candidates(fit.data) if isinstance(model, models.Model) else (model,)
+    forms = list(model.candidates(fit.data)) if isinstance(model, models.Model) else [model]
+    guide = fit.declaration.guide
+    if saved.is_of_format_1:
+        forms = [format_1.as_fitted(form, guide) for form in forms]
     for form in forms:
-        if not (difference := saved.difference(form, rows, fit.declaration.guide)):
+        if not (difference := saved.difference(form, rows, guide)):
+            if saved.is_of_format_1:
+                format_1.warn_if_out_of_bounds(form, rows, guide)
             return {"function": form, "x": rows}
     advice = "If its prior is computed from the rows, pass them too: x=..."
     raise ValueError(
