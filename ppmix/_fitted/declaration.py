@@ -18,7 +18,9 @@ from ppmix.data.columns import Columns
 from ppmix.data.rows import Rows
 from ppmix.data.table import matched
 from ppmix.data.weighting import Weighting
+from ppmix.distributions import Mixture
 from ppmix.families.abilities import Ellipsoids, required
+from ppmix.families.records import Array
 from ppmix.guides import Guide
 
 
@@ -41,7 +43,7 @@ class Declaration:
         """(N,) effective weights, to which the model raises each row's density."""
         return self.weighting.effective(self.given_weight, self.n_rows)
 
-    def mixture(self, params: dict[str, Any] | None = None) -> tuple[str, Any]:
+    def mixture(self, params: dict[str, Array] | None = None) -> tuple[str, Any]:
         """Emit the prior's sites, and return the observed site's name and distribution.
 
         `params` replaces learned hyper-parameters.
@@ -50,7 +52,7 @@ class Declaration:
             self._run()
         return observed["name"], self.guide.observation.declared(observed["fn"], self.missing)
 
-    def model(self, x: Any = None, explicit: bool = False) -> None:
+    def model(self, x: Array = None, explicit: bool = False) -> None:
         """The NumPyro model. Without `x` it draws as many rows as were fitted.
 
         `explicit=True` gives each row's assignment, and its latent scale and missing cells if it
@@ -60,7 +62,7 @@ class Declaration:
         rows = None if x is None else self._fitted_columns(x)
         if rows is not None and not mixture.event_shape:
             rows = rows[:, 0]
-        with self._each_row(rows):
+        with _EachRow(self.n_rows if rows is None else len(rows), self.weight):
             if explicit:
                 required(self.guide.observation, Ellipsoids, "explicit=True")
                 row_sites.model(name, mixture, rows, self.label)
@@ -68,7 +70,7 @@ class Declaration:
                 known = rows is not None and self.label is not None
                 numpyro.sample(name, Labelled(mixture, self.label) if known else mixture, obs=rows)
 
-    def guide_fn(self, x: Any = None, explicit: bool = False) -> None:
+    def guide_fn(self, x: Array = None, explicit: bool = False) -> None:
         """The fitted guide. `explicit=True` adds the sites of each row, for the explicit model."""
         for factor in self.guide.factors:
             factor.bound(self._run).sample()
@@ -78,13 +80,13 @@ class Declaration:
                     "The explicit guide needs the rows x as an array, outside any jit."
                 )
             rows = np.asarray(self._fitted_columns(x))
-            with self._each_row(rows):
+            with _EachRow(len(rows), self.weight):
                 row_sites.guide(self.guide, Rows(rows, label=self.label))
 
     def _run(self) -> None:
         self.function(self.x, len(self.guide.components().weight))
 
-    def _fitted_columns(self, x: Any) -> Any:
+    def _fitted_columns(self, x: Array) -> Array:
         if isinstance(x, jax.Array):
             x = x.reshape(len(x), len(self.columns))
         else:
@@ -96,14 +98,9 @@ class Declaration:
             )
         if not self.columns.aside.size:
             return x
-        return (
-            x[:, self.columns.kept]
-            if isinstance(x, jax.core.Tracer)
-            else self.columns.narrow(np.asarray(x))
-        )
-
-    def _each_row(self, rows: Any) -> "_EachRow":
-        return _EachRow(self.n_rows if rows is None else len(rows), self.weight)
+        if isinstance(x, jax.core.Tracer):
+            return x[:, self.columns.kept]
+        return self.columns.narrow(np.asarray(x))
 
 
 class _EachRow(numpyro.plate):
@@ -113,7 +110,7 @@ class _EachRow(numpyro.plate):
         self.weight = weight
         super().__init__("rows", size)
 
-    def process_message(self, msg: Any) -> None:
+    def process_message(self, msg: dict[str, Any]) -> None:
         super().process_message(msg)
         if msg["type"] == "sample" and self.weight is not None:
             msg["scale"] = self.weight if msg["scale"] is None else msg["scale"] * self.weight
@@ -122,8 +119,9 @@ class _EachRow(numpyro.plate):
 class _Intercept(Messenger):
     """Hide the model's own likelihood and its plate, and hold its params at the learned values."""
 
-    def __init__(self, n_rows: int, params: dict[str, Any]) -> None:
-        self.n_rows, self.params = n_rows, params
+    def __init__(self, n_rows: int, params: dict[str, Array]) -> None:
+        self.n_rows = n_rows
+        self.params = params
         self.observed: dict[str, Any] = {}
         super().__init__()
 
@@ -131,7 +129,7 @@ class _Intercept(Messenger):
         super().__enter__()
         return self.observed
 
-    def process_message(self, msg: Any) -> None:
+    def process_message(self, msg: dict[str, Any]) -> None:
         if is_likelihood(msg):
             self.observed.update(msg)
         elif msg["type"] == "param":
@@ -147,15 +145,15 @@ class Labelled(dist.Distribution):
     support = dist.constraints.real_vector
     pytree_data_fields = ("mixture", "label")
 
-    def __init__(self, mixture: Any, label: Any) -> None:
-        self.mixture, self.label = mixture, label
+    def __init__(self, mixture: Mixture, label: Array) -> None:
+        self.mixture = mixture
+        self.label = label
         super().__init__(jnp.shape(label), mixture.event_shape)
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+    def log_prob(self, value: Array, intermediates: None = None) -> Array:
         joint = self.mixture.component_log_probs(value)
-        return logsumexp(
-            jnp.where(row_sites.allowed(self.label, joint.shape[-1]), joint, -jnp.inf), -1
-        )
+        allowed = row_sites.allowed(self.label, joint.shape[-1])
+        return logsumexp(jnp.where(allowed, joint, -jnp.inf), -1)
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+    def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> Array:
         return self.mixture.sample(key, sample_shape + self.batch_shape)

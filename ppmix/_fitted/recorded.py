@@ -9,6 +9,13 @@ from ppmix.distributions import dither
 from ppmix.guides import Components, Guide, NormalWishart
 
 
+def inverse_scales(at: Components) -> np.ndarray:
+    """(K, B, b, b) inverse scale matrices: T for a Gaussian, and T E[u] for a Student-t."""
+    if at.shape is None:
+        return at.precision
+    return at.precision * (at.shape / at.rate)[:, None, None, None]
+
+
 class Recorded(NamedTuple):
     """A guide, with what it takes to remove its dither.
 
@@ -26,8 +33,7 @@ class Recorded(NamedTuple):
         at = self.guide.components()
         if self.steps is None:
             return at
-        ratio = 1 if at.shape is None else (at.shape / at.rate)[:, None, None, None]
-        precision = dither.narrowed(at.precision, self.undithering(at.precision * ratio))
+        precision = dither.narrowed(at.precision, self.undithering(inverse_scales(at)))
         gain = (blocks.log_det(precision) - blocks.log_det(at.precision)).sum(1)
         return at._replace(precision=precision, log_det=at.log_det + gain)
 
@@ -40,18 +46,18 @@ class Recorded(NamedTuple):
         size = precision.shape[-1]
         if self.steps is None:
             return np.broadcast_to(blocks.identity(size), precision.shape)
-        prior, prior_rows, learned = self.guide.factor("components"), 1e-9, False
-        narrowing = None
-        if isinstance(prior, NormalWishart) and prior.normalised:
-            narrowing = prior.narrowing
-            prior_rows, learned = float(np.mean(prior.dof)), "scatter" in prior.learned
         counts = np.zeros_like(self.counts) if of_prior else self.counts
         added = self._pooled(counts[:, None] * self.steps**2 / 12)
-        if learned:
-            whole = self.cell**2 / 12
-            is_spherical = 1 in self.guide.elliptical.pooled
-            own = 1 if narrowing is None else narrowing[:, None]
-            added = added + own * prior_rows * (whole.mean() if is_spherical else whole)
+        prior = self.guide.factor("components")
+        prior_rows = 1e-9
+        if isinstance(prior, NormalWishart) and prior.normalised:
+            prior_rows = float(np.mean(prior.dof))
+            if "scatter" in prior.learned:
+                whole = self.cell**2 / 12
+                if self.guide.elliptical.structure.is_spherical:
+                    whole = whole.mean()
+                narrowing = 1 if prior.narrowing is None else prior.narrowing[:, None]
+                added = added + narrowing * prior_rows * whole
         rows = self._pooled(counts[:, None] * self.shares) + prior_rows
         # A column that is constant in a component keeps the variance of one row a step away.
         least = np.minimum(12 / rows.max(1), 1)[:, None, None]
@@ -77,4 +83,5 @@ class Recorded(NamedTuple):
 
     def _pooled(self, sums: np.ndarray) -> np.ndarray:
         """(K, d) sums, added up wherever the structure shares a variance."""
-        return np.broadcast_to(sums.sum(self.guide.elliptical.pooled, keepdims=True), sums.shape)
+        shared_axes = self.guide.elliptical.structure.shared_axes
+        return np.broadcast_to(sums.sum(shared_axes, keepdims=True), sums.shape)

@@ -3,8 +3,6 @@
 The reported ELBO is the bound of this pair. Summing the latents out gives a tighter one.
 """
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -15,31 +13,36 @@ from ppmix._sweep.data_pass import DataPass
 from ppmix._util import blocks
 from ppmix.data.rows import Rows
 from ppmix.distributions import Mixture
+from ppmix.families.records import Array
 from ppmix.guides import Guide
 
 
-def allowed(label: Any, size: int) -> Any:
+def allowed(label: Array, size: int) -> Array:
     """(N, size): the components that each row may belong to."""
     return (label[:, None] < 0) | (label[:, None] == np.arange(size))
 
 
-def model(name: str, mixture: Mixture, x: Any, label: np.ndarray | None) -> None:
-    """The sites of the rows, inside their plate."""
+def model(name: str, mixture: Mixture, x: Array, label: np.ndarray | None) -> None:
+    """The sites of the (N, d) rows, inside their plate; or new rows, if `x` is None.
+
+    z ~ Categorical(weights), u ~ Gamma(a_z, b_z) and x ~ Normal(mean_z, (u T_z)^-1).
+    """
     k, d = jnp.shape(mixture.means)
-    drawn: Any = numpyro.sample("assignments", dist.Categorical(jnp.asarray(mixture.weights)))
+    drawn: Array = numpyro.sample("assignments", dist.Categorical(jnp.asarray(mixture.weights)))
     if label is not None:
         numpyro.factor("labels", jnp.where((label < 0) | (label == drawn), 0, -jnp.inf))
-    z, is_noise = jnp.minimum(drawn, k - 1), drawn == k
-    scale: Any = jnp.ones(z.shape)
+    z = jnp.minimum(drawn, k - 1)
+    is_noise = drawn == k
+    scale: Array = jnp.ones(z.shape)
     if mixture.df is not None:
         shape, rate = (jnp.where(is_noise, 1, part[z]) for part in mixture.scale_prior)
         scale = numpyro.sample("scales", dist.Gamma(shape, rate))
-    whole = x
+    completed = x
     if x is not None and mixture.has_missing(x):
         # A cell that is not missing from a cluster's row is a spare standard normal.
-        wanted = jnp.isnan(x) & ~is_noise[:, None]
-        spare = dist.Normal(jnp.zeros(d), 1).mask(~wanted).to_event(1)
-        whole = jnp.where(jnp.isnan(x), numpyro.sample("missing_cells", spare), x)
+        is_latent = jnp.isnan(x) & ~is_noise[:, None]
+        spare = dist.Normal(jnp.zeros(d), 1).mask(~is_latent).to_event(1)
+        completed = jnp.where(jnp.isnan(x), numpyro.sample("missing_cells", spare), x)
     root = mixture.recorded_tril if x is None else mixture.scale_tril
     cluster = dist.MultivariateNormal(
         jnp.asarray(mixture.means)[z], scale_tril=root[z] / jnp.sqrt(scale)[:, None, None]
@@ -53,7 +56,7 @@ def model(name: str, mixture: Mixture, x: Any, label: np.ndarray | None) -> None
         members = numpyro.sample("cluster_rows", cluster)
         numpyro.deterministic(name, jnp.where(is_noise[:, None], background, members))
         return
-    numpyro.sample(name, cluster.mask(~is_noise), obs=whole)
+    numpyro.sample(name, cluster.mask(~is_noise), obs=completed)
     if mixture.resolution is not None:
         numpyro.factor("rounding", jnp.where(is_noise, 0, -scale * mixture.rounding[z] / 2))
     if mixture.noise is not None:
@@ -61,34 +64,37 @@ def model(name: str, mixture: Mixture, x: Any, label: np.ndarray | None) -> None
 
 
 def guide(fitted: Guide, rows: Rows) -> None:
-    """The best guide for each row's latents, given the guide of the parameters."""
-    at, x = fitted.components(), rows.x
+    """The best guide for each row's latents, given the guide of the parameters.
+
+    With c observed cells at the squared distance D, and the missing cells m:
+
+        q(z) = the responsibilities
+        q(u | z) = Gamma(a_z + c / 2, b_z + D_z / 2)
+        q(x_m | u, z) = Normal(the regression of component z, (u T_z[m, m])^-1)
+    """
+    at = fitted.components()
+    family = fitted.elliptical
     k, d = at.mean.shape
-    chances = DataPass(rows, fitted.elliptical).each_row(at, bodies.probabilities)
-    drawn: Any = numpyro.sample("assignments", dist.Categorical(jnp.asarray(chances)))
-    missing = np.isnan(x)
-    if at.shape is None and not missing.any():
-        return
-    z, is_noise = jnp.minimum(drawn, k - 1), drawn == k
-    precision, mean = jnp.asarray(blocks.dense(at.precision))[z], jnp.asarray(at.mean)[z]
-    offset = jnp.where(missing, 0, np.nan_to_num(x) - mean)
-    wanted = missing & ~is_noise[:, None]
-    if missing.any():
-        inner = jnp.where(wanted[:, None] & wanted[:, :, None], precision, jnp.eye(d))
-        force = jnp.einsum("nij,nj->ni", precision, offset) * wanted
-        offset -= jnp.linalg.solve(inner, force[..., None])[..., 0]
-    scale: Any = jnp.ones(len(x))
+    chances = DataPass(rows, family).each_row(at, bodies.probabilities)
+    drawn: Array = numpyro.sample("assignments", dist.Categorical(jnp.asarray(chances)))
+    z = jnp.minimum(drawn, k - 1)
+    is_noise = drawn == k
+    missing = np.isnan(rows.x)
+    unlabelled = DataPass(Rows(rows.x), family)
+    chosen = jnp.arange(len(rows)), z
+    scale: Array = jnp.ones(len(rows))
     if at.shape is not None:
-        excess = jnp.asarray(fitted.elliptical.excess(at))[z]
-        distance = jnp.einsum("ni,nij,nj->n", offset, precision, offset) + excess
+        distances = unlabelled.each_row(at, bodies.distances) + family.excess(at)
         shape = jnp.asarray(at.shape)[z] + (~missing).sum(1) / 2
-        rate = jnp.asarray(at.rate)[z] + distance / 2
-        scale = numpyro.sample(
-            "scales", dist.Gamma(*(jnp.where(is_noise, 1, p) for p in (shape, rate)))
-        )
+        rate = jnp.asarray(at.rate + distances / 2)[chosen]
+        shape, rate = (jnp.where(is_noise, 1, part) for part in (shape, rate))
+        scale = numpyro.sample("scales", dist.Gamma(shape, rate))
     if missing.any():
-        scaled = inner * jnp.where(wanted[:, None] & wanted[:, :, None], scale[:, None, None], 1)
-        cells = dist.MultivariateNormal(
-            jnp.where(wanted, mean + offset, 0), precision_matrix=scaled
-        )
-        numpyro.sample("missing_cells", cells)
+        alone = (at.take(np.array([j]))._replace(log_noise=None) for j in range(k))
+        regressions = jnp.stack([unlabelled.each_row(one, bodies.completed) for one in alone], 1)
+        # As in the model, every other cell is a spare standard normal.
+        is_latent = missing & ~is_noise[:, None]
+        precision = jnp.asarray(blocks.dense(at.precision))[z] * scale[:, None, None]
+        precision = jnp.where(is_latent[:, None] & is_latent[:, :, None], precision, jnp.eye(d))
+        mean = jnp.where(is_latent, regressions[chosen], 0)
+        numpyro.sample("missing_cells", dist.MultivariateNormal(mean, precision_matrix=precision))

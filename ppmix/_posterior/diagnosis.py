@@ -18,11 +18,13 @@ from ppmix.data.rows import Rows
 
 _OVERLAP_ROWS = 20_000
 _HEAVY_OVERLAP = 0.1
-_MANY = 100  # parameters
+_MANY_PARAMETERS = 100
 # Weights this even move no estimate, whatever the shape of their tail.
-_EVEN = 0.95
-_ROUGH = 0.3
-_CHAINS, _RHAT_LIMIT, _FEWEST_EFFECTIVE = 4, 1.01, 400
+_EVEN_EFFICIENCY = 0.95
+_ROUGH_EFFICIENCY = 0.3
+_CHAINS = 4
+_RHAT_LIMIT = 1.01
+_FEWEST_EFFECTIVE = 400
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -36,6 +38,11 @@ class Diagnosis:
         khat: the Pareto shape of the importance weights, good below 0.7; 0 for exact draws.
         efficiency: the share of the draws that those weights leave in effect.
         rhat, ess, divergences: of NUTS alone; the worst over the parameters.
+
+    Example:
+        >>> x = ppmix.datasets.faithful()
+        >>> ppmix.fit(x, n_components=2).diagnose(x).ok
+        True
     """
 
     posterior: str
@@ -68,8 +75,15 @@ class Diagnosis:
         return "\n".join([*lines, *steps])
 
 
-def diagnose(fit: Fitted, x: Any, posterior: str, draws: int | None, seed: Any) -> Diagnosis:
-    how, rng = sampling.method(fit, posterior), np.random.default_rng(seed)
+def diagnose(
+    fit: Fitted,
+    x: object,
+    posterior: str,
+    draws: int | None,
+    seed: int | np.random.Generator | None,
+) -> Diagnosis:
+    how = sampling.method(fit, posterior)
+    rng = np.random.default_rng(seed)
     rows = sampling.fitted_rows(fit, x)
     if how == "nuts":
         figures = _of_chains(fit, rows, 1000 if draws is None else draws, rng)
@@ -79,7 +93,7 @@ def diagnose(fit: Fitted, x: Any, posterior: str, draws: int | None, seed: Any) 
         log_weights, khat = smoothed(weighted_draws(fit, rows, how, draws, rng).log_weights)
         efficiency = float(1 / np.exp(2 * log_weights).sum() / len(log_weights))
         figures = {"khat": khat, "efficiency": efficiency}
-        passed = khat < KHAT_LIMIT or efficiency > _EVEN
+        passed = khat < KHAT_LIMIT or efficiency > _EVEN_EFFICIENCY
     overlap = _overlap(fit, rows)
     return Diagnosis(
         posterior=how,
@@ -107,7 +121,9 @@ def _of_chains(fit: Fitted, rows: Rows, n: int, rng: np.random.Generator) -> dic
 
 
 def _overlap(fit: Fitted, rows: Rows) -> np.ndarray:
-    guide, sample = fit.posterior.guide, standing_for(rows, _OVERLAP_ROWS)
+    """(K, K) sum r_i r_j / sum r_i, over the rows, where r is a responsibility."""
+    guide = fit.posterior.guide
+    sample = standing_for(rows, _OVERLAP_ROWS)
     chances = DataPass(sample, guide.observation).each_row(guide.components(), bodies.probabilities)
     shared = chances.T * sample.weights @ chances
     # A component with no rows to speak of has none to lose.
@@ -121,7 +137,7 @@ def _verdict(how: str, passed: bool, converged: bool, efficiency: float) -> str:
         if passed:
             return "The chains agree and mix well. Use their draws."
         return "The chains disagree, mix slowly or diverge. Do not rely on their draws yet."
-    if passed and efficiency < _ROUGH:
+    if passed and efficiency < _ROUGH_EFFICIENCY:
         return (
             "The draws cover the posterior around this fit, but match its shape only roughly. "
             "Confirm the intervals that matter with fit.to_arviz(x, posterior='nuts')."
@@ -138,7 +154,8 @@ def _verdict(how: str, passed: bool, converged: bool, efficiency: float) -> str:
 
 
 def _advice(fit: Fitted, how: str, passed: bool, overlap: np.ndarray) -> list[str]:
-    steps, k = [], fit.n_components
+    steps = []
+    k = fit.n_components
     if not fit.converged:
         steps.append("Fit again with init=fit and a larger max_iter.")
     if not passed:
@@ -147,7 +164,11 @@ def _advice(fit: Fitted, how: str, passed: bool, overlap: np.ndarray) -> list[st
             "nuts": "Raise draws=, or try a smaller K or a stronger prior.",
         }
         steps.append(remedies.get(how, "For exact draws, use fit.to_arviz(x, posterior='nuts')."))
-    if not passed and how != "nuts" and (size := fit.declaration.guide.n_parameters(k)) > _MANY:
+    if (
+        not passed
+        and how != "nuts"
+        and (size := fit.declaration.guide.n_parameters(k)) > _MANY_PARAMETERS
+    ):
         steps.append(
             f"k-hat judges all {size:,} parameters at once, and small errors in so many add up. "
             "Each one's own interval may still be right."

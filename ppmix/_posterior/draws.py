@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,10 +13,13 @@ from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import MOST_EAGER_ROWS, DataPass
 from ppmix.data.rows import Rows
 from ppmix.distributions import dither
-from ppmix.guides import Components, Observation
+from ppmix.families import Family
+from ppmix.families.records import Array
+from ppmix.guides import Components
 
 # A tile of rows x components that stays in cache.
-_TILE_ROWS, _TILE_COMPONENTS = 512, 128
+_TILE_ROWS = 512
+_TILE_COMPONENTS = 128
 
 
 class Draws(NamedTuple):
@@ -27,20 +30,20 @@ class Draws(NamedTuple):
     precisions: np.ndarray  # (S, K, B, b, b); of a Student-t, the inverse of its scale matrix
     df: np.ndarray | None  # (S, K)
     sites: dict[str, np.ndarray]  # the model's own sites, where they were drawn
-    log_ratio: Any = None  # (S,) ln prior - ln of the density that they were drawn from
+    log_ratio: Array = None  # (S,) ln prior - ln of the density that they were drawn from
 
-    def take(self, index: Any) -> "Draws":
+    def take(self, index: np.ndarray | slice) -> "Draws":
         return jax.tree.map(lambda values: values[index], self)
 
     def as_recorded(self, recorded: Recorded, of_prior: bool = False) -> "Draws":
         """Draws of a guide's model, from its posterior or its prior, without the dither."""
         if recorded.steps is None:
             return self
-        by = recorded.undithering(self.precisions.mean(0), of_prior)
+        maps = recorded.undithering(self.precisions.mean(0), of_prior)
         centre = self.means.mean(0)
-        offsets = by @ (self.means - centre).reshape(-1, *by.shape[:-1], 1)
+        offsets = maps @ (self.means - centre).reshape(-1, *maps.shape[:-1], 1)
         means = centre + offsets.reshape(self.means.shape)
-        return self._replace(means=means, precisions=dither.narrowed(self.precisions, by))
+        return self._replace(means=means, precisions=dither.narrowed(self.precisions, maps))
 
     def components(self, index: int | slice) -> Components:
         """One draw; or those of a slice end to end, without their noise."""
@@ -52,25 +55,26 @@ class Draws(NamedTuple):
         )
         if self.df is not None:
             at = at._replace(shape=self.df[index].ravel() / 2, rate=self.df[index].ravel() / 2)
-        return at._replace(log_noise=float(np.log(weights[k]))) if weights.shape == (k + 1,) else at
+        has_noise = weights.shape == (k + 1,)
+        return at._replace(log_noise=float(np.log(weights[k]))) if has_noise else at
 
 
-def pointwise_log_likelihood(draws: Draws, rows: Rows, observation: Observation) -> np.ndarray:
+def pointwise_log_likelihood(draws: Draws, rows: Rows, family: Family) -> np.ndarray:
     """(S, N) ln p(row, its label | draw), without the rows' weights."""
     result = np.empty((len(draws.means), len(rows)))
-    for where, values in _tiles(draws, rows, observation):
+    for where, values in _tiles(draws, rows, family):
         result[where] = values
     return result
 
 
-def log_likelihood(draws: Draws, rows: Rows, observation: Observation) -> np.ndarray:
+def log_likelihood(draws: Draws, rows: Rows, family: Family) -> np.ndarray:
     """(S,) ln p(rows | draw)."""
     n_draws = len(draws.means)
     if len(rows) > MOST_EAGER_ROWS:
-        data = DataPass(rows, observation)
+        data = DataPass(rows, family)
         return np.array([data(draws.components(s)).value for s in range(n_draws)])
     total = np.zeros(n_draws)
-    for (some_draws, some_rows), values in _tiles(draws, rows, observation):
+    for (some_draws, some_rows), values in _tiles(draws, rows, family):
         total[some_draws] += values @ rows.weights[some_rows]
     return total
 
@@ -85,7 +89,7 @@ def tiles_of(rows: Rows, size: int) -> Iterator[tuple[slice, Rows]]:
 
 
 def _tiles(
-    draws: Draws, rows: Rows, observation: Observation
+    draws: Draws, rows: Rows, family: Family
 ) -> Iterator[tuple[tuple[slice, slice], np.ndarray]]:
     """Many draws go through the data pass at once, as the components of one large mixture."""
     n_draws, k = draws.means.shape[:2]
@@ -93,12 +97,12 @@ def _tiles(
     groups = [slice(start, start + step) for start in range(0, n_draws, step)]
     mixtures = [draws.components(group) for group in groups]
     for where, part in tiles_of(rows, _TILE_ROWS):
-        data = DataPass(replace(part, label=None), observation)
+        data = DataPass(replace(part, label=None), family)
         for group, mixture in zip(groups, mixtures):
             joint = data.each_row(mixture, bodies.log_joint).T.copy().reshape(-1, k, len(part))
-            if observation.noise is not None:
+            if family.noise is not None:
                 log_noise = np.log(np.maximum(draws.weights[group, k:], 1e-300))
-                background = log_noise + observation.noise.log_density(np, part.x)
+                background = log_noise + family.noise.log_density(np, part.x)
                 joint = np.concatenate([joint, background[:, None]], axis=1)
             if part.label is not None:
                 joint = np.where(allowed(part.label, joint.shape[1]).T, joint, bodies.IMPOSSIBLE)

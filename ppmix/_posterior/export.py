@@ -19,7 +19,8 @@ from ppmix._util.version import __version__
 from ppmix.data.rows import Rows
 
 # The most entries in a draws x rows array: that is built unasked, and that is built at all.
-_MOST_UNASKED, _MOST_ASKED = 2 * 10**7, 5 * 10**8
+_MOST_UNASKED = 2 * 10**7
+_MOST_ASKED = 5 * 10**8
 _DIMS = {
     "weights": ["component"],
     "means": ["component", "column"],
@@ -31,7 +32,7 @@ _DIMS = {
 
 def to_arviz(
     fit: Fitted,
-    x: Any,
+    x: object,
     draws: int,
     posterior: str,
     chains: int,
@@ -39,9 +40,10 @@ def to_arviz(
     prior: bool,
     prior_predictive: bool,
     posterior_predictive: bool,
-    seed: Any,
+    seed: int | np.random.Generator | None,
 ) -> Any:
-    how, rng = sampling.method(fit, posterior), np.random.default_rng(seed)
+    how = sampling.method(fit, posterior)
+    rng = np.random.default_rng(seed)
     chains = chains if how == "nuts" else 1
     sampling.check_draws(fit, draws, chains, dense=True)
     check_choice("log_likelihood", log_likelihood, (None, True, False))
@@ -51,9 +53,13 @@ def to_arviz(
     # Rows of no weight were not fitted.
     index = np.flatnonzero(rows.weights)
     used = rows if len(index) == len(rows) else rows.take(index)
-    cells, d = chains * draws * len(used), len(fit.density.columns)
-    _check_size(cells * (bool(log_likelihood) + d * (prior_predictive + posterior_predictive)))
-    if log_likelihood is None and not (log_likelihood := cells <= _MOST_UNASKED):
+    cells = chains * draws * len(used)
+    d = len(fit.density.columns)
+    groups_of_rows = (log_likelihood, 1), (prior_predictive, d), (posterior_predictive, d)
+    _check_size(cells * sum(size for asked, size in groups_of_rows if asked))
+    if log_likelihood is None and cells <= _MOST_UNASKED:
+        log_likelihood = True
+    elif log_likelihood is None:
         warnings.warn(
             f"The pointwise log likelihood would take {cells * 8 / 1e9:.1f} GB, so it is left out. "
             "Pass log_likelihood=True or False; ppmix.compare gives LOO without it.",
@@ -83,7 +89,8 @@ def to_arviz(
 
 def variables(fit: Fitted, draws: Draws) -> dict[str, np.ndarray]:
     """The draws as `Fit` names and shapes them, then the sites that have no closed form."""
-    columns, (n, k, d) = fit.density.columns, draws.means.shape
+    columns = fit.density.columns
+    n, k, d = draws.means.shape
     covariances = blocks.dense(blocks.inverse(np.concatenate(draws.precisions)))
     named = {
         "weights": draws.weights[:, :k],
@@ -113,11 +120,11 @@ def _check_size(cells: int) -> None:
 def _predicted(
     fit: Fitted, draws: Draws, n: int, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
+    """(S, n, d) new rows from each draw."""
+    family = fit.declaration.guide.observation
     x = np.empty((len(draws.means), n, len(fit.density.columns)))
     for s in range(len(x)):
-        density = Density(
-            fit.declaration.guide.elliptical, draws.components(s), fit.density.columns
-        )
+        density = Density(family, draws.components(s), fit.density.columns)
         x[s] = density.sample(n, rng)
     return {"x": x[..., 0] if x.shape[-1] == 1 else x}
 
@@ -129,7 +136,8 @@ def _assembled(
     import xarray
     from arviz_base import dict_to_dataset
 
-    k, one_column = fit.n_components, rows.n_columns == 1
+    k = fit.n_components
+    one_column = rows.n_columns == 1
     columns = _coordinate(fit.density.columns.labels())
     components = _coordinate(range(k) if fit.classes is None else fit.classes[:k])
     coords: Any = {"component": components, "column": columns, "column_bis": columns, "row": index}
@@ -138,11 +146,11 @@ def _assembled(
     if constants := {name: values for name, values in given.items() if values is not None}:
         groups["constant_data"] = constants
     attrs = {"inference_library": "ppmix", "inference_library_version": __version__, "method": how}
-    own = {name: _dims_of(slot, k) for name, slot in own_sites(fit.declaration.guide).items()}
+    site_dims = {name: _dims_of(slot, k) for name, slot in own_sites(fit.declaration.guide).items()}
     datasets: Any = {}
     for group, values in groups.items():
         per_row = ["row"] if one_column or group == "log_likelihood" else ["row", "column"]
-        dims: Any = own | _DIMS if group in ("posterior", "prior") else {"x": per_row}
+        dims: Any = site_dims | _DIMS if group in ("posterior", "prior") else {"x": per_row}
         datasets[group] = dict_to_dataset(
             values,
             attrs=attrs,
@@ -163,7 +171,7 @@ def _dims_of(slot: Slot, k: int) -> list[str]:
     return ["component" if axis in along else f"{name}_dim_{axis}" for axis in range(len(shape))]
 
 
-def _coordinate(names: Sequence[Hashable]) -> list[Any]:
+def _coordinate(names: Sequence[Hashable]) -> Sequence[Hashable]:
     """Names that netCDF can store: all integers, or else all text."""
     if all(type(name) is int and abs(name) < 2**63 for name in names):
         return list(names)

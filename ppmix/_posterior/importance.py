@@ -16,7 +16,9 @@ from ppmix.data.rows import Rows
 
 #: Above this k-hat, importance weights are too heavy-tailed to trust.
 KHAT_LIMIT = 0.7
-_MOST_DRAWS, _FEWEST_DRAWS, _MOST_CELLS = 4000, 400, 10**9
+_MOST_DRAWS = 4000
+_FEWEST_DRAWS = 400
+_MOST_CELLS = 10**9
 _LOO_ROWS = 2000
 
 
@@ -28,13 +30,19 @@ class Weighted(NamedTuple):
 
 
 def weighted_draws(
-    fit: Fitted, rows: Rows, how: str, n: int | None, rng: np.random.Generator, hold: bool = False
+    fit: Fitted,
+    rows: Rows,
+    how: str,
+    n: int | None,
+    rng: np.random.Generator,
+    hold_scatter: bool = False,
 ) -> Weighted:
+    """n draws by the method `how`; by default as many as the rows leave time for."""
     if n is None:
         n = min(_MOST_CELLS // (len(rows) * fit.n_components), most_draws(fit))
         n = int(np.clip(n, _FEWEST_DRAWS, _MOST_DRAWS))
     check_count("draws", n, least=100)
-    draws = independent_draws(fit, rows, how, n, rng, hold)
+    draws = independent_draws(fit, rows, how, n, rng, hold_scatter)
     log_weights = draws.log_ratio + log_likelihood(draws, rows, fit.posterior.guide.elliptical)
     # A draw at which the model has no density has no weight.
     return Weighted(draws, np.nan_to_num(log_weights, nan=-1e300, neginf=-1e300))
@@ -61,7 +69,8 @@ def evidence(
 ) -> tuple[float, float]:
     """`log_evidence` with the bound replaced by an importance-sampled estimate, and its k-hat."""
     assert fit.log_evidence is not None and fit.elbo is not None
-    log_weights = weighted_draws(fit, rows, method(fit, "corrected"), n, rng, hold=True).log_weights
+    how = method(fit, "corrected")
+    log_weights = weighted_draws(fit, rows, how, n, rng, hold_scatter=True).log_weights
     sampled = float(logsumexp(log_weights) - np.log(len(log_weights)))
     return sampled + fit.log_evidence - fit.elbo, smoothed(log_weights)[1]
 
@@ -75,14 +84,16 @@ def leave_one_out(
     rows, a sample estimates how far the total lies below the fit's own log likelihood.
     """
     draws, log_weights = weighted_draws(fit, rows, method(fit, "corrected"), n, rng)
-    observation, sample = fit.posterior.guide.elliptical, standing_for(rows, _LOO_ROWS)
-    pointwise = pointwise_log_likelihood(draws, sample, observation)
-    each, khats = np.empty((2, len(sample)))
+    family = fit.posterior.guide.elliptical
+    sample = standing_for(rows, _LOO_ROWS)
+    pointwise = pointwise_log_likelihood(draws, sample, family)
+    each = np.empty(len(sample))
+    khats = np.empty(len(sample))
     for i, (row, left_out) in enumerate(zip(pointwise.T, np.minimum(sample.weights, 1))):
         weights, khats[i] = smoothed(log_weights - left_out * row)
         each[i] = np.logaddexp.reduce(weights + row)
     at = fit.posterior.guide.components()
-    fitted = DataPass(sample, observation).each_row(at, bodies.log_density)
-    total = DataPass(rows, observation)(at).value + (each - fitted) @ sample.weights
+    fitted = DataPass(sample, family).each_row(at, bodies.log_density)
+    total = DataPass(rows, family)(at).value + (each - fitted) @ sample.weights
     deviation = each - np.average(each, weights=sample.weights)
     return float(total), float(np.sqrt(deviation**2 @ sample.weights)), float(khats.max())

@@ -1,7 +1,5 @@
 """Draws that go through the NumPyro model, and so serve any prior: Laplace, NUTS, guide, prior."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,17 +10,18 @@ from jax.flatten_util import ravel_pytree
 from numpyro import handlers
 from numpyro.distributions import biject_to
 from numpyro.infer import NUTS
+from numpyro.infer.hmc import HMCState
 from numpyro.infer.util import log_density
 
-from ppmix._fitted.declaration import Declaration
+from ppmix._fitted.declaration import Declaration, Labelled
 from ppmix._posterior.draws import Draws
 from ppmix._posterior.response import standing_for
 from ppmix._posterior.scatter import FreeScatter
 from ppmix._reading.supports import support_of
-from ppmix.data.columns import Columns
+from ppmix._util import blocks
 from ppmix.data.rows import Rows
-from ppmix.data.weighting import Weighting
 from ppmix.distributions import Mixture
+from ppmix.families.records import Array
 
 #: The Hessian is dense, and costs a gradient for each parameter.
 MOST_PARAMETERS = 3000
@@ -31,6 +30,9 @@ _CURVATURE_ROWS = 50_000
 _NEWTON_STEPS = 3
 _WARM_UP = 500
 
+#: The (N, d) rows, their effective weights, and their labels or None.
+_Data = tuple[np.ndarray, np.ndarray, np.ndarray | None]
+
 
 class Joint:
     """A fitted model's density over its sites, flattened and unconstrained.
@@ -38,8 +40,9 @@ class Joint:
     Use it under `scoped`. Each method compiles once, so keep the object.
     """
 
-    def __init__(self, declaration: Declaration, free: FreeScatter | None) -> None:
-        self.declaration, self.free = declaration, free
+    def __init__(self, declaration: Declaration, free_scatter: FreeScatter | None) -> None:
+        self.declaration = declaration
+        self.free_scatter = free_scatter
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._hessian = jax.jit(self._hessian_fn)
         self._potential = jax.jit(self._potential_fn)
@@ -59,7 +62,8 @@ class Joint:
     ) -> tuple[Draws, dict[str, np.ndarray]]:
         """The chains end to end, and (chains, n) statistics. Laplace starts and whitens them."""
         centre, root = self._normal(rows)
-        data, runs = _arrays(rows.take(np.flatnonzero(rows.weights))), []
+        data = _arrays(rows.take(np.flatnonzero(rows.weights)))
+        runs = []
         for _ in range(chains):
             start = rng.uniform(-1, 1, len(centre))
             runs.append(self._chain(_keys(rng, 1)[0], start, centre, root, data, n=n))
@@ -68,25 +72,26 @@ class Joint:
         return draws._replace(log_ratio=None), stats
 
     def from_guide(self, n: int, rng: np.random.Generator) -> Draws:
-        def one(key: Any) -> Draws:
+        def one(key: jax.Array) -> Draws:
             log_guide, trace = log_density(
                 handlers.seed(self.declaration.guide_fn, key), (), {}, {}
             )
-            draw = self._draw(_latents(trace))
+            draw, _ = self._draw(_latents(trace))
             return draw._replace(log_ratio=draw.log_ratio - log_guide)
 
         return _on_host(jax.jit(partial(jax.lax.map, one))(_keys(rng, n)))
 
     def from_prior(self, n: int, rng: np.random.Generator) -> Draws:
-        def one(key: Any) -> Draws:
+        def one(key: jax.Array) -> Draws:
             trace = handlers.trace(handlers.seed(self.declaration.mixture, key)).get_trace()
-            return self._draw(_latents(trace))._replace(log_ratio=None)
+            return self._draw(_latents(trace))[0]._replace(log_ratio=None)
 
         return _on_host(jax.jit(partial(jax.lax.map, one))(_keys(rng, n)))
 
     def _normal(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        """The centre and a root of the covariance."""
-        centre, data = self._start, _arrays(standing_for(rows, _CURVATURE_ROWS))
+        """The (P,) centre, after a few Newton steps, and a (P, P) root of the inverse Hessian."""
+        centre = self._start
+        data = _arrays(standing_for(rows, _CURVATURE_ROWS))
         # The mode of a sample of the rows is further from that of them all than the fit is.
         for steps_left in range(_NEWTON_STEPS if len(rows) <= _CURVATURE_ROWS else 0, -1, -1):
             gradient, hessian = map(np.asarray, self._hessian(centre, data))
@@ -100,7 +105,9 @@ class Joint:
 
     @cached_property
     def _start(self) -> np.ndarray:
-        def unconstrained(values: dict[str, Any]) -> dict[str, Any]:
+        """(P,) the coordinates of the guide's central values."""
+
+        def unconstrained(values: dict[str, Array]) -> dict[str, Array]:
             trace = handlers.trace(
                 handlers.substitute(self.declaration.mixture, values)
             ).get_trace()
@@ -118,12 +125,14 @@ class Joint:
         # A weight or a scale that the fit drove to zero has no finite coordinate.
         return np.nan_to_num(flat, posinf=30, neginf=-30)
 
-    def _constrained(self, flat: Any) -> tuple[dict[str, Any], Any]:
+    def _constrained(self, flat: Array) -> tuple[dict[str, Array], Array]:
         """The sites' values, and the log Jacobian. A support may depend on earlier sites."""
         _, unravel = ravel_pytree({name: jnp.zeros(shape) for name, shape in self._shapes.items()})
-        free, values, jacobians = unravel(flat), {}, []
+        free = unravel(flat)
+        values = {}
+        jacobians = []
 
-        def value_of(site: dict[str, Any]) -> Any:
+        def value_of(site: dict[str, Any]) -> Array:
             if (name := site["name"]) not in free:
                 return None
             transform = biject_to(support_of(site))
@@ -134,61 +143,49 @@ class Joint:
         handlers.substitute(self.declaration.mixture, substitute_fn=value_of)()
         return values, sum(jacobians)
 
-    def _draw(self, values: dict[str, Any]) -> Draws:
-        """The mixture at these sites, with the log prior."""
+    def _draw(self, values: dict[str, Array]) -> tuple[Draws, Mixture]:
+        """The parameters at these sites, with the log prior; and the distribution of a row."""
         mixtures: list[Mixture] = []
         log_prior, _ = log_density(
             lambda: mixtures.append(self.declaration.mixture()[1]), (), {}, values
         )
-        mixture, df = mixtures[0], None
-        precisions = self._blocks(mixture)
-        if self.free is not None:
-            log_prior += self.free.log_factor(jnp, precisions)
+        (mixture,) = mixtures
+        block_size = self.declaration.guide.observation.block_size
+        precisions = blocks.from_dense(mixture.precision_matrices, block_size)
+        if self.free_scatter is not None:
+            log_prior += self.free_scatter.log_factor(jnp, precisions)
+        df = None
         if mixture.df is not None:
             shape, rate = mixture.scale_prior
-            precisions, df = precisions * (shape / rate)[:, None, None, None], 2 * shape
-        return Draws(mixture.weights, mixture.means, precisions, df, values, log_prior)
+            precisions = precisions * (shape / rate)[:, None, None, None]
+            df = 2 * shape
+        return Draws(mixture.weights, mixture.means, precisions, df, values, log_prior), mixture
 
-    def _blocks(self, mixture: Mixture) -> Any:
-        matrices = mixture.precision_matrices
-        if self.declaration.guide.observation.block_size > 1:
-            return matrices[:, None]
-        return jnp.diagonal(matrices, axis1=1, axis2=2)[..., None, None]
-
-    def _at_fn(self, flat: Any) -> Draws:
+    def _at_fn(self, flat: Array) -> Draws:
+        """The draw at (P,) coordinates, with their log prior."""
         values, log_jacobian = self._constrained(flat)
-        draw = self._draw(values)
+        draw, _ = self._draw(values)
         return draw._replace(log_ratio=draw.log_ratio + log_jacobian)
 
-    def _potential_fn(self, flat: Any, data: tuple[Any, ...]) -> Any:
+    def _potential_fn(self, flat: Array, data: _Data) -> Array:
+        """-ln prior - ln|Jacobian| - sum of weight x ln p(row, its label)."""
         x, weight, label = data
         values, log_jacobian = self._constrained(flat)
-        columns = Columns.all(None, x.shape[1])
-        fitted = replace(
-            self.declaration,
-            columns=columns,
-            n_rows=len(x),
-            given_weight=weight,
-            label=label,
-            weighting=Weighting(),  # these weights are effective already
-        )
-        log_joint, _ = log_density(fitted.model, (x,), {}, values)
-        if self.free is not None:
-            mixture = handlers.substitute(self.declaration.mixture, values)()[1]
-            log_joint += self.free.log_factor(jnp, self._blocks(mixture))
-        return -log_joint - log_jacobian
+        draw, mixture = self._draw(values)
+        likelihood = mixture if label is None else Labelled(mixture, label)
+        return -draw.log_ratio - log_jacobian - weight @ likelihood.log_prob(x)
 
-    def _hessian_fn(self, flat: Any, data: tuple[Any, ...]) -> tuple[Any, Any]:
+    def _hessian_fn(self, flat: Array, data: _Data) -> tuple[Array, Array]:
         gradient, times = jax.linearize(jax.grad(partial(self._potential_fn, data=data)), flat)
         return gradient, jax.lax.map(times, jnp.eye(len(flat)))
 
-    def _chain_fn(self, key: Any, start: Any, centre: Any, root: Any, data: Any, n: int) -> Any:
-        potential: Callable[[Any], Any] = jax.jit(
-            lambda white: self._potential_fn(centre + root @ white, data)
-        )
+    def _chain_fn(
+        self, key: jax.Array, start: Array, centre: Array, root: Array, data: _Data, n: int
+    ) -> Array:
+        potential = jax.jit(lambda white: self._potential_fn(centre + root @ white, data))
         kernel = NUTS(potential_fn=potential, step_size=0.5)
 
-        def step(state: Any, _: None) -> Any:
+        def step(state: HMCState, _: None) -> tuple[HMCState, tuple[Array, dict[str, Array]]]:
             state = kernel.sample(state, (), {})
             stats = {
                 "diverging": state.diverging,
@@ -215,12 +212,12 @@ def _inverse_root(hessian: np.ndarray) -> np.ndarray:
     return scale[:, None] * vectors / np.sqrt(np.maximum(np.abs(values), 1e-10))
 
 
-def _latents(trace: dict[str, Any]) -> dict[str, Any]:
+def _latents(trace: dict[str, Any]) -> dict[str, Array]:
     samples = (site for site in trace.values() if site["type"] == "sample")
     return {site["name"]: site["value"] for site in samples if not site["is_observed"]}
 
 
-def _arrays(rows: Rows) -> tuple[Any, ...]:
+def _arrays(rows: Rows) -> _Data:
     return rows.x, np.array(rows.weights), rows.label
 
 

@@ -24,29 +24,33 @@ from ppmix.objectives.base import State
 
 _MOST_COUPLED = 1500
 _MOST_SWEEPS = 100
-_MOST_ROWS, _FEWEST_ROWS, _MOST_CELLS = 200_000, 2000, 10**8
+_MOST_ROWS = 200_000
+_FEWEST_ROWS = 2000
+_MOST_CELLS = 10**8
 
 
 def corrected_draws(
     fit: Fitted, rows: Rows, hold_scatter: bool, n: int, rng: np.random.Generator
 ) -> Draws:
+    """n draws, with their log ratios. `hold_scatter` takes a learned scatter as given."""
     posterior = fit.posterior
     guide = posterior.guide if hold_scatter else honest_guide(fit)
     counts = posterior.counts
     if guide.is_point or guide.factors is not posterior.guide.factors:
         guide, counts = _nearest_mode(guide, rows)
-    q, at = Conjugate.of(guide, counts, fit.data.total), guide.components()
+    q = Conjugate.of(guide, counts, fit.data.total)
+    at = guide.components()
     free = None if hold_scatter else free_scatter(guide)
-    sample = standing_for(rows, int(np.clip(_MOST_CELLS // len(q.scale), _FEWEST_ROWS, _MOST_ROWS)))
-    fewest = None
+    sample = standing_for(rows, int(np.clip(_MOST_CELLS // q.size, _FEWEST_ROWS, _MOST_ROWS)))
+    fewest_rows = None
     if posterior.observed is not None:
         sample = with_counts(sample, guide.elliptical, at, counts)
-        fewest = q.mean_prior_rows + counts * posterior.observed.min(1)
-    widen = stretch(MissingInformation(q, at, sample, free), _MOST_COUPLED, fewest)
-    plain = q.sample(n, rng)
-    wide, log_jacobian = skewed(q, widen, widen(plain))
-    draws = q.draws(wide)
-    change = q.log_density(wide) - q.log_density(plain) + widen.log_det + log_jacobian
+        fewest_rows = q.mean_prior_rows + counts * posterior.observed.min(1)
+    widen = stretch(MissingInformation(q, at, sample, free), _MOST_COUPLED, fewest_rows)
+    mean_field = q.sample(n, rng)
+    stretched, log_jacobian = skewed(q, widen, widen(mean_field))
+    draws = q.draws(stretched)
+    change = q.log_density(stretched) - q.log_density(mean_field) + widen.log_det + log_jacobian
     if free is not None:
         change += free.log_factor(np, draws.precisions)
     return draws._replace(log_ratio=draws.log_ratio + change)
@@ -57,7 +61,8 @@ def _nearest_mode(guide: Guide, rows: Rows) -> tuple[Guide, np.ndarray]:
     sweep = DataPass(rows, guide.elliptical)
     state = State(guide, sweep(guide.components()))
     for _ in range(_MOST_SWEEPS):
-        before, state = state.value, VB().step(state, sweep)
+        before = state.value
+        state = VB().step(state, sweep)
         if state.value - before < 1e-3:
             break
     return state.guide, state.stats.count

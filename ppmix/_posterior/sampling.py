@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -29,11 +28,13 @@ _MOST_DRAWN = 10**8
 _joints: WeakKeyDictionary[Fitted, dict[bool, Joint]] = WeakKeyDictionary()
 
 
-def fitted_rows(fit: Fitted, x: Any) -> Rows:
+def fitted_rows(fit: Fitted, x: object) -> Rows:
     """x with the fitted weights and labels, if it holds the fitted rows."""
     required(fit.density.family, Ellipsoids, "Drawing from the posterior")
-    declaration, rows = fit.declaration, fit.density.rows(x)
-    weight, label = declaration.given_weight, declaration.label
+    declaration = fit.declaration
+    rows = fit.density.rows(x)
+    weight = declaration.given_weight
+    label = declaration.label
     if len(rows) == fit.n_rows:
         # Rows with no value and copies were given less weight, and are found again in any order.
         for given in (declaration.weight, None):
@@ -74,14 +75,17 @@ def independent_draws(
 ) -> Draws:
     """Draws by any method but NUTS, with any dither. `hold_scatter` leaves the prior as it is."""
     check_draws(fit, n)
-    guide, counts = fit.posterior.guide, fit.posterior.counts
+    guide = fit.posterior.guide
+    counts = fit.posterior.counts
     if how == "linear_response":
         return corrected_draws(fit, rows, hold_scatter, n, rng)
     if how == "mean_field" and is_conjugate(guide):
-        q, free = Conjugate.of(guide, counts, fit.data.total), freeing(fit)
+        q = Conjugate.of(guide, counts, fit.data.total)
+        free = freeing(fit)
         draws = q.draws(q.sample(n, rng))
-        freed = 0 if free is None or hold_scatter else free.log_factor(np, draws.precisions)
-        return draws._replace(log_ratio=draws.log_ratio + freed)
+        if free is None or hold_scatter:
+            return draws
+        return draws._replace(log_ratio=draws.log_ratio + free.log_factor(np, draws.precisions))
     with _joint(fit, hold_scatter) as joint:
         return joint.laplace(rows, n, rng) if how == "laplace" else joint.from_guide(n, rng)
 

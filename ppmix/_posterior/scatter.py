@@ -5,12 +5,14 @@ product of Gammas if it is diagonal. The H-step's value is the mean of that dist
 """
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from ppmix._fitted.record import Fitted
 from ppmix._util import blocks
+from ppmix.families.elliptical.structure import Structure
+from ppmix.families.records import Array, Namespace
 from ppmix.guides import Guide, NormalWishart
 from ppmix.models import DNW
 
@@ -19,24 +21,30 @@ _NEGLIGIBLE = 0.02
 
 
 class FreeScatter(NamedTuple):
-    """The learned part of the Wishart's scatter. What rests on its floor is held, and is 0 here."""
+    """The learned part of the Wishart's scatter. Entries on their floor stay fixed, and are 0."""
 
     scatter: np.ndarray  # (B', b, b)
     dof: float  # the prior's dof, times the number of precisions that share it
     is_full: bool
-    pooled: tuple[int, ...]
+    structure: Structure
     narrowing: np.ndarray  # (K', 1, 1, 1) each precision times this has the shared prior
     released: float = 0.0  # how much less dof each precision has than in the prior that is freed
 
-    def log_factor(self, xp: Any, precisions: Any) -> Any:
-        """What integrating adds to the log prior of (..., K, B, b, b) precisions."""
-        each = precisions[..., : 1 if 0 in self.pooled else None, : len(self.scatter), :, :]
+    def log_factor(self, xp: Namespace, precisions: Array) -> Array:
+        """What integrating the scatter S out adds to the log prior of (..., K, B, b, b) precisions:
+
+        (tr(S sum T_k) - dof ln|sum T_k| - released sum ln|T_k|) / 2
+        """
+        n_free = 1 if self.structure.is_tied else None
+        each = precisions[..., :n_free, : len(self.scatter), :, :]
         total = (each * self.narrowing).sum(-4)
         if self.is_full:
             log_det = xp.linalg.slogdet(total)[1].sum(-1)
         else:
             is_free = self.scatter.diagonal(axis1=-2, axis2=-1) > 0
-            log_det = (xp.log(xp.diagonal(total, axis1=-2, axis2=-1)) * is_free).sum((-2, -1))
+            log_det = xp.where(is_free, xp.log(xp.diagonal(total, axis1=-2, axis2=-1)), 0).sum(
+                (-2, -1)
+            )
         twice = (self.scatter * total).sum((-3, -2, -1)) - self.dof * log_det
         if self.released:
             twice -= self.released * xp.linalg.slogdet(each)[1].sum((-2, -1))
@@ -45,7 +53,7 @@ class FreeScatter(NamedTuple):
 
 def honest_guide(fit: Fitted) -> Guide:
     """The fit's posterior guide under the prior that the draws assume, not yet refitted."""
-    guide = loosened(_with_open_form(fit), fit.posterior.counts)
+    guide = loosened(_with_full_scatter(fit), fit.posterior.counts)
     if guide.factors is fit.posterior.guide.factors:
         return guide
     # Refitting must not learn the others again: the draws hold them.
@@ -56,7 +64,7 @@ def honest_guide(fit: Fitted) -> Guide:
 
 def freeing(fit: Fitted) -> FreeScatter | None:
     """What turns the prior of `fit.model` into that of `honest_guide`, with its scatter free."""
-    guide = _with_open_form(fit)
+    guide = _with_full_scatter(fit)
     if (free := free_scatter(guide)) is None:
         return None
     released = _excess_dof(guide, fit.posterior.counts)
@@ -67,47 +75,54 @@ def loosened(guide: Guide, counts: np.ndarray) -> Guide:
     """The guide with its learned dof lowered, for the same assignments."""
     if not (released := _excess_dof(guide, counts)):
         return guide
-    factor: Any = guide.factor("components")
-    q, lost = factor.q, factor.scatter * (released / factor.dof)
+    factor = cast(NormalWishart, guide.factor("components"))
+    q = factor.q
+    lost = factor.scatter * (released / factor.dof)
     if q.dof is not None:
-        own = factor.own_prior(q.narrowing)[1] * (released / factor.dof)
-        scatter = q.dof[..., None, None] * blocks.inverse(q.precision) - own
+        lost_by_each = factor.own_prior(q.narrowing)[1] * (released / factor.dof)
+        scatter = q.dof[..., None, None] * blocks.inverse(q.precision) - lost_by_each
         q = factor.belief(q.mean, q.mean_precision, q.dof - released, scatter)
     return _with_components(guide, q=q, dof=factor.dof - released, scatter=factor.scatter - lost)
 
 
 def _excess_dof(guide: Guide, counts: np.ndarray) -> float:
-    """The best dof pools few covariances too much, since it takes their mean and spread as known.
+    """How far to lower a learned dof, which pools a few covariances too much.
 
-    With K of them of p entries each, the James-Stein rule has ((K - 1) p - 2) / (K p) of the
-    best dof's pooling, the share of a covariance that the prior decides.
+    It takes their mean and variance as known. With K of them of p entries each, the James-Stein
+    rule multiplies the pooling, prior rows / (prior rows + rows), by ((K - 1) p - 2) / (K p).
     """
-    factor: Any = guide.factor("components")
-    free, seen, k = free_scatter(guide), guide.elliptical, int((counts > 0.5).sum())
-    if free is None or "dof" not in factor.learned or k < 2 or 0 in seen.pooled:
+    factor = cast(NormalWishart, guide.factor("components"))
+    free = free_scatter(guide)
+    family = guide.elliptical
+    k = int((counts > 0.5).sum())
+    if free is None or "dof" not in factor.learned or k < 2 or family.structure.is_tied:
         return 0.0
-    prior_rows, entries = float(factor.dof) - factor.size - 1, seen.n_precision_parameters(1)
+    prior_rows = float(factor.dof) - factor.size - 1
+    entries = family.n_precision_parameters(1)
     if prior_rows <= 0 or not blocks.diagonal(free.scatter[None]).all():
         return 0.0
-    rows = counts.sum() / k * (seen.n_columns if 1 in seen.pooled else 1)
+    rows = counts.sum() / k * (family.n_columns if family.structure.is_spherical else 1)
     best = prior_rows / (prior_rows + rows)
     pooling = best * max((k - 1) * entries - 2, 0) / (k * entries)
     excess = prior_rows - rows * pooling / (1 - pooling) if best - pooling > _NEGLIGIBLE else 0.0
     return min(excess, float(factor.dof) - factor.learned["dof"].low)
 
 
-def _with_components(guide: Guide, **changes: Any) -> Guide:
+def _with_components(guide: Guide, **changes: Array) -> Guide:
     factors = (replace(f, **changes) if "components" in f.roles else f for f in guide.factors)
     return replace(guide, factors=tuple(factors))
 
 
-def _with_open_form(fit: Fitted) -> Guide:
+def _with_full_scatter(fit: Fitted) -> Guide:
     """The fit's guide, set to learn a full scatter if ppmix chose a diagonal one for it.
 
     The rows made that choice too. It pulls weak correlations to 0 with the weight of many rows.
     """
-    guide, model = fit.posterior.guide, fit.declaration.function
-    factor, free, d = guide.factor("components"), free_scatter(guide), guide.elliptical.block_size
+    guide = fit.posterior.guide
+    model = fit.declaration.function
+    factor = guide.factor("components")
+    free = free_scatter(guide)
+    d = guide.elliptical.block_size
     if not isinstance(model, DNW) or d == 1 or free is None or np.count_nonzero(free.scatter) != d:
         return guide
     if len(replace(model, covariance="full").candidates(fit.data)) == 1:
@@ -117,11 +132,14 @@ def _with_open_form(fit: Fitted) -> Guide:
 
 
 def free_scatter(guide: Guide) -> FreeScatter | None:
+    """None if the guide learned no scatter, or all of it lies on its floor."""
     factor = guide.factor("components")
     if not isinstance(factor, NormalWishart) or "scatter" not in factor.learned:
         return None
-    how, scatter = factor.learned["scatter"], factor.scatter
-    is_full, floor = len(how.shape) == 2 and factor.size > 1, 1.01 * how.intercept
+    how = factor.learned["scatter"]
+    scatter = factor.scatter
+    is_full = len(how.shape) == 2 and factor.size > 1
+    floor = 1.01 * how.intercept
     if is_full:
         scale = blocks.diagonal(scatter)[0] ** -0.5
         is_free = np.linalg.eigvalsh((scatter - floor) * np.outer(scale, scale)).min() > 0
@@ -131,5 +149,7 @@ def free_scatter(guide: Guide) -> FreeScatter | None:
         return None
     dof = float(factor.dof) * len(factor.q.precision)
     narrowing = np.ones(1) if factor.narrowing is None else factor.narrowing
-    free = (scatter * is_free)[0]
-    return FreeScatter(free, dof, is_full, factor.pooled, narrowing[:, None, None, None])
+    free = np.where(is_free, scatter, 0)[0]
+    return FreeScatter(
+        free, dof, is_full, guide.elliptical.structure, narrowing[:, None, None, None]
+    )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppmix._fitted.recorded import Recorded
+from ppmix._fitted.recorded import Recorded, inverse_scales
 from ppmix._posterior.conjugate import has_known_prior
 from ppmix._posterior.draws import tiles_of
 from ppmix._search.driver import Driver, Outcome, Problem
@@ -35,14 +35,17 @@ _TILE_ROWS = 8192
 
 
 class Settled(NamedTuple):
-    """Under VB the two are the same."""
+    """The objective's estimate, and the posterior near it. Under VB the two are the same."""
 
     estimate: Recorded
     posterior: Recorded
 
 
 def settle(outcome: Outcome, driver: Driver) -> Settled:
-    """An estimate that did not converge stays where it stopped, as do `tol=0` and own factors."""
+    """Refit without needless dither, and find the posterior.
+
+    Nothing is refitted under `tol=0` or a user's factor, nor is an estimate that did not converge.
+    """
     state = outcome.ascent.state
     with one_blas_thread():
         found = _recorded(state, _observed(state.guide, driver.problem))
@@ -66,13 +69,14 @@ def _without_spare_dither(
     """Refitted with dither only in the columns that have a narrow component, before or after."""
     if dithered.steps is None or _is_slight(dithered):
         return dithered
-    guide, cell = dithered.guide, dithered.cell
+    guide = dithered.guide
+    cell = dithered.cell
     spare = (cell > 0) & _is_wide(dithered, cell)
     with suppress(np.linalg.LinAlgError):
         while spare.any():
             steps = np.where(spare, 0, dithered.steps)
-            seen = replace(guide.elliptical, resolution=steps if steps.any() else None)
-            state = _ascended(replace(guide, observation=seen), objective, outcome, driver)
+            family = replace(guide.elliptical, resolution=steps if steps.any() else None)
+            state = _ascended(replace(guide, observation=family), objective, outcome, driver)
             refitted = _recorded(state, dithered.observed)
             wide = _is_wide(refitted, cell)
             if wide[spare].all():
@@ -89,10 +93,7 @@ def _is_slight(dithered: Recorded) -> bool:
 
 def _is_wide(fitted: Recorded, cell: np.ndarray) -> np.ndarray:
     """(d,) whether every component is surely wider than a cell, given the other columns."""
-    at = fitted.components()
-    variance = 1 / blocks.diagonal(at.precision)
-    if at.shape is not None:
-        variance = variance * (at.rate / at.shape)[:, None]
+    variance = 1 / blocks.diagonal(inverse_scales(fitted.components()))
     rows = fitted.counts[:, None] * fitted.shares + fitted.guide.prior_rows + 2
     lowest = variance * np.exp(-_STANDARD_ERRORS * np.sqrt(2 / rows))
     return (lowest > CELL_VARIANCE * cell**2).all(0)
@@ -100,7 +101,8 @@ def _is_wide(fitted: Recorded, cell: np.ndarray) -> np.ndarray:
 
 def _ascended(guide: Guide, objective: Objective, outcome: Outcome, driver: Driver) -> State:
     """The optimum that is nearest to a guide, with all of its components."""
-    problem, at = driver.problem, guide.components()
+    problem = driver.problem
+    at = guide.components()
     rows = problem.sample if len(problem.rows) <= SAMPLE_SIZE else problem.rows
     sweep = DataPass(rows, guide.observation, one_k=not driver.moves)
     loop = Loop(outcome.reading, objective, sweep, problem.n_classes, len(at.mean), lambda _: None)
@@ -117,12 +119,13 @@ def _observed(guide: Guide, problem: Problem) -> np.ndarray | None:
     incomplete = np.asarray(problem.summary.observed) < 1 - 1e-12
     if not incomplete.any():
         return None
-    rows, sample = problem.rows, problem.sample
-    seen, total = _cell_counts(guide, sample)
-    scarce = (seen < _ENOUGH_SAMPLED * sample.weights.mean()) & incomplete
+    rows = problem.rows
+    sample = problem.sample
+    observed, total = _cell_counts(guide, sample)
+    scarce = (observed < _ENOUGH_SAMPLED * sample.weights.mean()) & incomplete
     if len(rows) > SAMPLE_SIZE and scarce.any():
-        seen, total = np.sum(rows.everywhere(lambda: _cell_counts(guide, rows)), axis=0)
-    return np.divide(seen, total, out=np.ones(seen.shape), where=total > 0)
+        observed, total = np.sum(rows.everywhere(lambda: _cell_counts(guide, rows)), axis=0)
+    return np.divide(observed, total, out=np.ones(observed.shape), where=total > 0)
 
 
 def _cell_counts(guide: Guide, rows: Rows) -> np.ndarray:

@@ -16,24 +16,30 @@ _GRID = np.sinh(np.linspace(-4, 4, 801))
 
 
 class Marginal(NamedTuple):
-    """A rising map from a standard normal to ln(df / the fitted df), as the corners of a line."""
+    """A rising, piecewise linear map from a standard normal to ln(df / the fitted df)."""
 
     normal: np.ndarray
     log_df: np.ndarray
 
 
 def marginals(q: Conjugate, widen: Stretch) -> list[Marginal]:
+    """One for each fitted df. With t = ln(df / the fitted df), c = 1 - exp(-t), and a prior
+    Gamma(a, b) on df / the fitted df:
+
+        ln p(t) = a t - b exp(t) + (b - a) c - curvature c^2 / 2
+    """
     if q.df is None or not q.df_evidence.size:
         return []
-    (shape, rate), found = q.df_prior, []
+    shape, prior_rate = q.df_prior
+    found = []
     sds = np.linalg.norm(widen(_unit_vectors(q)), axis=1) / np.sqrt(q.df_evidence)
-    for sd, pull in zip(sds, rate * q.df):
+    for sd, rate in zip(sds, prior_rate * q.df):
         grid = _GRID * min(sd, 0.3)
         log_df = (grid[1:] + grid[:-1]) / 2
         change = -np.expm1(-log_df)  # in 1 / df, as a share of the fitted value
-        curvature = max(sd**-2 - 2 * pull + shape, 0.05 / sd**2)
-        log_density = shape * log_df - pull * np.exp(log_df)
-        log_density += (pull - shape) * change - curvature / 2 * change**2
+        curvature = max(sd**-2 - 2 * rate + shape, 0.05 / sd**2)
+        log_density = shape * log_df - rate * np.exp(log_df)
+        log_density += (rate - shape) * change - curvature / 2 * change**2
         mass = np.cumsum(np.exp(log_density - log_density.max()) * np.diff(grid))
         share = mass / mass[-1]
         inside = (share > 1e-12) & (share < 1 - 1e-12)
@@ -44,10 +50,13 @@ def marginals(q: Conjugate, widen: Stretch) -> list[Marginal]:
 
 def skewed(q: Conjugate, widen: Stretch, wide: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Stretched (n, P) coordinates with each df so distributed, and the log Jacobian."""
-    index, moved = q.cut(np.arange(len(q.scale))).df, wide.copy()
-    covariances, log_jacobian = widen(widen(_unit_vectors(q))), np.zeros(len(wide))
+    index = q.index.df
+    moved = wide.copy()
+    covariances = widen(widen(_unit_vectors(q)))
+    log_jacobian = np.zeros(len(wide))
     for i, covariance, (normal, log_df) in zip(index, covariances, marginals(q, widen)):
-        sd, scale = np.sqrt(covariance[i]), q.scale[i]
+        sd = np.sqrt(covariance[i])
+        scale = q.scale[i]
         drawn = np.interp(wide[:, i] / sd, normal, log_df)
         piece = np.clip(np.searchsorted(normal, wide[:, i] / sd) - 1, 0, len(normal) - 2)
         log_jacobian += np.log((np.diff(log_df) / np.diff(normal))[piece] / (sd * scale))
@@ -61,5 +70,5 @@ def skewed(q: Conjugate, widen: Stretch, wide: np.ndarray) -> tuple[np.ndarray, 
 
 def _unit_vectors(q: Conjugate) -> np.ndarray:
     """Along each df's coordinate. They come last."""
-    n, size = len(q.df_evidence), len(q.scale)
-    return np.eye(n, size, size - n)
+    n = len(q.df_evidence)
+    return np.eye(n, q.size, q.size - n)

@@ -26,15 +26,19 @@ def stretch(
 ) -> Stretch:
     """The coordinates that miss the most are corrected jointly, and any others one by one.
 
-    `fewest_rows` (K,) is what the least observed entry of each mean rests on, with its prior.
+    A coordinate on its own is stretched by (1 - M_ii)^(-1/2). `fewest_rows` (K,) is the number of
+    rows, the prior's included, behind the least observed entry of each mean.
     """
-    size = len(information.q.scale)
-    own, coupled = np.zeros(size), np.arange(size)
+    size = information.q.size
+    missing = np.zeros(size)
+    coupled = np.arange(size)
     if size > most_coupled:
         for term in information.terms():
-            np.add.at(own, term.where, term.diagonal())
-        coupled = np.sort(np.argsort(-own)[: min(most_coupled, np.count_nonzero(own > 1e-4))])
-        own[coupled] = 0
+            np.add.at(missing, term.where, term.diagonal())
+        coupled = np.sort(
+            np.argsort(-missing)[: min(most_coupled, np.count_nonzero(missing > 1e-4))]
+        )
+        missing[coupled] = 0
     place = np.full(size, -1)
     place[coupled] = np.arange(len(coupled))
     curvature = np.eye(len(coupled))
@@ -44,10 +48,10 @@ def stretch(
     # Along a ridge, or beside a mode, no direction is left with less than one row's curvature.
     one_row = np.minimum(information.q.scale**2, 1)
     if fewest_rows is not None:
-        means = information.q.cut(np.arange(size)).means
+        means = information.q.index.means
         one_row[means] *= np.minimum(fewest_rows, 1)[:, None]
     values, vectors = np.linalg.eigh(curvature)
-    along = np.maximum(np.abs(values), one_row[coupled] @ vectors**2) ** -0.5
-    diagonal = np.maximum(np.abs(1 - own), one_row) ** -0.5
-    log_det = np.log(along).sum() + np.log(diagonal).sum()
-    return Stretch(diagonal, coupled, vectors * along @ vectors.T, float(log_det))
+    factors = np.maximum(np.abs(values), one_row[coupled] @ vectors**2) ** -0.5
+    diagonal = np.maximum(np.abs(1 - missing), one_row) ** -0.5
+    log_det = np.log(factors).sum() + np.log(diagonal).sum()
+    return Stretch(diagonal, coupled, vectors * factors @ vectors.T, float(log_det))

@@ -44,7 +44,8 @@ class Products(NamedTuple):
     covariance: np.ndarray  # (n, B, b, b) P
 
     def diagonal(self) -> np.ndarray:
-        moment, covariance = self.moment, self.covariance
+        moment = self.moment
+        covariance = self.covariance
         half = np.einsum("nbii,nbjj->bij", moment, covariance)
         half += np.einsum("nbij,nbij->bij", moment, covariance)
         return (half + half.mT)[:, self.left, self.right] * self.coefficient**2
@@ -52,12 +53,15 @@ class Products(NamedTuple):
     def subtract_from(self, curvature: np.ndarray, place: np.ndarray) -> None:
         for block, places in enumerate(place[self.where]):
             inside = places >= 0
-            at, coefficient = places[inside], self.coefficient[block, inside]
-            left, right = self.left[inside], self.right[inside]
-            moment, covariance = self.moment[:, block], self.covariance[:, block]
-            for row, own, i, j in zip(at, coefficient, left, right):
+            at = places[inside]
+            coefficient = self.coefficient[block, inside]
+            left = self.left[inside]
+            right = self.right[inside]
+            moment = self.moment[:, block]
+            covariance = self.covariance[:, block]
+            for row, c, i, j in zip(at, coefficient, left, right):
                 half = moment[:, i].T @ covariance[:, j] + moment[:, j].T @ covariance[:, i]
-                curvature[row, at] -= own * coefficient * (half + half.T)[left, right]
+                curvature[row, at] -= c * coefficient * (half + half.T)[left, right]
 
 
 Term = Outer | Products

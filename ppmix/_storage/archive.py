@@ -33,7 +33,7 @@ _DAMAGE = (
 )
 
 
-def write(path: PathLike, content: Any) -> None:
+def write(path: PathLike, content: dict[str, Any]) -> None:
     arrays: list[np.ndarray] = []
     document = {"ppmix": __version__, "format": FORMAT, "content": encode(content, arrays)}
     with replacing(path) as draft, ZipFile(draft, "w") as archive:
@@ -44,14 +44,15 @@ def write(path: PathLike, content: Any) -> None:
                 np.lib.format.write_array(entry, array, allow_pickle=False)
 
 
-def read(path: PathLike) -> Any:
+def read(path: PathLike) -> dict[str, Any]:
     with open(path, "rb") as file:
         with refusing_damage(path):
             archive = ZipFile(file)
             if any(entry.compress_type for entry in archive.infolist()):
                 raise ValueError("its entries are compressed")  # they could unpack to any size
             document = json.loads(archive.read("fit.json"))
-            is_newer, release = document["format"] > FORMAT, document["ppmix"]
+            is_newer = document["format"] > FORMAT
+            release = document["ppmix"]
         if is_newer:
             raise ValueError(
                 f"{path} has format {document['format']}, from ppmix {release}, but ppmix "

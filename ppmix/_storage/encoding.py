@@ -7,12 +7,9 @@ import numpy as np
 
 from ppmix._storage.records import RECORDS
 from ppmix._util import plain
-from ppmix._util.plain import fields_of as fields_of
 from ppmix.families.base import FAMILIES, Family
 
 _NAMES = {kind: name for name, kind in RECORDS.items()}
-
-
 _FAMILY = "family "  # and the name of a user's class
 
 
@@ -24,7 +21,7 @@ class UnsavableError(TypeError):
     """A value of a type that a saved file has no form for."""
 
 
-def encode(value: Any, arrays: list[np.ndarray]) -> Any:
+def encode(value: object, arrays: list[np.ndarray]) -> Any:
     """The JSON form of a value. Its arrays are added to `arrays`."""
     try:
         return plain.encode(value, arrays, _name_of)

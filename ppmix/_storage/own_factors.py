@@ -25,7 +25,9 @@ class SavedFactor(Factor):
     q_fields: tuple[str, ...] | None  # where `q` is a named tuple of the user's, stored plain
 
     @classmethod
-    def of(cls, factor: Factor, state: dict[str, Any] | None, q_fields: Any) -> Self:
+    def of(
+        cls, factor: Factor, state: dict[str, Any] | None, q_fields: tuple[str, ...] | None
+    ) -> Self:
         answers = {name: getattr(factor, name)() for name in ("expected", "values", "params")}
         answers |= {name: getattr(factor, name) for name in _PROPERTIES}
         return cls(
@@ -58,10 +60,10 @@ class SavedFactor(Factor):
         return all(v is None or np.allclose(now[name], v, 1e-8, 0) for name, v in then.items())
 
     @classmethod
-    def recognise(cls, trace: Any) -> None:
+    def recognise(cls, trace: object) -> None:
         """No model is read as this factor."""
 
-    def posterior(self, stats: Any) -> NoReturn:
+    def posterior(self, stats: object) -> NoReturn:
         self.sample()
 
     def sample(self) -> NoReturn:

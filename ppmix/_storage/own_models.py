@@ -28,13 +28,15 @@ class SavedModel:
 
     @classmethod
     def of(cls, name: str, declaration: Declaration) -> Self:
-        model, x, guide = declaration.function, declaration.x, declaration.guide
+        model = declaration.function
+        x = declaration.x
+        guide = declaration.guide
         given = [guide.values() | guide.params(), guide.params(), guide.params()]
         runs = [_run(model, x, guide, values, probe) for probe, values in enumerate(given)]
         probes, outputs = map(list, zip(*runs))
         return cls(name, probes, outputs, x.shape, *_moments(x.reshape(len(x), -1)))
 
-    def __call__(self, x: Any, n_components: int) -> NoReturn:
+    def __call__(self, x: object, n_components: int) -> NoReturn:
         raise ValueError(
             f"This fit was loaded without its model: use ppmix.load(path, model={self.name})."
         )
@@ -42,9 +44,10 @@ class SavedModel:
     def __repr__(self) -> str:
         return self.name
 
-    def stand_in(self) -> np.ndarray:
+    def made_up_rows(self) -> np.ndarray:
         """Made-up rows with the number, the mean and the covariance of the fitted ones."""
-        n, d = self.shape[0], len(self.centre)
+        n = self.shape[0]
+        d = len(self.centre)
         scale = np.sqrt(self.covariance.diagonal())
         scale = np.where(scale > 0, scale, 1)
         variances, axes = np.linalg.eigh(self.covariance / np.outer(scale, scale))
@@ -55,15 +58,15 @@ class SavedModel:
 
     def difference(self, model: ModelFn, x: np.ndarray, guide: Guide) -> str | None:
         """How a function departs from the fitted one, in words; None if it does not."""
-        for probe, (values, then) in enumerate(zip(self.probes, self.outputs)):
+        for probe, (values, saved) in enumerate(zip(self.probes, self.outputs)):
             try:
                 now = _run(model, x, guide, values, probe)[1]
             except Exception as error:
                 return f"it fails at the fitted values with {error!r:.200}"
-            for name in now | then:
-                if name not in now or name not in then:
+            for name in now | saved:
+                if name not in now or name not in saved:
                     return f"it {'has' if name in now else 'lacks'} the {name}"
-                if not _close(now[name], then[name], name.startswith("site")):
+                if not _close(now[name], saved[name], name.startswith("site")):
                     return f"it differs in the {name}"
         return None
 
@@ -74,7 +77,8 @@ def _run(
     """The value of every site; and each one's log density, with the mixture that they make."""
     with scoped():
         run = run_model(model, x, len(guide.components().weight), probe, given)
-        values, outputs = {}, {}
+        values = {}
+        outputs = {}
         for name, site in run.messages.items():
             if site["type"] == "param":
                 values[name] = outputs[f"param {name!r}"] = site["value"]
@@ -85,13 +89,14 @@ def _run(
                 )
                 if not site["is_observed"]:
                     values[name] = site["value"]
-    trace, seen = run.trace, run.observation
-    outputs |= seen.signature(trace.parameters)
+    trace = run.trace
+    family = run.observation
+    outputs |= family.signature(trace.parameters)
     outputs |= {
         "weights": trace.weights,
-        "noise": seen.noise and seen.noise[:2],
-        "outer noise": seen.noise and seen.noise.outer and seen.noise.outer[:2],
-        "resolution": seen.resolution,
+        "noise": family.noise and family.noise[:2],
+        "outer noise": family.noise and family.noise.outer and family.noise.outer[:2],
+        "resolution": family.resolution,
     }
     return _arrays(values), _arrays(outputs)
 
@@ -100,9 +105,9 @@ def _arrays(values: dict[str, Any]) -> Numbers:
     return {name: np.asarray(v, dtype=float) for name, v in values.items() if v is not None}
 
 
-def _close(now: np.ndarray, then: np.ndarray, is_logarithm: bool) -> bool:
-    return now.shape == then.shape and np.allclose(
-        now, then, _TOLERANCE, _TOLERANCE * is_logarithm, equal_nan=True
+def _close(now: np.ndarray, saved: np.ndarray, is_logarithm: bool) -> bool:
+    return now.shape == saved.shape and np.allclose(
+        now, saved, _TOLERANCE, _TOLERANCE if is_logarithm else 0, equal_nan=True
     )
 
 

@@ -12,11 +12,12 @@ from ppmix._fitted.record import Fitted
 from ppmix._reading.reading import Reading
 from ppmix._reading.tracing import ModelFn
 from ppmix._storage import archive, format_1
-from ppmix._storage.encoding import UnsavableError, encode, fields_of
+from ppmix._storage.encoding import UnsavableError, encode
 from ppmix._storage.own_factors import SavedFactor
 from ppmix._storage.own_models import SavedModel
 from ppmix._storage.records import RECORDS
 from ppmix._util.frozen import freeze
+from ppmix._util.plain import fields_of
 from ppmix.data.frames import check_index
 from ppmix.data.labels import recoded
 from ppmix.data.table import as_labels, as_weights, matched, one_per_row
@@ -62,9 +63,9 @@ def load(
     kind: type[_Record],
     path: archive.PathLike,
     model: ModelFn | None,
-    x: Any,
-    labels: Any,
-    sample_weight: Any,
+    x: object,
+    labels: object,
+    sample_weight: object,
     weighting: str | None,
 ) -> _Record:
     """`ppmix.load`, which gives the `kind` of record to make."""
@@ -75,9 +76,14 @@ def load(
         guide = Guide(tuple(factors), saved["observation"])
         declaration = object.__new__(Loaded)
         parts = vars(declaration)
-        parts.update(saved=saved, guide=guide, function=saved["model"])
-        parts.update(n_rows=saved["n_rows"], missing=saved["missing"])
-        parts["weighting"] = Weighting(**saved["weighting"])
+        parts.update(
+            saved=saved,
+            guide=guide,
+            function=saved["model"],
+            n_rows=saved["n_rows"],
+            missing=saved["missing"],
+            weighting=Weighting(**saved["weighting"]),
+        )
         fit = kind(declaration=declaration, **content["fit"])
         parts["columns"] = fit.density.columns
         shape = (fit.density.n_components, len(fit.density.columns.kept))
@@ -87,19 +93,21 @@ def load(
     if weighting not in (None, taken := declaration.weighting.kind):
         raise ValueError(f"The weights were fitted as {taken!r}, not as weighting={weighting!r}.")
     parts.update(_row_parts(fit, saved, labels, sample_weight))
-    if isinstance(saved["model"], SavedModel):
-        parts.update({} if model is None else _own_model(fit, saved["model"], model, x))
-    else:
+    if not isinstance(saved["model"], SavedModel):
         parts.update(_built_in_model(fit, saved["model"], model))
+    elif model is not None:
+        parts.update(_own_model(fit, saved["model"], model, x))
     freeze(declaration)
     return fit
 
 
 def _without_rows(fit: Fitted) -> dict[str, Any]:
     declaration = fit.declaration
-    model, weight, label = declaration.function, declaration.given_weight, declaration.label
+    model = declaration.function
+    weight = declaration.given_weight
+    label = declaration.label
     # Rows without a value have weight 0, even in a fit that was given no weights.
-    is_weighted = weight is not None and not np.isin(weight, (0, 1)).all()
+    digest = None if weight is None or np.isin(weight, (0, 1)).all() else _digest(weight)
     return {
         "model": model if _is_record(model) else SavedModel.of(fit.model_name, declaration),
         "factors": [f if _is_record(f) else _own_factor(f) for f in declaration.guide.factors],
@@ -107,20 +115,22 @@ def _without_rows(fit: Fitted) -> dict[str, Any]:
         "n_rows": declaration.n_rows,
         "missing": declaration.missing,
         "weightless": None if weight is None else np.packbits(weight == 0),
-        "weight_digest": _digest(weight) if is_weighted else None,
+        "weight_digest": digest,
         "weighting": declaration.weighting._asdict(),
         "label_digest": None if label is None else _digest(label),
     }
 
 
-def _is_record(value: Any) -> bool:
+def _is_record(value: object) -> bool:
     return type(value) in RECORDS.values()
 
 
 def _own_factor(factor: Factor) -> SavedFactor:
-    state, q_fields = fields_of(factor), None
+    state = fields_of(factor)
+    q_fields = None
     if hasattr(factor.q, "_fields") and not _is_record(factor.q):
-        state["q"], q_fields = tuple(factor.q), factor.q._fields
+        state["q"] = tuple(factor.q)
+        q_fields = factor.q._fields
     try:
         encode(state, [])
     except UnsavableError:
@@ -128,18 +138,19 @@ def _own_factor(factor: Factor) -> SavedFactor:
     return SavedFactor.of(factor, state, q_fields)
 
 
-def _digest(values: Any) -> str:
+def _digest(values: np.ndarray) -> str:
     return hashlib.sha256(np.ascontiguousarray(values, "<f8").data).hexdigest()
 
 
 def _row_parts(
-    fit: Fitted, saved: dict[str, Any], labels: Any, sample_weight: Any
+    fit: Fitted, saved: dict[str, Any], labels: object, sample_weight: object
 ) -> dict[str, Any]:
     """The weights and labels of the fitted rows, as far as they are known."""
-    n, weight = fit.n_rows, as_weights(sample_weight, fit.n_rows)
-    counted = (
-        None if saved["weightless"] is None else 1.0 - np.unpackbits(saved["weightless"], count=n)
-    )
+    n = fit.n_rows
+    weight = as_weights(sample_weight, fit.n_rows)
+    counted = None
+    if saved["weightless"] is not None:
+        counted = 1.0 - np.unpackbits(saved["weightless"], count=n)
     parts: dict[str, Any] = {"given_weight": counted} if saved["weight_digest"] is None else {}
     if weight is not None:
         weight = weight if counted is None else weight * counted
@@ -149,10 +160,12 @@ def _row_parts(
         parts.setdefault("given_weight", weight)
     if labels is not None:
         parts["label"] = _fitted_labels(fit, saved["label_digest"], labels)
-    return parts | ({"label": None} if saved["label_digest"] is None else {})
+    if saved["label_digest"] is None:
+        parts["label"] = None
+    return parts
 
 
-def _fitted_labels(fit: Fitted, digest: str | None, labels: Any) -> np.ndarray:
+def _fitted_labels(fit: Fitted, digest: str | None, labels: object) -> np.ndarray:
     """Each row's class. The fit's classes tell which label, if any, marked the unlabelled rows."""
     classes = fit.classes or ()
     values = one_per_row(labels, fit.n_rows, "labels")
@@ -167,11 +180,11 @@ def _fitted_labels(fit: Fitted, digest: str | None, labels: Any) -> np.ndarray:
     raise ValueError(f"labels are not what was fitted, row for row. {_IN_ORDER}")
 
 
-def _own_model(fit: Fitted, saved: SavedModel, model: ModelFn, x: Any) -> dict[str, Any]:
+def _own_model(fit: Fitted, saved: SavedModel, model: ModelFn, x: object) -> dict[str, Any]:
     if not callable(model):
         raise TypeError(f"model must be the NumPyro function {saved.name}, not {model!r:.60}.")
     if x is None:
-        rows = saved.stand_in()
+        rows = saved.made_up_rows()
     else:
         rows = np.array(matched(x, fit.columns, fit.means.shape[1]), dtype=float)
         rows = rows.reshape(len(rows), *saved.shape[1:])
@@ -192,7 +205,7 @@ def _own_model(fit: Fitted, saved: SavedModel, model: ModelFn, x: Any) -> dict[s
     )
 
 
-def _built_in_model(fit: Fitted, saved: Any, model: ModelFn | None) -> dict[str, Any]:
+def _built_in_model(fit: Fitted, saved: models.Model, model: ModelFn | None) -> dict[str, Any]:
     """The stub that a built-in model runs on, if this release still gives it the saved prior."""
     forms = model.candidates(fit.data) if isinstance(model, models.Model) else ()
     if model is not None and repr(saved) not in map(repr, forms):

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 
-def is_option(value: Any, option: str) -> bool:
+def is_option(value: object, option: str) -> bool:
     return isinstance(value, str) and value == option
 
 
-def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+def check_choice(name: str, value: Any, choices: tuple[object, ...]) -> None:
     if np.ndim(value) or value not in choices:
         raise ValueError(f"{name} must be one of {choices}, not {value!r}.")
 
 
-def check_count(name: str, value: Any, least: int = 1) -> None:
+def check_count(name: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}.")
     if int(value) < least:

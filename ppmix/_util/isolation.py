@@ -57,7 +57,7 @@ def jax_settings() -> Iterator[None]:
 def scoped() -> Iterator[None]:
     """For running a model: `jax_settings`, and none of the handlers that are active outside.
 
-    NumPyro's checks of arguments are off, as each would be compiled; `engine.validity` has ours.
+    NumPyro's checks of arguments are off, as each would be compiled; `_reading.validity` has ours.
     """
     with jax_settings(), _numpyro_by_thread:
         outer = _thread.handlers

@@ -27,6 +27,7 @@ _PLAIN: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
     ),
 }
 _READERS = {tag: back for tag, _, back in _PLAIN.values()}
+_CONTAINERS = {"tuple": tuple, "dict": dict}
 
 
 class NotPlainError(TypeError):
@@ -78,10 +79,12 @@ def decode(
     if not isinstance(form, dict):
         return form
     ((tag, content),) = form.items()
-    if tag in ("array", "scalar"):
-        return array(content) if tag == "array" else array(content)[()]
-    if tag in ("tuple", "dict"):
-        return (tuple if tag == "tuple" else dict)(decode(content, array, records))
+    if tag == "array":
+        return array(content)
+    if tag == "scalar":
+        return array(content)[()]
+    if tag in _CONTAINERS:
+        return _CONTAINERS[tag](decode(content, array, records))
     if tag in _READERS:
         return _READERS[tag](content)
     if tag not in records:
