@@ -1,12 +1,26 @@
 """A guide as a description of the values as recorded: without the dither that it was fitted to."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from ppmix._util import blocks
 from ppmix.distributions import dither
-from ppmix.guides import Components, Guide, NormalWishart
+from ppmix.guides import Components, Guide
+
+
+@runtime_checkable
+class WishartPrior(Protocol):
+    """A factor whose precisions have the prior Wishart(dof, narrowing x scatter)."""
+
+    @property
+    def dof(self) -> float | np.ndarray: ...
+
+    @property
+    def normalised(self) -> bool: ...
+
+    @property
+    def narrowing(self) -> np.ndarray | None: ...
 
 
 def inverse_scales(at: Components) -> np.ndarray:
@@ -50,7 +64,7 @@ class Recorded(NamedTuple):
         added = self._pooled(counts[:, None] * self.steps**2 / 12)
         prior = self.guide.factor("components")
         prior_rows = 1e-9
-        if isinstance(prior, NormalWishart) and prior.normalised:
+        if isinstance(prior, WishartPrior) and prior.normalised:
             prior_rows = float(np.mean(prior.dof))
             if "scatter" in prior.learned:
                 whole = self.cell**2 / 12

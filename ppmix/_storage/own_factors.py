@@ -41,7 +41,9 @@ class SavedFactor(Factor):
 
     def resolved(self) -> Factor:
         """The factor itself, if a registered class of that name gives the same answers."""
-        for kind in FACTORS if self.state is not None else ():
+        if self.state is None:
+            return self
+        for kind in FACTORS:
             # A class that has changed may fail in any way, which leaves the stand-in.
             with suppress(Exception):
                 if kind.__name__ == self.name and self._agrees(factor := self._rebuilt(kind)):
