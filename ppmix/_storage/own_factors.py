@@ -25,7 +25,9 @@ class SavedFactor(Factor):
     q_fields: tuple[str, ...] | None  # where `q` is a named tuple of the user's, stored plain
 
     @classmethod
-    def of(cls, factor: Factor, state: dict[str, Any] | None, q_fields: Any) -> Self:
+    def of(
+        cls, factor: Factor, state: dict[str, Any] | None, q_fields: tuple[str, ...] | None
+    ) -> Self:
         answers = {name: getattr(factor, name)() for name in ("expected", "values", "params")}
         answers |= {name: getattr(factor, name) for name in _PROPERTIES}
         return cls(
@@ -39,7 +41,9 @@ class SavedFactor(Factor):
 
     def resolved(self) -> Factor:
         """The factor itself, if a registered class of that name gives the same answers."""
-        for kind in FACTORS if self.state is not None else ():
+        if self.state is None:
+            return self
+        for kind in FACTORS:
             # A class that has changed may fail in any way, which leaves the stand-in.
             with suppress(Exception):
                 if kind.__name__ == self.name and self._agrees(factor := self._rebuilt(kind)):
@@ -58,10 +62,10 @@ class SavedFactor(Factor):
         return all(v is None or np.allclose(now[name], v, 1e-8, 0) for name, v in then.items())
 
     @classmethod
-    def recognise(cls, trace: Any) -> None:
+    def recognise(cls, trace: object) -> None:
         """No model is read as this factor."""
 
-    def posterior(self, stats: Any) -> NoReturn:
+    def posterior(self, stats: object) -> NoReturn:
         self.sample()
 
     def sample(self) -> NoReturn:
