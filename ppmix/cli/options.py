@@ -4,6 +4,7 @@ import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +37,13 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--seed", type=seed, default=0, help="of the starts; the default is 0")
 
 
-def seed(text: str) -> int:
-    if not text.isdecimal():
-        raise ArgumentTypeError(f"must be a whole number, 0 or more, not {text!r}")
+def _whole_number(text: str, least: int) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise ArgumentTypeError(f"must be a whole number, {least} or more, not {text!r}")
     return int(text)
+
+
+seed = partial(_whole_number, least=0)
 
 
 def chosen_model(arguments: Namespace) -> Any:
@@ -52,16 +56,10 @@ def chosen_model(arguments: Namespace) -> Any:
 def add_cut_argument(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--n-clusters",
-        type=_positive,
+        type=partial(_whole_number, least=1),
         metavar="C",
         help="join the components into so many clusters; by default the number is found",
     )
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise ArgumentTypeError(f"must be a whole number, 1 or more, not {text!r}")
-    return int(text)
 
 
 def add_table_arguments(parser: ArgumentParser) -> None:
