@@ -76,8 +76,8 @@ def fit(
         objective: "vb", "byy", "mml", "map", or an `Objective`.
         n_components: fixes K. A component that gets no rows is kept, and reported.
         max_components: a ceiling on K. There is none by default.
-        labels: each row's class, or None or NaN where it is unknown. Each class is one component,
-            and unlabelled rows may form more.
+        labels: each row's class, or None or NaN where it is unknown. Each class has one
+            component or more, and unlabelled rows may form new clusters.
         unlabelled: a further value, such as -1, that marks a row without a class in `labels` or
             `init`. None says that there is none. Left out, -1 beside 0 is refused as ambiguous.
         sample_weight: a count or a sampling weight for each row.
@@ -210,8 +210,7 @@ def _bounds(
         raise ValueError(f"The labels hold {n_classes} classes, but only {limit} fit in memory.")
     distinct = len(problem.sample)
     if n_components is None:
-        all_labelled = rows.label is not None and not (rows.weights[rows.label < 0] > 0).any()
-        limit = n_classes if all_labelled else max(min(limit, distinct), n_classes)
+        limit = max(min(limit, distinct), n_classes)
         return Bounds(max(n_classes, 1), min(max_components or limit, limit), limit)
     if max_components is not None and n_components > max_components:
         raise ValueError(f"n_components={n_components} is above max_components={max_components}.")

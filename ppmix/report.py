@@ -96,7 +96,7 @@ def summary(fit: Fitted, level: float) -> Text:
             cells.append((f"mean {name}", fit.means[j, i], ends and ends.means[j, i]))
         for i, name in enumerate(names):
             cells.append((f"{spread} {name}", sds[i], ends and ends.sds[j, i]))
-        name = printable(j if fit.classes is None else fit.classes[j])
+        name = printable(fit.component_names[j])
         table += _block(name, fit.counts[j], cells)
     if fit.density.noise:
         cells = [("weight", fit.noise_weight, ends and ends.noise_weight)]

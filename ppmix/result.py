@@ -19,8 +19,8 @@ from ppmix._posterior.diagnosis import Diagnosis, diagnose
 from ppmix._posterior.intervals import Intervals, intervals
 from ppmix._posterior.settling import Settled
 from ppmix._reading.tracing import ModelFn
-from ppmix._sweep import bodies
-from ppmix._util.arguments import check_numbers
+from ppmix._util.arguments import as_proportions, check_numbers
+from ppmix.families.records import owners
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -54,13 +54,16 @@ class Fit(Fitted):
         family = estimate.guide.observation
         means, covariances = family.moments(family.terms(at))
         is_declared = posterior.guide is declaration.guide
+        n_named = len(classes) + np.count_nonzero(
+            owners(at.owner, len(at.weight), len(classes)) < 0
+        )
         noise = [None] * (at.log_noise is not None)
         return cls(
             weights=at.weight.copy(),
             means=columns.widen(means),
             covariances=columns.widen_covariances(covariances),
             df=family.degrees_of_freedom(at),
-            classes=(*classes, *_new_names(classes, len(means)), *noise) if classes else None,
+            classes=(*classes, *_new_names(classes, n_named), *noise) if classes else None,
             counts=estimate.counts,
             density=Density.predictive(family, at, columns, estimate.cell),
             posterior_factors=None if is_declared else posterior.guide.factors,
@@ -74,22 +77,32 @@ class Fit(Fitted):
     def predict(self, x: Any, weights: Any = None) -> np.ndarray:
         """(N,) most probable components, or classes. Noise is -1, or None beside classes.
 
-        `weights` replaces the fitted proportions: K numbers, or "equal".
+        `weights` replaces the fitted proportions: one for each component or class, or "equal".
         """
-        best = self._reweighted(weights).predict(x)
         if self.classes is None:
-            return best
+            return self._reweighted(weights).predict(x)
+        if self.declaration.guide.owner is None:
+            best = self._reweighted(weights).predict(x)
+        else:
+            best = self.predict_proba(x, weights).argmax(1)
         plain = len(set(map(type, self.classes))) == 1 and np.isscalar(self.classes[0])
         return (np.array(self.classes) if plain else np.fromiter(self.classes, object))[best]
 
     def predict_proba(self, x: Any, weights: Any = None) -> np.ndarray:
-        """(N, K) probabilities of the components, with a last column for any noise."""
-        return self._reweighted(weights).predict_proba(x)
+        """(N, K) probabilities of the components, or of `classes`. Any noise has a last column."""
+        chances = self._reweighted(weights).predict_proba(x)
+        index = self.component_classes
+        if index is None or self.declaration.guide.owner is None:
+            return chances
+        k = self.n_components
+        by_class = chances[:, :k] @ (index[:, None] == np.arange(index.max() + 1))
+        return np.hstack([by_class, chances[:, k:]])
 
     def clusters(self, n_clusters: int | None = None) -> Clusters:
         """The components joined into clusters of any shape: as many as it finds, unless given."""
-        index = np.arange(self.n_components)
-        class_of = np.where(index < len(self.census.labelled), index, -1)
+        class_of = owners(
+            self.declaration.guide.owner, self.n_components, len(self.census.labelled)
+        )
         return find_clusters(self.density, self.counts, class_of, self.classes, n_clusters)
 
     def score_samples(self, x: Any) -> np.ndarray:
@@ -113,20 +126,18 @@ class Fit(Fitted):
         return self.density.condition(given)
 
     def proportions(self, x: Any, concentration: float = 1.0) -> np.ndarray:
-        """(K,) weights of a new batch, under a fresh Dirichlet prior and the fitted components."""
+        """The weights of the components, or classes, in a new batch, under a fresh Dirichlet."""
         check_numbers("concentration", concentration, low=0)
-        density = self.density.reweighted("equal")
-        likelihood = density.each_row(density.rows(x), bodies.probabilities)
-        likelihood[:, self.n_components :] *= (
-            (1 - self.noise_weight) / self.n_components / max(self.noise_weight, 1e-300)
-        )
+        likelihood = self.predict_proba(x, "equal")
+        k = likelihood.shape[1] - (self.density.noise is not None)
+        likelihood[:, k:] *= (1 - self.noise_weight) / k / max(self.noise_weight, 1e-300)
         counts = np.ones(likelihood.shape[1])
         for _ in range(1000):
             prior = np.exp(digamma(concentration + counts))
             counts, before = prior * (1 / (likelihood @ prior) @ likelihood), counts
             if np.abs(counts - before).max() < 1e-7 * len(likelihood):
                 break
-        return ((concentration + counts) / (concentration + counts).sum())[: self.n_components]
+        return ((concentration + counts) / (concentration + counts).sum())[:k]
 
     def k_posterior(
         self, prior: Callable[[int], float] | Mapping[int, float] | None = None
@@ -191,7 +202,14 @@ class Fit(Fitted):
         _storage.save(self, path)
 
     def _reweighted(self, weights: Any) -> Density:
-        return self.density if weights is None else self.density.reweighted(weights)
+        """A class's weight is shared among its components as it was in the fit."""
+        if weights is None:
+            return self.density
+        index = self.component_classes
+        if index is None:
+            return self.density.reweighted(weights)
+        within = self.weights / np.bincount(index, self.weights)[index]
+        return self.density.reweighted(as_proportions(weights, index.max() + 1)[index] * within)
 
     def __repr__(self) -> str:
         return f"Fit({report.headline(self)})"

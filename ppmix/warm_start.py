@@ -67,7 +67,11 @@ def _from_fit(fit: Fit, problem: Problem, columns: Columns, classes: list[Hashab
     # The earlier fit may have set aside a column that now varies.
     covariances = fit.covariances[order][:, place][:, :, place] + np.diag(problem.summary.floor)
     means = fit.means[order][:, place]
-    return lambda starts: starts.like(fit.weights[order], means, covariances[:, None])
+    owner = None
+    if classes and fit.classes is not None and all(name in fit.classes for name in classes):
+        their_classes = np.asarray(fit.component_classes)[order]
+        owner = recoded(their_classes, fit.classes, classes)
+    return lambda starts: starts.like(fit.weights[order], means, covariances[:, None], owner)
 
 
 def _from_clusters(

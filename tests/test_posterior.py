@@ -147,7 +147,7 @@ def test_the_likelihood_of_many_draws_at_once_is_that_of_each():
     rows, seen = sampling.fitted_rows(fit, x), fit.declaration.guide.observation
     draws = sampling.independent_draws(fit, rows, "mean_field", 70, np.random.default_rng(0))
     each = [DataPass(rows, seen)(draws.components(s)).value for s in range(70)]
-    np.testing.assert_allclose(log_likelihood(draws, rows, seen), each)
+    np.testing.assert_allclose(log_likelihood(draws, rows, ppmix.guides.Guide((), seen)), each)
 
 
 def hierarchical(x, k):

@@ -20,7 +20,7 @@ from ppmix.data.table import matched
 from ppmix.data.weighting import Weighting
 from ppmix.distributions import Mixture
 from ppmix.families.abilities import Ellipsoids, required
-from ppmix.families.records import Array
+from ppmix.families.records import Array, allowed
 from ppmix.guides import Guide
 
 
@@ -65,10 +65,11 @@ class Declaration:
         with _EachRow(self.n_rows if rows is None else len(rows), self.weight):
             if explicit:
                 required(self.guide.observation, Ellipsoids, "explicit=True")
-                row_sites.model(name, mixture, rows, self.label)
+                row_sites.model(name, mixture, rows, self.label, self.guide.owner)
             else:
                 known = rows is not None and self.label is not None
-                numpyro.sample(name, Labelled(mixture, self.label) if known else mixture, obs=rows)
+                labelled = Labelled(mixture, self.label, self.guide.owner) if known else mixture
+                numpyro.sample(name, labelled, obs=rows)
 
     def guide_fn(self, x: Array = None, explicit: bool = False) -> None:
         """The fitted guide. `explicit=True` adds the sites of each row, for the explicit model."""
@@ -144,16 +145,19 @@ class Labelled(dist.Distribution):
 
     support = dist.constraints.real_vector
     pytree_data_fields = ("mixture", "label")
+    pytree_aux_fields = ("owner",)
 
-    def __init__(self, mixture: Mixture, label: Array) -> None:
+    def __init__(self, mixture: Mixture, label: Array, owner: Array) -> None:
         self.mixture = mixture
+        self.owner = None if owner is None else tuple(owner)
         self.label = label
         super().__init__(jnp.shape(label), mixture.event_shape)
 
     def log_prob(self, value: Array, intermediates: None = None) -> Array:
         joint = self.mixture.component_log_probs(value)
-        allowed = row_sites.allowed(self.label, joint.shape[-1])
-        return logsumexp(jnp.where(allowed, joint, -jnp.inf), -1)
+        return logsumexp(
+            jnp.where(allowed(self.label, self.owner, joint.shape[-1]), joint, -jnp.inf), -1
+        )
 
     def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> Array:
         return self.mixture.sample(key, sample_shape + self.batch_shape)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
-from ppmix._util.arguments import check_count
+from ppmix._util.arguments import as_proportions, check_count
 from ppmix._util.frozen import ReadOnly
 from ppmix.data.columns import Columns
 from ppmix.data.completing import completed
@@ -134,20 +134,9 @@ class Density(ReadOnly):
 
     def reweighted(self, weights: Any) -> Self:
         """With other weights for the components: K numbers, or "equal". Noise keeps its share."""
-        k = self.n_components
-        given = (
-            np.ones(k) if isinstance(weights, str) and weights == "equal" else np.asarray(weights)
+        weight = np.maximum(
+            as_proportions(weights, self.n_components) * (1 - self.noise_weight), 1e-300
         )
-        if (
-            given.shape != (k,)
-            or given.dtype.kind not in "fiu"
-            or not (given >= 0).all()
-            or not 0 < given.sum() < np.inf
-        ):
-            raise ValueError(
-                f"weights must be 'equal' or {k} numbers, none negative, not {weights!r}."
-            )
-        weight = np.maximum(given / given.sum() * (1 - self.noise_weight), 1e-300)
         return replace(
             self, components=self.components._replace(weight=weight, log_weight=np.log(weight))
         )

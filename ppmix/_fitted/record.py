@@ -11,7 +11,8 @@ from ppmix._fitted.recorded import Recorded
 from ppmix._util.frozen import ReadOnly
 from ppmix.data.census import Census
 from ppmix.data.summary import Summary
-from ppmix.guides import Factor, Guide
+from ppmix.families.records import owners
+from ppmix.guides import Factor
 from ppmix.models import Model
 
 
@@ -46,6 +47,24 @@ class Fitted(ReadOnly):
     @property
     def n_components(self) -> int:
         return len(self.weights)
+
+    @property
+    def component_classes(self) -> np.ndarray | None:
+        """(K,) with labels, each component's class or new cluster, as an index into `classes`."""
+        if self.classes is None:
+            return None
+        n_classes = len(self.census.labelled)
+        owner = owners(self.declaration.guide.owner, self.n_components, n_classes)
+        return np.where(owner < 0, n_classes + np.cumsum(owner < 0) - 1, owner)
+
+    @property
+    def component_names(self) -> list[Hashable]:
+        """Numbers, or with labels the classes; "a (2)" is the second component of class "a"."""
+        if self.classes is None or (index := self.component_classes) is None:
+            return list(range(self.n_components))
+        ranks = np.tril(index == index[:, None]).sum(1)
+        names = (self.classes[j] for j in index)
+        return [name if rank == 1 else f"{name} ({rank})" for name, rank in zip(names, ranks)]
 
     @property
     def n_iter(self) -> int:
@@ -86,7 +105,8 @@ class Fitted(ReadOnly):
         """What intervals and draws start from: the variational posterior near this fit."""
         guide = self.declaration.guide
         if self.posterior_factors is not None:
-            guide = Guide(self.posterior_factors, replace(guide.elliptical, resolution=self.dither))
+            family = replace(guide.elliptical, resolution=self.dither)
+            guide = replace(guide, factors=self.posterior_factors, observation=family)
         counts = self.counts if self.posterior_counts is None else self.posterior_counts
         return Recorded(guide, counts, self.observed, self.dither)
 

@@ -13,16 +13,13 @@ from ppmix._sweep.data_pass import DataPass
 from ppmix._util import blocks
 from ppmix.data.rows import Rows
 from ppmix.distributions import Mixture
-from ppmix.families.records import Array
+from ppmix.families.records import Array, owners
 from ppmix.guides import Guide
 
 
-def allowed(label: Array, size: int) -> Array:
-    """(N, size): the components that each row may belong to."""
-    return (label[:, None] < 0) | (label[:, None] == np.arange(size))
-
-
-def model(name: str, mixture: Mixture, x: Array, label: np.ndarray | None) -> None:
+def model(
+    name: str, mixture: Mixture, x: Array, label: np.ndarray | None, owner: np.ndarray | None
+) -> None:
     """The sites of the (N, d) rows, inside their plate; or new rows, if `x` is None.
 
     z ~ Categorical(weights), u ~ Gamma(a_z, b_z) and x ~ Normal(mean_z, (u T_z)^-1).
@@ -30,7 +27,9 @@ def model(name: str, mixture: Mixture, x: Array, label: np.ndarray | None) -> No
     k, d = jnp.shape(mixture.means)
     drawn: Array = numpyro.sample("assignments", dist.Categorical(jnp.asarray(mixture.weights)))
     if label is not None:
-        numpyro.factor("labels", jnp.where((label < 0) | (label == drawn), 0, -jnp.inf))
+        size = len(mixture.weights)
+        drawn_class = jnp.asarray(owners(owner, size, size))[drawn]
+        numpyro.factor("labels", jnp.where((label < 0) | (label == drawn_class), 0, -jnp.inf))
     z = jnp.minimum(drawn, k - 1)
     is_noise = drawn == k
     scale: Array = jnp.ones(z.shape)

@@ -9,6 +9,7 @@ from ppmix._posterior.draws import Draws
 from ppmix._reading.general.factor import General
 from ppmix._reading.general.sites import Slot
 from ppmix._util import blocks
+from ppmix.families.records import owners
 from ppmix.guides import Guide
 
 
@@ -28,6 +29,7 @@ def aligned(draws: Draws, fit: Fitted) -> Draws:
     at = guide.components()
     size = guide.observation.block_size
     covariance = blocks.inverse(inverse_scales(at))
+    owner = owners(guide.owner, k, n_classes)
     orders = np.tile(np.arange(k), (n, 1))
     for s, (weights, means, precisions) in enumerate(
         zip(draws.weights, draws.means, draws.precisions)
@@ -36,7 +38,7 @@ def aligned(draws: Draws, fit: Fitted) -> Draws:
         cost = np.einsum("ijab,jabc,ijac->ij", gaps, precisions, gaps)
         cost += covariance.reshape(k, -1) @ precisions.reshape(k, -1).T
         cost -= np.linalg.slogdet(precisions)[1].sum(1) + 2 * np.log(weights[:k] + 1e-300)
-        cost *= at.weight[:, None]
+        cost = np.where(owner == owner[:, None], cost * at.weight[:, None], np.inf)
         orders[s, n_classes:] = n_classes + linear_sum_assignment(cost[n_classes:, n_classes:])[1]
 
     def moved(values: np.ndarray) -> np.ndarray:

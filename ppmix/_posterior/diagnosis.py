@@ -175,7 +175,7 @@ def _advice(fit: Fitted, how: str, passed: bool, overlap: np.ndarray) -> list[st
         )
     between = overlap[:k, :k] * (1 - np.eye(k))
     if between.max() > _HEAVY_OVERLAP:
-        names = [printable(name) for name in fit.classes or range(k)]
+        names = [printable(name) for name in fit.component_names]
         i, j = np.unravel_index(between.argmax(), between.shape)
         steps.append(
             f"Component {names[j]} could claim {between[i, j]:.0%} of the rows of {names[i]}. Use "

@@ -8,14 +8,12 @@ import jax
 import numpy as np
 
 from ppmix._fitted.recorded import Recorded
-from ppmix._fitted.row_sites import allowed
 from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import MOST_EAGER_ROWS, DataPass
 from ppmix.data.rows import Rows
 from ppmix.distributions import dither
-from ppmix.families import Family
-from ppmix.families.records import Array
-from ppmix.guides import Components
+from ppmix.families.records import Array, allowed
+from ppmix.guides import Components, Guide
 
 # A tile of rows x components that stays in cache.
 _TILE_ROWS = 512
@@ -59,22 +57,23 @@ class Draws(NamedTuple):
         return at._replace(log_noise=float(np.log(weights[k]))) if has_noise else at
 
 
-def pointwise_log_likelihood(draws: Draws, rows: Rows, family: Family) -> np.ndarray:
+def pointwise_log_likelihood(draws: Draws, rows: Rows, guide: Guide) -> np.ndarray:
     """(S, N) ln p(row, its label | draw), without the rows' weights."""
     result = np.empty((len(draws.means), len(rows)))
-    for where, values in _tiles(draws, rows, family):
+    for where, values in _tiles(draws, rows, guide):
         result[where] = values
     return result
 
 
-def log_likelihood(draws: Draws, rows: Rows, family: Family) -> np.ndarray:
+def log_likelihood(draws: Draws, rows: Rows, guide: Guide) -> np.ndarray:
     """(S,) ln p(rows | draw)."""
     n_draws = len(draws.means)
     if len(rows) > MOST_EAGER_ROWS:
-        data = DataPass(rows, family)
-        return np.array([data(draws.components(s)).value for s in range(n_draws)])
+        data = DataPass(rows, guide.observation)
+        each = (draws.components(s)._replace(owner=guide.owner) for s in range(n_draws))
+        return np.array([data(at).value for at in each])
     total = np.zeros(n_draws)
-    for (some_draws, some_rows), values in _tiles(draws, rows, family):
+    for (some_draws, some_rows), values in _tiles(draws, rows, guide):
         total[some_draws] += values @ rows.weights[some_rows]
     return total
 
@@ -89,10 +88,11 @@ def tiles_of(rows: Rows, size: int) -> Iterator[tuple[slice, Rows]]:
 
 
 def _tiles(
-    draws: Draws, rows: Rows, family: Family
+    draws: Draws, rows: Rows, guide: Guide
 ) -> Iterator[tuple[tuple[slice, slice], np.ndarray]]:
     """Many draws go through the data pass at once, as the components of one large mixture."""
     n_draws, k = draws.means.shape[:2]
+    family = guide.observation
     step = max(_TILE_COMPONENTS // k, 1)
     groups = [slice(start, start + step) for start in range(0, n_draws, step)]
     mixtures = [draws.components(group) for group in groups]
@@ -105,7 +105,8 @@ def _tiles(
                 background = log_noise + family.noise.log_density(np, part.x)
                 joint = np.concatenate([joint, background[:, None]], axis=1)
             if part.label is not None:
-                joint = np.where(allowed(part.label, joint.shape[1]).T, joint, bodies.IMPOSSIBLE)
+                possible = allowed(part.label, guide.owner, joint.shape[1])
+                joint = np.where(possible.T, joint, bodies.IMPOSSIBLE)
             top = joint.max(1)
             joint -= top[:, None]
             np.exp(np.maximum(joint, -300.0, out=joint), out=joint)

@@ -74,7 +74,7 @@ def to_arviz(
     recorded = drawn.as_recorded(fit.posterior)
     groups["posterior"] = by_chain(variables(fit, recorded), chains)
     if log_likelihood:
-        pointwise = pointwise_log_likelihood(drawn, used, fit.posterior.guide.elliptical)
+        pointwise = pointwise_log_likelihood(drawn, used, fit.posterior.guide)
         pointwise *= used.weights
         groups["log_likelihood"] = by_chain({"x": pointwise}, chains)
     if posterior_predictive:
@@ -139,7 +139,7 @@ def _assembled(
     k = fit.n_components
     one_column = rows.n_columns == 1
     columns = _coordinate(fit.density.columns.labels())
-    components = _coordinate(range(k) if fit.classes is None else fit.classes[:k])
+    components = _coordinate(fit.component_names)
     coords: Any = {"component": components, "column": columns, "column_bis": columns, "row": index}
     groups["observed_data"] = {"x": rows.x[:, 0] if one_column else rows.x}
     given = {"sample_weight": rows.weight, "label": rows.label}

@@ -43,7 +43,7 @@ def weighted_draws(
         n = int(np.clip(n, _FEWEST_DRAWS, _MOST_DRAWS))
     check_count("draws", n, least=100)
     draws = independent_draws(fit, rows, how, n, rng, hold_scatter)
-    log_weights = draws.log_ratio + log_likelihood(draws, rows, fit.posterior.guide.elliptical)
+    log_weights = draws.log_ratio + log_likelihood(draws, rows, fit.posterior.guide)
     # A draw at which the model has no density has no weight.
     return Weighted(draws, np.nan_to_num(log_weights, nan=-1e300, neginf=-1e300))
 
@@ -86,7 +86,7 @@ def leave_one_out(
     draws, log_weights = weighted_draws(fit, rows, method(fit, "corrected"), n, rng)
     family = fit.posterior.guide.elliptical
     sample = standing_for(rows, _LOO_ROWS)
-    pointwise = pointwise_log_likelihood(draws, sample, family)
+    pointwise = pointwise_log_likelihood(draws, sample, fit.posterior.guide)
     each = np.empty(len(sample))
     khats = np.empty(len(sample))
     for i, (row, left_out) in enumerate(zip(pointwise.T, np.minimum(sample.weights, 1))):

@@ -23,6 +23,7 @@ from ppmix.data.columns import Columns
 from ppmix.data.rows import Rows
 from ppmix.distributions.dither import narrowed
 from ppmix.families.abilities import Ellipsoids, required
+from ppmix.families.records import owners
 from ppmix.guides import Components
 
 _MOST_COUPLED = 700
@@ -198,7 +199,7 @@ def _centre(q: Conjugate) -> Components:
     if fitted.log_noise is not None:
         at = at._replace(log_noise=float(np.log(max(1 - at.weight.sum(), 1e-300))))
     half = None if q.df is None else q.df / 2
-    return at._replace(shape=half, rate=half)
+    return at._replace(shape=half, rate=half, owner=fitted.owner)
 
 
 def _typical_rows(fit: Fitted, q: Conjugate, at: Components) -> Rows:
@@ -233,9 +234,13 @@ def _typical_rows(fit: Fitted, q: Conjugate, at: Components) -> Rows:
         rank = (holes[0] + np.random.default_rng(0).random((n, d))).argsort(0).argsort(0)
         holes[:k] = rank >= n * fit.observed[:, None] - 1e-6
     x = np.where(holes, np.nan, groups)
-    x = np.concatenate([x, x[:n_classes]])
-    weight = np.r_[shares * max(fit.data.total - census.labelled.sum(), 0), census.labelled]
-    label = np.r_[np.full(len(groups), -1), np.arange(n_classes)]
+    owner = owners(at.owner, k, n_classes)
+    owned = np.flatnonzero(owner >= 0)
+    within = at.weight[owned] / np.bincount(owner[owned], at.weight[owned])[owner[owned]]
+    x = np.concatenate([x, x[owned]])
+    unlabelled = max(fit.data.total - census.labelled.sum(), 0)
+    weight = np.r_[shares * unlabelled, census.labelled[owner[owned]] * within]
+    label = np.r_[np.full(len(groups), -1), owner[owned]]
     rows = Rows(x.reshape(-1, d), weight.repeat(n) / n, label.repeat(n) if n_classes else None)
     if fit.observed is None:
         return rows

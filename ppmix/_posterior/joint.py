@@ -172,7 +172,9 @@ class Joint:
         x, weight, label = data
         values, log_jacobian = self._constrained(flat)
         draw, mixture = self._draw(values)
-        likelihood = mixture if label is None else Labelled(mixture, label)
+        likelihood = (
+            mixture if label is None else Labelled(mixture, label, self.declaration.guide.owner)
+        )
         return -draw.log_ratio - log_jacobian - weight @ likelihood.log_prob(x)
 
     def _hessian_fn(self, flat: Array, data: _Data) -> tuple[Array, Array]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from operator import methodcaller
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ from ppmix._util import blocks
 from ppmix.data.rows import Rows
 from ppmix.data.summary import SAMPLE_SIZE, Summary
 from ppmix.families.abilities import Ellipsoids
-from ppmix.families.records import occupied
+from ppmix.families.records import occupied, owners
 from ppmix.guides import Guide
 from ppmix.objectives.base import Objective, State
 
@@ -151,7 +150,8 @@ def _like(state: State) -> Init:
     family, at = state.guide.observation, state.stats.at
     if not isinstance(family, Ellipsoids):
         return lambda starts: at
-    return methodcaller("like", at.weight, at.mean, blocks.inverse(at.precision))
+    covariances = blocks.inverse(at.precision)
+    return lambda starts: starts.like(at.weight, at.mean, covariances, at.owner)
 
 
 def _finished(state: State) -> State:
@@ -163,7 +163,7 @@ def _finished(state: State) -> State:
 
 
 def _in_canonical_order(state: State, n_classes: int) -> State:
-    """Classes first, then clusters by their means, first column first."""
+    """Each class's first component, the clusters, then the classes' others; by their means."""
     guide: Guide = state.guide
     if not guide.is_exchangeable:
         return state
@@ -174,5 +174,6 @@ def _in_canonical_order(state: State, n_classes: int) -> State:
     for column in (means[n_classes:] / unit).T:
         ordered = np.sort(column)
         ranks.append(np.searchsorted(ordered[1:][np.diff(ordered) > 1], column, side="right"))
-    order = np.r_[np.arange(n_classes), n_classes + np.lexsort(ranks[::-1])].astype(int)
+    owner = owners(guide.owner, len(means), n_classes)[n_classes:]
+    order = np.r_[np.arange(n_classes), n_classes + np.lexsort([*ranks[::-1], owner])].astype(int)
     return state._replace(guide=guide.take(order), stats=state.stats.take(order))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -44,6 +44,9 @@ class Loop:
         while (weakest := self._starved(stats, guide)) is not None:
             stats = self.sweep(stats.at.take(np.delete(np.arange(len(stats.count)), weakest)))
         guide = self.reading.guide(len(stats.count), like)
+        owner = stats.at.owner
+        has_more = owner is not None and owner[self.n_classes :].max(initial=-1) >= 0
+        guide = replace(guide, owner=owner if has_more else None)
         if self.n_classes == 0:
             stats = arranged(stats, guide, compare=not self.reading.one_fits_all)
         return Ascent(self._step(State(guide, stats)))

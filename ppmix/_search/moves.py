@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import entr
 
-from ppmix._search.sketch import Edit, Sketch, guard
+from ppmix._search.sketch import Edit, Sketch, guard, is_of_class
 from ppmix._util import blocks
 from ppmix.data.cuts import best_cut
 from ppmix.data.summary import filled
@@ -27,13 +27,10 @@ def together(edits: list[Edit], most: int, harmless: float) -> list[Edit]:
     return chosen
 
 
-def splits(sketch: Sketch, n_classes: int) -> list[Edit]:
+def splits(sketch: Sketch) -> list[Edit]:
     """Each component's best cut, best first. A merit above 0 is a z that chance does not give."""
-    owner = sketch.logits.argmax(0)
-    edits = (
-        _split(sketch, j, np.flatnonzero(owner == j), is_class=j < n_classes)
-        for j in range(len(sketch.count))
-    )
+    best = sketch.logits.argmax(0)
+    edits = (_split(sketch, j, np.flatnonzero(best == j)) for j in range(len(sketch.count)))
     return sorted(filter(None, edits), key=lambda edit: -edit.merit)
 
 
@@ -72,10 +69,12 @@ def _merges(sketch: Sketch, n_classes: int) -> list[Edit]:
     """
     k, weight = len(sketch.count), sketch.weight
     r = sketch.responsibility[:k]
-    affinity = (r * weight) @ sketch.logits[:k].T
-    np.fill_diagonal(affinity, -np.inf)
-    overlap = (r * weight) @ r.T
-    np.fill_diagonal(overlap, -1)
+    owner = sketch.owner
+    barred = np.eye(k, dtype=bool) | (np.minimum.outer(owner, owner) >= 0) & (
+        owner != owner[:, None]
+    )
+    affinity = np.where(barred, -np.inf, (r * weight) @ sketch.logits[:k].T)
+    overlap = np.where(barred, -1, (r * weight) @ r.T)
     pairs = {
         (min(i, j), max(i, j))
         for i in range(n_classes, k)
@@ -97,12 +96,19 @@ def _merges(sketch: Sketch, n_classes: int) -> list[Edit]:
     apart = worth(sketch.count, sketch.covariance, r)
     merit = worth(count, covariance, r[first] + r[second]) - apart[first] - apart[second]
     return [
-        Edit(merit[n], (int(i), int(j)), count[[n]], mean[[n]], covariance[[n]])
+        Edit(
+            merit[n],
+            (int(i), int(j)),
+            count[[n]],
+            mean[[n]],
+            covariance[[n]],
+            (owner[[i, j]].max(),),
+        )
         for n, (i, j) in enumerate(zip(first, second))
     ]
 
 
-def _split(sketch: Sketch, j: int, members: np.ndarray, is_class: bool) -> Edit | None:
+def _split(sketch: Sketch, j: int, members: np.ndarray) -> Edit | None:
     """Component j's two halves, by the best cut of the rows that it explains best."""
     rows, centre = sketch.rows, sketch.at.mean[j]
     if len(members) < 4:
@@ -113,9 +119,14 @@ def _split(sketch: Sketch, j: int, members: np.ndarray, is_class: bool) -> Edit 
     x = filled(rows.x[members], centre) - centre
     sides = np.stack([cut.side == 0, cut.side == 1]) * sketch.weight[members]
     sides /= sides.sum()
-    if is_class and rows.label is not None:
-        # The class stays with most of its labelled rows.
-        sides = sides[np.argsort(-sides @ (rows.label[members] == j))]
+    owner = second_owner = int(sketch.owner[j])
+    if owner >= 0 and rows.label is not None:
+        # The half with fewer of the class's labels may be a new cluster.
+        labelled = (sides > 0) @ (rows.weights[members] * (rows.label[members] == owner))
+        order = np.argsort(-labelled)
+        sides, labelled = sides[order], labelled[order]
+        if not is_of_class(labelled[1], labelled[0] * sides[1].sum() / sides[0].sum()):
+            second_owner = -1
     share = sides.sum(1)
     mean = sides @ x / share[:, None]
     size = sketch.covariance.shape[-1]
@@ -124,4 +135,5 @@ def _split(sketch: Sketch, j: int, members: np.ndarray, is_class: bool) -> Edit 
     # Each half has as many rows of its parent behind it as a block has columns.
     scatter = scatter * guard(scatter) + size * sketch.covariance[j]
     covariance = scatter / (len(x) * share + size)[:, None, None, None]
-    return Edit(cut.z - cut.chance_z, (j,), sketch.count[j] * share, centre + mean, covariance)
+    count, merit = sketch.count[j] * share, cut.z - cut.chance_z
+    return Edit(merit, (j,), count, centre + mean, covariance, (owner, second_owner))

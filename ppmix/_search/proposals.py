@@ -30,7 +30,7 @@ class Proposals:
 
     @cached_property
     def _splits(self) -> list[Edit]:
-        return moves.splits(self.sketch, self.starts.n_classes)
+        return moves.splits(self.sketch)
 
     @property
     def n_clear_splits(self) -> int:
@@ -47,6 +47,9 @@ class Proposals:
         if size == 1 or size**2 < self.trial.stats.count.min() + guide.prior_rows:
             return []
         return self.sketch.reassigned(guide.prior_rows)
+
+    def adoptions(self) -> list[Start]:
+        return self.sketch.adopted() if self.starts.n_classes else []
 
     def births(self) -> list[Start]:
         return self._each(births.births(self.sketch, self.data) if self.has_room else [])

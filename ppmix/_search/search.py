@@ -35,7 +35,9 @@ class Search:
             return
         self._descend(trials.attempt(parts, SETTINGS.rough))
         k = trials.bounds.first_k(len(starts.sample))
-        if len(parts.count) < k or len(parts.count) > 3 * trials.best.k:
+        has_unlabelled = starts.sample.label is None or starts.sample.label.min() < 0
+        is_enough = k <= len(parts.count) <= 3 * trials.best.k
+        if (has_unlabelled or len(parts.count) < fewest) and not is_enough:
             self._descend(trials.attempt(starts.by_kmeans(k), SETTINGS.rough))
         higher = (trial for k, trial in sorted(trials.at_k.items()) if k > trials.best.k + 1)
         above = next(higher, trials.at_k[max(trials.at_k)])
@@ -43,7 +45,7 @@ class Search:
             trial = trials.attempt(above.stats.at, SETTINGS.rough, form=form)
             if trial.score > above.score - SETTINGS.clear_loss:
                 self._descend(trial, short=True)
-        if fewest < most and starts.n_classes:
+        if fewest < most and starts.n_classes and has_unlabelled:
             trials.attempt(starts.by_kmeans(fewest), SETTINGS.careful, like=trials.best)
         self.improve(thorough=True)
 

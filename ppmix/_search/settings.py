@@ -48,6 +48,7 @@ class Settings:
     #: In the order in which they are first tried. `Proposals` makes them.
     moves: tuple[str, ...] = (
         "reassignments",
+        "adoptions",
         "births",
         "strides",
         "shrinks",

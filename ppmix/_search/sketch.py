@@ -14,7 +14,7 @@ from ppmix.data.rows import Rows
 from ppmix.families import Elliptical
 from ppmix.families.abilities import Ellipsoids
 from ppmix.families.elliptical.records import Components
-from ppmix.families.records import OwnStatistics
+from ppmix.families.records import OwnStatistics, owners
 
 # Embedded rows with more coordinates are sketched on their first principal axes.
 _MOST_COORDINATES = 24
@@ -28,6 +28,7 @@ class Edit(NamedTuple):
     rows: np.ndarray  # (m,) in each new one
     mean: np.ndarray  # (m, d)
     covariance: np.ndarray  # (m, B, b, b)
+    owner: tuple[int, ...] = (-1,)  # the class of each
 
 
 class Sketch:
@@ -36,6 +37,7 @@ class Sketch:
     Attributes:
         at, covariance: the Gaussians.
         count, total: the rows in each, and in all.
+        owner: (K,) the class of each, or -1.
         rows, weight: the sample, and its weights scaled to stand for all the rows.
         rounding: (d,) the variance that rounding hides.
         logits: (K, n) log responsibilities, less each row's largest; K + 1 with noise.
@@ -46,6 +48,7 @@ class Sketch:
         self.stats, self.sample, self.starts = stats, sample, starts
         self.total = stats.total
         self.count = np.maximum(stats.count, 1e-3)
+        self.owner = owners(stats.at.owner, len(self.count), starts.n_classes)
         self.weight = sample.rows.weights * (stats.total / sample.rows.weights.sum())
         logits = sample.each_row(stats.at, bodies.log_joint).T
         top = logits.max(0)
@@ -84,7 +87,23 @@ class Sketch:
         label = logits.argmax(0)
         if (self.responsibility[label, np.arange(len(label))] > 0.1).all():
             return []
-        return [DataPass(replace(self.rows, label=label), family)(at)]
+        stats = DataPass(replace(self.rows, label=label), family)(at._replace(owner=None))
+        return [stats._replace(at=at)]
+
+    def adopted(self) -> list[Start]:
+        """With each component of no class given to one whose labelled rows it would explain."""
+        rows, at, k = self.sample.rows, self.stats.at, len(self.count)
+        if rows.label is None or (self.owner >= 0).all():
+            return []
+        known = np.flatnonzero(rows.label >= 0)
+        blind = DataPass(Rows(rows.x[known]), self.sample.family)
+        chances = blind.each_row(at, bodies.probabilities)[:, :k] * self.weight[known, None]
+        claimed = (rows.label[known] == np.arange(self.starts.n_classes)[:, None]) @ chances
+        best = claimed.argmax(0)
+        class_rows = np.bincount(self.owner + 1, self.count)[1:]
+        expected = self.count * (claimed.sum(1) / class_rows)[best]
+        adopts = (self.owner < 0) & is_of_class(claimed.max(0), expected)
+        return [at._replace(owner=np.where(adopts, best, self.owner))] if adopts.any() else []
 
     def edited(self, edits: list[Edit]) -> Start:
         """The start that these edits give."""
@@ -96,6 +115,9 @@ class Sketch:
         largest = int(self.count.argmax())
         parents = [edit.old[0] if edit.old else largest for edit in edits for _ in edit.rows]
         grown = at.take(np.array([*range(k), *parents], dtype=int))
+        if self.starts.n_classes:
+            added_owners = [owner for edit in edits for owner, _ in zip(edit.owner, edit.rows)]
+            grown = grown._replace(owner=np.r_[self.owner, added_owners].astype(int))
         if parents:
             weight = np.concatenate([edit.rows for edit in edits]) / self.total
             mean = np.concatenate([edit.mean for edit in edits])
@@ -176,14 +198,24 @@ class EmbeddedSketch(Sketch):
         kept = place[np.r_[self.logits.argmax(0), np.full(len(misfits), k + 1)]]
         label = np.where((kept < 0) | (order[nearest] >= k), nearest, kept)
         if rows.label is not None:
-            label[: len(rows)] = np.where(rows.label < 0, label[: len(rows)], rows.label)
+            wrong = (rows.label >= 0) & (np.r_[at.owner, -1][label[: len(rows)]] != rows.label)
+            label[: len(rows)][wrong] = rows.label[wrong]
         weight = np.r_[self.weight, misfits.weights]
-        return self.starts.from_labels(Rows(x, weight, label), len(order))
+        stats = self.starts.from_labels(Rows(x, weight, label), len(order))
+        return stats._replace(at=stats.at._replace(owner=at.owner))
 
 
 def sketch(stats: OwnStatistics, sample: DataPass, starts: Starts) -> Sketch:
     kind = Sketch if isinstance(starts.family, Ellipsoids) else EmbeddedSketch
     return kind(stats, sample, starts)
+
+
+def is_of_class(labelled: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Whether rows of which so many carry a class's label belong to it, and are no new cluster.
+
+    `expected` is how many would, at the rate at which that class is labelled elsewhere.
+    """
+    return labelled >= np.maximum(expected / 4, 0.5)
 
 
 def guard(matrices: np.ndarray) -> np.ndarray:

@@ -90,11 +90,18 @@ class Starts:
         label = np.where(label < 0, cdist(x, centres).argmin(1), label)
         return self.from_labels(replace(self.sample, label=label), len(means))
 
-    def like(self, weight: np.ndarray, means: np.ndarray, covariances: np.ndarray) -> Start:
-        """From the components of another fit."""
+    def like(
+        self,
+        weight: np.ndarray,
+        means: np.ndarray,
+        covariances: np.ndarray,
+        owner: np.ndarray | None,
+    ) -> Start:
+        """From the components of another fit. `covariances` are blocks."""
         if isinstance(self.family, Ellipsoids):
-            return self.family.like(weight, means, covariances)
-        return self.at_means(means)
+            return self.family.like(weight, means, covariances)._replace(owner=owner)
+        stats = self.at_means(means)
+        return stats._replace(at=stats.at._replace(owner=owner))
 
     def standardised(self, embedded: np.ndarray) -> np.ndarray:
         """Embedded rows in units of the spread within clusters, with 0 in the missing cells."""

@@ -51,7 +51,7 @@ def upgraded(content: dict[str, Any]) -> dict[str, Any]:
     tolerance = 2e-3 * np.abs(density.columns.loading) @ np.sqrt(facts["data"].spread)
     density = replace(density, columns=replace(density.columns, tolerance=tolerance))
     # Every weight and every copy counted in full, which is the default of `Weighting`.
-    declaration = content["declaration"] | {"weighting": {}}
+    declaration = content["declaration"] | {"owner": None, "weighting": {}}
     return {"fit": facts | {"density": density}, "declaration": declaration}
 
 

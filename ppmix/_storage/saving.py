@@ -73,7 +73,7 @@ def load(
     with archive.refusing_damage(path):
         saved = content["declaration"]
         factors = (f.resolved() if isinstance(f, SavedFactor) else f for f in saved["factors"])
-        guide = Guide(tuple(factors), saved["observation"])
+        guide = Guide(tuple(factors), saved["observation"], saved["owner"])
         declaration = object.__new__(Loaded)
         parts = vars(declaration)
         parts.update(
@@ -112,6 +112,7 @@ def _without_rows(fit: Fitted) -> dict[str, Any]:
         "model": model if _is_record(model) else SavedModel.of(fit.model_name, declaration),
         "factors": [f if _is_record(f) else _own_factor(f) for f in declaration.guide.factors],
         "observation": declaration.guide.observation,
+        "owner": declaration.guide.owner,
         "n_rows": declaration.n_rows,
         "missing": declaration.missing,
         "weightless": None if weight is None else np.packbits(weight == 0),

@@ -24,6 +24,7 @@ class Terms(NamedTuple):
     noise: NoiseBox | None
     log_noise: Array
     parameter: Array  # of `assign`
+    owner: Array  # (slots + 1, 1) the class of each slot and of the noise; None if its number
 
 
 class Plan(NamedTuple):
@@ -44,7 +45,8 @@ def _score(xp: Namespace, plan: Plan, terms: Terms, chunk: Chunk) -> tuple[Array
         background = terms.log_noise + terms.noise.log_density(xp, chunk.x)
         logits = xp.concatenate([logits, background[None]])
     if chunk.label is not None:
-        allowed = (chunk.label < 0) | (chunk.label == xp.arange(len(logits))[:, None])
+        owner = xp.arange(len(logits))[:, None] if terms.owner is None else terms.owner
+        allowed = (chunk.label < 0) | (chunk.label == owner[: len(logits)])
         logits = xp.where(allowed, logits, IMPOSSIBLE)
     return logits, scored
 

@@ -12,7 +12,15 @@ from ppmix._sweep.assignment import Assign, soft_assign
 from ppmix._sweep.bodies import IMPOSSIBLE, Body, Plan, Terms
 from ppmix._sweep.slabs import Layout, Maker, Slab
 from ppmix.families import Family
-from ppmix.families.records import AnyComponents, Array, Counts, Holes, OwnStatistics, Request
+from ppmix.families.records import (
+    AnyComponents,
+    Array,
+    Counts,
+    Holes,
+    OwnStatistics,
+    Request,
+    owners,
+)
 
 _T = TypeVar("_T")
 
@@ -74,7 +82,8 @@ class Job:
         request = Request(slots, holes, self.layout.compiled, self.predictive, self.memo)
         kernel, own = self.family.prepare(at, request)
         noise = None if at.log_noise is None else self.family.noise
-        terms = Terms(own, log_weight[:, None], noise, at.log_noise, parameter)
+        owner = None if at.owner is None else owners(at.owner, self.n_slots + 1, 0)[:, None]
+        terms = Terms(own, log_weight[:, None], noise, at.log_noise, parameter, owner)
         # Of two threads that prepare at once, both must go on with the first one's terms.
         return self.prepared.setdefault(holes, (Plan(self.body, kernel, self.assign), terms))
 

@@ -29,3 +29,12 @@ def check_numbers(name: str, value: Any, low: float = -np.inf, inclusive: bool =
     if not (np.isfinite(numbers) & (numbers >= low if inclusive else numbers > low)).all():
         bound = "" if np.isinf(low) else f" and {'at least' if inclusive else 'above'} {low:g}"
         raise ValueError(f"{name} must be finite{bound}, not {value!r}.")
+
+
+def as_proportions(weights: object, k: int) -> np.ndarray:
+    """(k,) shares that sum to 1, from "equal" or from k numbers."""
+    given = np.ones(k) if is_option(weights, "equal") else np.asarray(weights)
+    is_numbers = given.shape == (k,) and given.dtype.kind in "fiu"
+    if not (is_numbers and (given >= 0).all() and 0 < given.sum() < np.inf):
+        raise ValueError(f"weights must be 'equal' or {k} numbers, none negative, not {weights!r}.")
+    return given / given.sum()

@@ -35,6 +35,10 @@ class AnyComponents(Protocol):
     def log_noise(self) -> float | None:
         """E ln weight of the noise component."""
 
+    @property
+    def owner(self) -> np.ndarray | None:
+        """(K,) each one's labelled class, or -1. None where each class has only its first."""
+
     def take(self, index: np.ndarray) -> Self:
         """Some of the components, in this order."""
 
@@ -55,10 +59,14 @@ class Expectations(NamedTuple):
     log_weight: np.ndarray  # (K,) E ln weight
     terms: dict[str, np.ndarray]  # each (K, ...): what the family's factors expect
     log_noise: float | None = None
+    owner: np.ndarray | None = None
 
     def take(self, index: np.ndarray) -> "Expectations":
         terms = {name: values[index] for name, values in self.terms.items()}
-        return Expectations(self.weight[index], self.log_weight[index], terms, self.log_noise)
+        owner = None if self.owner is None else self.owner[index]
+        return Expectations(
+            self.weight[index], self.log_weight[index], terms, self.log_noise, owner
+        )
 
 
 class Totals(NamedTuple):
@@ -80,6 +88,17 @@ class Totals(NamedTuple):
         share = np.concatenate([self.share[order], self.share[len(self.count) :]])
         sums = {name: values[order] for name, values in self.sums.items()}
         return Totals(self.at.take(order), self.count[order], share, sums, self.value, self.total)
+
+
+def owners(owner: np.ndarray | None, size: int, n_classes: int) -> np.ndarray:
+    """(size,) the class of each component, and then of any noise; -1 where there is none."""
+    given = np.arange(n_classes) if owner is None else owner
+    return np.r_[given, np.full(size - len(given), -1)]
+
+
+def allowed(label: Array, owner: np.ndarray | None, size: int) -> Array:
+    """(N, size) the components that each row may belong to."""
+    return (label[:, None] < 0) | (label[:, None] == owners(owner, size, size))
 
 
 def occupied(count: np.ndarray, n_classes: int) -> np.ndarray:

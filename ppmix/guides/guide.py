@@ -18,6 +18,7 @@ class Guide:
 
     factors: tuple[Factor, ...]
     observation: Family  # of the observed site
+    owner: np.ndarray | None = None  # (K,) as `AnyComponents` has it
 
     def posterior(self, stats: OwnStatistics) -> Self:
         """An H-step, then the coordinate update of variational Bayes."""
@@ -38,7 +39,8 @@ class Guide:
 
     def components(self) -> OwnComponents:
         expected = {name: v for factor in self.factors for name, v in factor.expected().items()}
-        return self.observation.components(**expected)
+        at = self.observation.components(**expected)
+        return at if self.owner is None else at._replace(owner=self.owner)
 
     def penalty(self) -> float:
         """KL(guide || prior), or -ln prior at a point."""
@@ -57,7 +59,10 @@ class Guide:
         return {k: v for factor in self.factors for k, v in factor.params().items()}
 
     def take(self, order: np.ndarray) -> Self:
-        return replace(self, factors=tuple(factor.take(order) for factor in self.factors))
+        factors = tuple(factor.take(order) for factor in self.factors)
+        return replace(
+            self, factors=factors, owner=None if self.owner is None else self.owner[order]
+        )
 
     def cleared(self) -> Self:
         """The prior alone, with the hyper-parameters learned so far."""
@@ -83,6 +88,11 @@ class Guide:
 
         m clusters that the prior treats alike give m!, and so does each set of m sorted latents.
         """
+        if self.owner is not None:
+            # Only the components of one class, or of none, can change places.
+            groups = (np.flatnonzero(self.owner == owner) for owner in np.unique(self.owner))
+            sizes = [self.observation.n_distinct(stats.take(group), 0) for group in groups]
+            return sum(lgamma(size + 1) for size in sizes) if self.is_exchangeable else 0.0
         n_distinct = self.observation.n_distinct(stats, n_classes)
         if self.is_exchangeable:
             return lgamma(n_distinct + 1)

@@ -216,7 +216,7 @@ class Elliptical(Family):
 
     def at_point(self, at: Components) -> Components:
         point = Components.gaussian(at.weight, at.mean, at.precision)
-        return point._replace(log_noise=at.log_noise, shape=at.shape, rate=at.rate)
+        return point._replace(log_noise=at.log_noise, shape=at.shape, rate=at.rate, owner=at.owner)
 
     def n_shrunk(self, count: np.ndarray, prior_rows: float) -> float:
         share = prior_rows / (prior_rows + self._rows_behind(count) + 1e-9)

@@ -25,6 +25,7 @@ class Components(NamedTuple):
     shape: Any = None  # (K,) of the Gamma prior on the latent scales; None for Gaussians
     rate: Any = None  # (K,)
     slack: Any = None  # (K,) what uncertainty in that Gamma takes from each row's log density
+    owner: Any = None  # (K,) as `AnyComponents` has it
 
     @classmethod
     def gaussian(cls, weight: np.ndarray, mean: np.ndarray, precision: np.ndarray) -> "Components":
