@@ -48,6 +48,7 @@ class KnownScale(Factor):
         return cls(sites=(latent.site,), loc=loc, scale=scale, precision=trace.precisions.flat[0])
 
     def posterior(self, stats):
+        # `first` sums the rows' offsets from `at.mean`, and `pull` their weights.
         total = stats.first[:, 0] + stats.pull * stats.at.mean[:, 0]
         variance = 1 / (self.scale**-2 + self.precision * stats.pull)
         mean = variance * (self.loc / self.scale**2 + self.precision * total)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppmix._reading.tracing import ModelFn, is_likelihood, run_model
+from ppmix._reading.tracing import Message, ModelFn, is_likelihood, run_model, same_leaves
 from ppmix.data.summary import Summary
 
 # A plate of this size is taken for the rows', so it is no likely K or d.
@@ -24,8 +24,7 @@ def stand_in(
     first, *others = (_numbers(model, x, fixed_k or 2) for x in rows)
     for other in others:
         for name in first | other:
-            ours, theirs = first.get(name, []), other.get(name, [])
-            if len(ours) != len(theirs) or not all(map(_equal, ours, theirs)):
+            if not same_leaves(first.get(name, []), other.get(name, [])):
                 raise ValueError(
                     f"Site {name!r} is computed from x, but the rows are streamed or spread over "
                     "processes, so the model never sees all of them. Compute those numbers before "
@@ -41,13 +40,9 @@ def _numbers(model: ModelFn, x: np.ndarray, k: int) -> dict[str, list[Any]]:
     return {name: jax.tree.leaves(_parts(site)) for name, site in sites.items()}
 
 
-def _parts(site: dict[str, Any]) -> Any:
+def _parts(site: Message) -> object:
     if site["type"] == "param":
         return site["value"], site["kwargs"].get("constraint")
     if site["type"] == "sample":
         return site["fn"] if is_likelihood(site) else (site["fn"], site["value"], site["scale"])
     return None
-
-
-def _equal(one: Any, other: Any) -> bool:
-    return np.array_equal(one, other, equal_nan=True)

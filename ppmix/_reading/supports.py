@@ -12,6 +12,7 @@ _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistributio
 
 
 def base_constraint(support: Any) -> Any:
+    """The constraint on one entry, vector or matrix, without `independent` around it."""
     while isinstance(support, type(constraints.independent(constraints.real, 1))):
         support = support.base_constraint
     return support
@@ -45,13 +46,14 @@ def support_of(site: dict[str, Any]) -> constraints.Constraint:
 
 
 def support(prior: Any) -> constraints.Constraint:
-    """NumPyro reports the last transform's whole range: all sd > 0 for exp(Uniform(a, b))."""
+    """Where a prior has mass. For exp(Uniform(a, b)), NumPyro reports every positive number."""
     inner = prior
     while isinstance(inner, _WRAPPERS):
         inner = inner.base_dist
     if type(inner).support is not dist.TransformedDistribution.support:
         return prior.support
-    base, transforms = support(inner.base_dist), _flattened(inner.transforms)
+    base = support(inner.base_dist)
+    transforms = _flattened(inner.transforms)
     joints = [(base, transforms[0].domain)]
     joints += [(before.codomain, after.domain) for before, after in pairwise(transforms)]
     if all(_fills(given, domain) for given, domain in joints):

@@ -17,9 +17,12 @@ from ppmix.distributions import unwrap
 from ppmix.families import Elliptical, Family
 from ppmix.families.abilities import Ellipsoids, required
 from ppmix.families.base import Likelihood, read
+from ppmix.guides import Factor
 from ppmix.guides.trace import Latent, Site, Trace
 
 ModelFn = Callable[[Any, int], Any]
+#: NumPyro's record of one site.
+Message = dict[str, Any]
 
 EXPECTED_FORM = """A model observes x once, as a mixture of Gaussians or Student-t's:
     components = dist.MultivariateNormal(means, precision_matrix=precisions)
@@ -42,7 +45,7 @@ class Run(NamedTuple):
     sites: dict[str, Site]  # of every latent and param, as are the next two
     values: dict[str, np.ndarray]
     supports: dict[str, constraints.Constraint]
-    messages: dict[str, Any]  # NumPyro's record of every site
+    messages: dict[str, Message]  # of every site
 
     @property
     def elliptical(self) -> Elliptical:
@@ -53,20 +56,35 @@ class Run(NamedTuple):
         return ("weights", *self.observation.roles_in(self.trace.parameters))
 
 
+def accounted(*factors: Factor) -> set[str]:
+    """The latent and param sites that these factors fit."""
+    latents = {site.name for factor in factors for site in factor.sites}
+    return latents | {how.site for factor in factors for how in factor.learned.values()}
+
+
+def same_leaves(one: object, other: object) -> bool:
+    """Whether two pytrees have one structure and equal arrays."""
+    ours, form = jax.tree.flatten(one)
+    theirs, other_form = jax.tree.flatten(other)
+    if form != other_form:  # type: ignore[operator]
+        return False
+    return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(ours, theirs))
+
+
 def parts_of(distribution: dist.Distribution) -> Iterator[dist.Distribution]:
     """A distribution, and all those that it is built from."""
     yield distribution
-    for held in list(vars(distribution).values()):
-        for part in held if isinstance(held, list) else [held]:
+    for member in list(vars(distribution).values()):
+        for part in member if isinstance(member, list) else [member]:
             if isinstance(part, dist.Distribution):
                 yield from parts_of(part)
 
 
-def is_factor(site: dict[str, Any]) -> bool:
+def is_factor(site: Message) -> bool:
     return isinstance(unwrap(site["fn"]), dist.Unit)
 
 
-def is_likelihood(site: dict[str, Any]) -> bool:
+def is_likelihood(site: Message) -> bool:
     return site["type"] == "sample" and site["is_observed"] and not is_factor(site)
 
 
@@ -77,11 +95,6 @@ def run_model(
     with scoped():
         sites = _probed(model, x, k, probe, values or {})
         name, likelihood = _likelihood(sites, x, k)
-        samples = [
-            site for site in sites.values() if site["type"] == "sample" and site["name"] != name
-        ]
-        others = tuple(s["name"] for s in samples if s["is_observed"] or _is_reweighted(s))
-        latents = tuple(_latent(site) for site in samples if site["name"] not in others)
         free = {
             name: site
             for name, site in sites.items()
@@ -94,15 +107,24 @@ def run_model(
             n: Site(n, values[n].shape, getattr(site["fn"], "event_dim", 0))
             for n, site in free.items()
         }
+        samples = {n: site for n, site in sites.items() if site["type"] == "sample" and n != name}
+        others = tuple(n for n, s in samples.items() if s["is_observed"] or _is_reweighted(s))
+        latents = tuple(
+            Latent(shapes[n], _prior(site), values[n])
+            for n, site in samples.items()
+            if n not in others
+        )
     weights = np.asarray(likelihood.weights, dtype=float)
-    for part, held in ({"weights": weights} | likelihood.parameters).items():
-        if held is not None and np.isnan(held).any():
+    for part, value in ({"weights": weights} | likelihood.parameters).items():
+        if value is not None and np.isnan(value).any():
             raise ValueError(f"The {part} at site {name!r} are NaN at the start. Check the priors.")
     trace = Trace(latents, weights, k, likelihood.parameters)
     return Run(trace, likelihood.family, params, others, shapes, values, supports, sites)
 
 
-def _probed(model: ModelFn, x: np.ndarray, k: int, probe: int, values: Any) -> dict[str, Any]:
+def _probed(
+    model: ModelFn, x: np.ndarray, k: int, probe: int, values: dict[str, Any]
+) -> dict[str, Message]:
     try:
         try:
             return sites_of(model, x, k, _Probe(probe, values, np.asarray))
@@ -121,25 +143,29 @@ def _probed(model: ModelFn, x: np.ndarray, k: int, probe: int, values: Any) -> d
         ) from error
 
 
-def sites_of(model: ModelFn, x: np.ndarray, k: int, handler: Messenger) -> dict[str, Any]:
+def sites_of(model: ModelFn, x: np.ndarray, k: int, handler: Messenger) -> dict[str, Message]:
     """The sites of one run, with the values that a handler gives them."""
     with numpyro.handlers.trace() as sites, handler:
         model(x, k)
     return sites
 
 
-def _is_reweighted(site: dict[str, Any]) -> bool:
+def _is_reweighted(site: Message) -> bool:
     return site["scale"] is not None or isinstance(unwrap(site["fn"]), dist.MaskedDistribution)
 
 
 class _Probe(Messenger):
+    """Gives each site its entry in `values`, or else a made-up one."""
+
     def __init__(self, probe: int, values: dict[str, Any], convert: Callable[[Any], Any]) -> None:
-        self.rng, self.values, self.convert = np.random.default_rng(probe), values, convert
+        self.rng = np.random.default_rng(probe)
+        self.values = values
+        self.convert = convert
         # A wide range of sizes shows up a jitter or a clip.
         self.size = (1.0, 1e-2, 1e2)[probe % 3]
         super().__init__()
 
-    def process_message(self, msg: Any) -> None:
+    def process_message(self, msg: Message) -> None:
         if msg["type"] == "plate" and msg["value"] is None:
             raise ValueError(
                 f"Plate {msg['name']!r} subsamples, which ppmix does not honour. Remove "
@@ -159,7 +185,9 @@ class _Probe(Messenger):
             msg["value"] = self.convert(self.values[msg["name"]])
 
 
-def made_up(support: Any, shape: tuple[int, ...], rng: np.random.Generator, size: float) -> Any:
+def made_up(
+    support: constraints.Constraint, shape: tuple[int, ...], rng: np.random.Generator, size: float
+) -> Any:
     """A generic point of a support; on NumPy for those of the conjugate priors."""
     base = base_constraint(support)
     if base is constraints.real:
@@ -182,14 +210,16 @@ def made_up(support: Any, shape: tuple[int, ...], rng: np.random.Generator, size
     return transform(rng.uniform(-1, 1, transform.inverse_shape(shape)))
 
 
-def _likelihood(sites: dict[str, Any], x: np.ndarray, k: int) -> tuple[str, Likelihood]:
+def _likelihood(sites: dict[str, Message], x: np.ndarray, k: int) -> tuple[str, Likelihood]:
+    """The name of the observed site and its mixture, after checks of their form."""
     observed = [site for site in sites.values() if is_likelihood(site)]
     if len(observed) != 1:
         names = [site["name"] for site in observed]
         found = f"several observed sites, {names}" if names else "no observed site"
         raise ValueError(f"The model has {found}. {EXPECTED_FORM}")
     site = observed[0]
-    name, inner = site["name"], unwrap(site["fn"])
+    name = site["name"]
+    inner = unwrap(site["fn"])
     if _is_reweighted(site):
         raise ValueError(
             f"Site {name!r} is scaled or masked, which ppmix does not honour. Pass sample_weight= "
@@ -208,7 +238,7 @@ def _likelihood(sites: dict[str, Any], x: np.ndarray, k: int) -> tuple[str, Like
             f"The model ignores n_components: asked for {k}, site {name!r} has "
             f"{mixture.n_components} components. Size every prior by n_components."
         )
-    value, d = site["value"], x.size // len(x)
+    value = site["value"]
     same = value is x or (
         np.size(value) == x.size and np.array_equal(np.reshape(value, x.shape), x, equal_nan=True)
     )
@@ -218,16 +248,14 @@ def _likelihood(sites: dict[str, Any], x: np.ndarray, k: int) -> tuple[str, Like
             f"and pass obs=x. {EXPECTED_FORM}"
         )
     n_terms = np.prod(np.broadcast_shapes(site["fn"].shape(), np.shape(value)))
-    if mixture.family.n_columns != d or n_terms != x.size:
+    if mixture.family.n_columns != x.size // len(x) or n_terms != x.size:
         raise ValueError(
             f"Site {name!r} has shape {site['fn'].shape()}, but x has shape {x.shape}. "
             + EXPECTED_FORM
         )
-    if np.shape(mixture.weights) != (k + (mixture.family.noise is not None),):
-        raise ValueError(
-            f"Site {name!r} has {np.size(mixture.weights)} weights for {k} components."
-        )
     weights = np.asarray(mixture.weights, dtype=float)
+    if weights.shape != (k if mixture.family.noise is None else k + 1,):
+        raise ValueError(f"Site {name!r} has {weights.size} weights for {k} components.")
     if abs(weights.sum() - 1) > 1e-5 or weights.min() < 0:
         raise ValueError(
             f"The weights at site {name!r} must be positive and sum to 1. Divide them by their "
@@ -236,11 +264,11 @@ def _likelihood(sites: dict[str, Any], x: np.ndarray, k: int) -> tuple[str, Like
     return name, mixture
 
 
-def _latent(site: dict[str, Any]) -> Latent:
-    prior, value = unwrap(site["fn"]), np.asarray(site["value"], dtype=float)
+def _prior(site: Message) -> dist.Distribution:
+    prior = unwrap(site["fn"])
     if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(prior)):
         raise ValueError(
             f"The prior at site {site['name']!r} is NaN at the start. Check that its scales are "
             "positive and, if it is computed from x, that it allows for missing cells."
         )
-    return Latent(Site(site["name"], value.shape, site["fn"].event_dim), prior, value)
+    return prior

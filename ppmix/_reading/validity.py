@@ -59,7 +59,8 @@ def _arguments(part: dist.Distribution) -> Iterator[Argument]:
         if np.ndim(part.precisions) == 3:
             wanted["precisions"] = constraints.positive_definite
     for name, constraint in wanted.items():
-        value, constraint = vars(part).get(name), base_constraint(constraint)
+        value = vars(part).get(name)
+        constraint = base_constraint(constraint)
         is_free = constraint is constraints.real or constraints.is_dependent(constraint)
         if value is not None and not is_free:
             yield name, np.asarray(value, dtype=float), constraint

@@ -7,6 +7,7 @@ the covariance C + h^2 / 12 to values whose own covariance is C.
 Matrices are (..., b, b), and `xp` is numpy or jax.numpy.
 """
 
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 CELL_VARIANCE = 1 / (2 * np.pi)
 
 
-def undithering(xp: Any, precision: Any, dither: Any, least: Any) -> Any:
+def undithering(xp: ModuleType, precision: Any, dither: Any, least: Any) -> Any:
     """A with A T^-1 A' = T^-1 - dither, though no direction is left below `least` x dither."""
     root = xp.linalg.cholesky(precision)
     share, axes = xp.linalg.eigh(root.mT @ dither @ root)

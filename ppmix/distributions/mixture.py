@@ -1,5 +1,7 @@
 """The observation distribution."""
 
+from math import prod
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -32,6 +34,10 @@ class Mixture(dist.Distribution):
             over a uniform dither of one step, so `precisions` are those of the dithered values.
             Samples are the values as recorded, whose variance is step^2 / 12 less.
         missing: whether traced rows may hold NaN. Concrete rows are looked at.
+
+    Example:
+        two = Mixture(np.array([0.5, 0.5]), np.array([[-1.0], [1.0]]), np.ones((2, 1)))
+        two.log_prob(np.zeros(1))  # -1.419
     """
 
     support = constraints.real_vector
@@ -55,14 +61,18 @@ class Mixture(dist.Distribution):
                 "Mixture takes means (K, d) and precisions (K, d, d) or (K, d), not "
                 f"{jnp.shape(means)} and {jnp.shape(precisions)}."
             )
-        self.weights, self.means, self.precisions = weights, means, precisions
-        self.df, self.rate = df, rate
+        self.weights = weights
+        self.means = means
+        self.precisions = precisions
+        self.df = df
+        self.rate = rate
         self.noise = None if noise is None else NoiseBox(*noise)
-        self.resolution, self.missing = resolution, missing
+        self.resolution = resolution
+        self.missing = missing
         super().__init__(event_shape=jnp.shape(means)[-1:])
 
     @property
-    def precision_matrices(self) -> Any:
+    def precision_matrices(self) -> jax.Array:
         """The precisions as (K, d, d), whatever their structure."""
         k, d = jnp.shape(self.means)
         if jnp.ndim(self.precisions) == 2:
@@ -70,12 +80,12 @@ class Mixture(dist.Distribution):
         return jnp.broadcast_to(self.precisions, (k, d, d))
 
     @property
-    def scale_tril(self) -> Any:
+    def scale_tril(self) -> jax.Array:
         """(K, d, d) Cholesky factors of the precisions' inverses."""
         return jnp.linalg.cholesky(jnp.linalg.inv(self.precision_matrices))
 
     @property
-    def recorded_tril(self) -> Any:
+    def recorded_tril(self) -> jax.Array:
         """`scale_tril` without the dither."""
         if self.resolution is None:
             return self.scale_tril
@@ -96,7 +106,7 @@ class Mixture(dist.Distribution):
         return shape, shape if self.rate is None else jnp.broadcast_to(self.rate, shape.shape)
 
     @property
-    def rounding(self) -> Any:
+    def rounding(self) -> jax.Array:
         """What rounding adds to the squared distance from each component, (K,)."""
         variance = 0.0 if self.resolution is None else jnp.asarray(self.resolution) ** 2 / 12
         return (jnp.diagonal(self.precision_matrices, axis1=1, axis2=2) * variance).sum(-1)
@@ -105,7 +115,7 @@ class Mixture(dist.Distribution):
         """Whether the rows must be scored as incomplete."""
         return self.missing if isinstance(value, jax.core.Tracer) else bool(np.isnan(value).any())
 
-    def log_joint(self, value: Any) -> Any:
+    def log_joint(self, value: Any) -> jax.Array:
         """ln p(row, component) of (..., d) rows, as (..., K), or (..., K + 1) with noise."""
         rows = jnp.reshape(value, (-1, *self.event_shape))
         measure = self._measure_incomplete if self.has_missing(value) else self._measure
@@ -144,34 +154,34 @@ class Mixture(dist.Distribution):
         background = self.noise.quantile(jnp, jax.random.uniform(keys[3], shape))
         return jnp.where((drawn == z)[..., None], rows, background)
 
-    def _measure(self, rows: Any) -> tuple[Any, Any]:
+    def _measure(self, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Squared distances (N, K), and the log determinants of the precisions."""
         tril = jnp.linalg.cholesky(self.precision_matrices)
         white = (rows - self.means[:, None]) @ tril
         return (white**2).sum(-1).T, _log_det(tril)
 
-    def _measure_incomplete(self, rows: Any) -> tuple[Any, Any]:
+    def _measure_incomplete(self, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The same, for the marginal of each row's observed cells."""
         precisions = self.precision_matrices
         whole = _log_det(jnp.linalg.cholesky(precisions))
 
-        def measure(row: Any) -> tuple[Any, Any]:
+        def measure(row: jax.Array) -> tuple[jax.Array, jax.Array]:
             hole = jnp.isnan(row)
             offset = jnp.where(hole, 0, jnp.nan_to_num(row) - self.means)
-            pull = jnp.einsum("kij,kj->ki", precisions, offset)
+            weighted = jnp.einsum("kij,kj->ki", precisions, offset)
             tril = jnp.linalg.cholesky(jnp.where(hole & hole[:, None], precisions, jnp.diag(~hole)))
-            explained = solve_triangular(tril, (pull * hole)[..., None], lower=True)[..., 0]
-            return (offset * pull - explained**2).sum(-1), whole - _log_det(tril)
+            explained = solve_triangular(tril, (weighted * hole)[..., None], lower=True)[..., 0]
+            return (offset * weighted - explained**2).sum(-1), whole - _log_det(tril)
 
         # Factorising very many matrices in one call can deadlock XLA on a CPU.
         return jax.lax.map(measure, rows, batch_size=128)
 
 
-def _log_det(tril: Any) -> Any:
+def _log_det(tril: jax.Array) -> jax.Array:
     return 2 * jnp.log(jnp.diagonal(tril, axis1=-2, axis2=-1)).sum(-1)
 
 
-def _inverse_tril(xp: Any, tril: Any) -> Any:
+def _inverse_tril(xp: ModuleType, tril: Any) -> Any:
     identity = np.broadcast_to(np.eye(tril.shape[-1], dtype=tril.dtype), tril.shape)
     if xp is jnp:
         return solve_triangular(tril, identity, lower=True)
@@ -195,16 +205,18 @@ def as_mixture(distribution: dist.Distribution) -> Mixture | None:
         return None
     if len(mixture.event_shape) > 1:
         return None
-    k, d = mixture.mixture_size, (mixture.event_shape or (1,))[0]
+    k = mixture.mixture_size
+    d = prod(mixture.event_shape)
     component: Any = unwrap(mixture.component_distribution)
     # Outside a trace, each JAX operation would be compiled for each K.
     is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(component))
-    xp: Any = jnp if is_traced else np
+    xp: ModuleType = jnp if is_traced else np
 
     def per_cell(parameter: Any) -> Any:
         return xp.broadcast_to(parameter, (k, *mixture.event_shape)).reshape(k, d)
 
-    kind, df = type(component), getattr(component, "df", None)
+    kind = type(component)
+    df = getattr(component, "df", None)
     if kind is dist.Normal or (kind is dist.StudentT and d == 1):
         precisions = per_cell(component.scale) ** -2.0
     elif kind in (dist.MultivariateNormal, dist.MultivariateStudentT):

@@ -1,5 +1,6 @@
 """The background density of a noise component."""
 
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,9 @@ class NoiseBox(NamedTuple):
 
     An `outer` box takes `outer_share` of the mass. It reaches a few wild values, which would
     otherwise spread the noise too thinly to explain any other row.
+
+    Example:
+        NoiseBox(np.zeros(1), np.ones(1)).log_density(np, np.array([0.5]))  # ln 0.99
     """
 
     low: Any
@@ -28,20 +32,20 @@ class NoiseBox(NamedTuple):
         """(d,) the middle of the inner box."""
         return (self.low + self.high) / 2
 
-    def log_density(self, xp: Any, x: Any) -> Any:
+    def log_density(self, xp: ModuleType, x: Any) -> Any:
         """Of (..., d) rows, with NaN cells integrated out. `xp` is numpy or jax.numpy."""
         width = self.high - self.low
-        seen = ~xp.isnan(x)
-        cells = xp.where(seen, x, self.low)
+        is_observed = ~xp.isnan(x)
+        cells = xp.where(is_observed, x, self.low)
         beyond = xp.maximum(xp.maximum(self.low - cells, cells - self.high), 0) / width
         falloff = xp.log(1 + beyond * (2 * (1 - _OUTSIDE) / _OUTSIDE))
-        inner = xp.where(seen, xp.log((1 - _OUTSIDE) / width) - 2 * falloff, 0).sum(-1)
+        inner = xp.where(is_observed, xp.log((1 - _OUTSIDE) / width) - 2 * falloff, 0).sum(-1)
         if self.outer is None:
             return inner
         outer = self.outer.log_density(xp, x)
         return xp.logaddexp(xp.log1p(-self.outer_share) + inner, xp.log(self.outer_share) + outer)
 
-    def quantile(self, xp: Any, u: Any) -> Any:
+    def quantile(self, xp: ModuleType, u: Any) -> Any:
         """The rows whose cells have the cumulative probabilities `u`, so uniform `u` give draws.
 
         Where there is an outer box, the first cell's number also chooses the box.

@@ -33,7 +33,8 @@ class Wishart(_Deferred):
     reparametrized_params: ClassVar = ["rate_matrix"]
 
     def __init__(self, concentration: Any, *, rate_matrix: Any) -> None:
-        self.concentration, self.rate_matrix = concentration, rate_matrix
+        self.concentration = concentration
+        self.rate_matrix = rate_matrix
         shape = jnp.shape(rate_matrix)
         super().__init__(np.broadcast_shapes(jnp.shape(concentration), shape[:-2]), shape[-2:])
 
@@ -49,7 +50,8 @@ class MultivariateNormal(_Deferred):
     reparametrized_params: ClassVar = ["loc", "precision_matrix"]
 
     def __init__(self, loc: Any, *, precision_matrix: Any) -> None:
-        self.loc, self.precision_matrix = loc, precision_matrix
+        self.loc = loc
+        self.precision_matrix = precision_matrix
         shape = jnp.shape(precision_matrix)
         super().__init__(np.broadcast_shapes(jnp.shape(loc)[:-1], shape[:-2]), shape[-1:])
 
@@ -74,11 +76,10 @@ class Beta(_Deferred):
         return dist.Beta(self.concentration1, self.concentration0)
 
 
-class _Improper(dist.ImproperUniform):
-    """A density without a normaliser. NumPyro starts such sites without sampling them."""
+# The densities without a normaliser are `ImproperUniform`s, which NumPyro starts without sampling.
 
 
-class ImproperDirichlet(_Improper):
+class ImproperDirichlet(dist.ImproperUniform):
     """The density prod_k w_k^(concentration_k - 1), without its normaliser."""
 
     pytree_data_fields = ("concentration",)
@@ -91,7 +92,7 @@ class ImproperDirichlet(_Improper):
         return ((self.concentration - 1) * jnp.log(value)).sum(-1)
 
 
-class ImproperWishart(_Improper):
+class ImproperWishart(dist.ImproperUniform):
     """The density |T|^((concentration - d - 1) / 2) exp(-tr(rate_matrix T) / 2).
 
     A concentration of d + 1 is flat, and 0 is Jeffreys'. A small rate keeps a covariance from
@@ -101,7 +102,8 @@ class ImproperWishart(_Improper):
     pytree_data_fields = ("concentration", "rate_matrix")
 
     def __init__(self, concentration: Any, *, rate_matrix: Any) -> None:
-        self.concentration, self.rate_matrix = concentration, rate_matrix
+        self.concentration = concentration
+        self.rate_matrix = rate_matrix
         super().__init__(constraints.positive_definite, (), jnp.shape(rate_matrix))
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Any:
@@ -109,7 +111,7 @@ class ImproperWishart(_Improper):
         return (power * jnp.linalg.slogdet(value)[1] - (self.rate_matrix * value).sum((-2, -1))) / 2
 
 
-class ImproperNormal(_Improper):
+class ImproperNormal(dist.ImproperUniform):
     """The density |T|^(1/2) of a mean: Normal(m, (beta T)^-1) in the limit of beta = 0."""
 
     pytree_data_fields = ("precision_matrix",)

@@ -9,7 +9,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from ppmix.families.elliptical.records import Statistics
+from ppmix.families.records import Array, OwnStatistics
 from ppmix.guides.trace import Site, Trace
 
 
@@ -26,7 +26,7 @@ class Learned(NamedTuple):
     site: str
     shape: tuple[int, ...]
     slope: float
-    intercept: Any
+    intercept: np.ndarray
     low: float  # bounds on the hyper-parameter
     high: float
 
@@ -38,12 +38,17 @@ class Factor(ABC):
     A subclass is a frozen dataclass whose own fields are the prior's hyper-parameters. Keep the
     number of components out of their shapes where the prior does not depend on it: one reading of
     the model then serves every K. `q` is a named tuple of arrays with the components first.
+
+    It must write `roles` and the six abstract methods. The rest are optional, and their defaults
+    suit a proper prior that treats the components alike. `docs/priors.md` lists them all.
     """
 
     #: "weights", or roles of a family: "components" (means and precisions) and "tails" (df).
     roles: ClassVar[tuple[str, ...]]
 
+    #: The latent sites that it accounts for.
     sites: tuple[Site, ...] = field(default=(), compare=False)
+    #: By field, the params that it accounts for; empty unless it is a `Learns`.
     learned: dict[str, Learned] = field(default_factory=dict, compare=False)
     q: Any = field(default=None, compare=False)
 
@@ -57,12 +62,12 @@ class Factor(ABC):
         """
 
     @abstractmethod
-    def posterior(self, stats: Statistics) -> Self:
+    def posterior(self, stats: OwnStatistics) -> Self:
         """The coordinate update of variational Bayes."""
 
     @abstractmethod
     def expected(self) -> dict[str, Any]:
-        """This factor's fields of `Components`."""
+        """This factor's fields of `Components`, or its `terms` for a `PlainFamily`."""
 
     @abstractmethod
     def penalty(self) -> float:
@@ -76,47 +81,26 @@ class Factor(ABC):
     def sample(self) -> None:
         """Emit the guide's NumPyro sites."""
 
-    def mode(self, stats: Statistics, tilt: Tilt | None = None) -> Self:
+    # Optional: point estimates
+
+    def mode(self, stats: OwnStatistics, tilt: Tilt | None = None) -> Self:
         """The point that maximises the prior times the likelihood of the statistics."""
         raise ValueError(f"{type(self).__name__} has no mode(), so it needs objective='vb'.")
 
-    def has_joint_mode(self, stats: Statistics, tilt: Tilt | None = None) -> bool:
-        """Whether a point and the `learned` hyper-parameters have a maximum together."""
-        return True
+    @property
+    def is_point(self) -> bool:
+        """Whether any of the block is held as a point, which leaves no bound on the evidence."""
+        return False
 
     def log_jacobian(self) -> float:
         """ln|d(weights, means, precisions) / d(sites)| at a point. A message length includes it."""
         return 0.0
 
-    def finished(self, stats: Statistics) -> Self:
-        """As a `Fit` keeps it, after the sweep that gave `stats`."""
-        return self
-
-    def bound(self, model: Callable[[], Any]) -> Self:
-        """Ready to `sample`, for a factor that has to run the model to do so."""
-        return self
-
-    @property
-    def error(self) -> float:
-        """The standard error of `penalty`."""
-        return 0.0
-
-    @property
-    def n_tied(self) -> int:
-        """How many entries of the means and precisions the model fixes or ties to others."""
-        return 0
-
-    @property
-    def names(self) -> set[str]:
-        """The latent and param sites that this factor accounts for."""
-        return {site.name for site in self.sites} | {how.site for how in self.learned.values()}
-
-    @property
-    def route(self) -> str:
-        return f"closed form ({type(self).__name__})"
+    # Optional: what the scores across K need to know of the prior
 
     @property
     def is_proper(self) -> bool:
+        """Whether the prior integrates to 1, without which there is no evidence."""
         return True
 
     @property
@@ -130,27 +114,13 @@ class Factor(ABC):
         return not self.is_flat
 
     @property
-    def is_point(self) -> bool:
-        """Whether any of the block is held as a point, which leaves no bound on the evidence."""
-        return False
-
-    @property
-    def is_exchangeable(self) -> bool:
-        """Whether the prior is the same under any order of the components."""
-        return True
-
-    def kinds(self, k: int) -> np.ndarray:
-        """(K, ...) equal for the components that a prior treats alike, if not all of them."""
-        return np.arange(k)
-
-    @property
-    def n_sorted(self) -> int:
-        """How many sets of K latents the model sorts before it uses them."""
+    def n_tied(self) -> int:
+        """How many entries of the means and precisions the model fixes or ties to others."""
         return 0
 
     @property
     def prior_rows(self) -> float:
-        """How many rows the prior on a component's spread is worth."""
+        """How many rows the prior on a component's covariance is worth."""
         return 0.0
 
     @property
@@ -158,40 +128,25 @@ class Factor(ABC):
         """The number of rows at or below which a component is dropped."""
         return 0.5
 
-    def learn(self) -> Self:
-        """The H-step: fit the `learned` hyper-parameters to `q`."""
-        return self
+    def hyper_parameters(self) -> dict[str, Any]:
+        """The numbers by which two readings of the prior are compared."""
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
 
-    def claim(self, name: str, learned: Learned) -> bool:
-        """Whether `learn` can fit the field `name` when it follows a param in this way."""
-        return False
+    def params(self) -> dict[str, np.ndarray]:
+        """The values of the `numpyro.param` sites that this factor learns."""
+        return {}
 
-    def follow(self, how: Learned, value: np.ndarray, moved: "Factor") -> Self | None:
-        """The factor set to learn a param of ones that multiplies several fields, if it can.
+    @property
+    def n_learned(self) -> int:
+        """The number of free entries in those."""
+        return 0
 
-        `moved` is the factor that the model gives where the param has `value`.
-        """
-        return None
+    # Optional: the order of the components
 
-    def leap(self, stats: Statistics, factors: tuple["Factor", ...]) -> tuple["Factor", ...]:
-        """After an update, a bolder one for any of the factors. It is undone if it loses."""
-        return factors
-
-    def arrange(self, stats: Statistics) -> np.ndarray | None:
-        """The order of the clusters that suits a prior that is not exchangeable."""
-        return None
-
-    def worth(self, stats: Statistics) -> float:
-        """This factor's part of the bound after an update, by which orders are compared."""
-        fitted = self.posterior(stats)
-        expected, value = fitted.expected(), -fitted.penalty()
-        if "weights" in self.roles:
-            value += stats.share[: len(stats.count)] @ expected["log_weight"]
-        if "components" in self.roles:
-            at = stats.at._replace(**expected)
-            spread = (at.precision * stats.about(at).second).sum() + stats.pull @ at.excess
-            value += (stats.mass @ at.log_det - spread) / 2
-        return float(value)
+    @property
+    def is_exchangeable(self) -> bool:
+        """Whether the prior is the same under any order. If so, only `take` below is used."""
+        return True
 
     def take(self, order: np.ndarray) -> Self:
         """With the components of an exchangeable factor in another order."""
@@ -203,41 +158,80 @@ class Factor(ABC):
         )
         return replace(self, q=type(self.q)(*moved))
 
-    def hyper_parameters(self) -> dict[str, Any]:
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
-
-    def params(self) -> dict[str, np.ndarray]:
-        """The values of the `numpyro.param` sites that this factor learns."""
-        return {
-            how.site: param_value((getattr(self, name) - how.intercept) / how.slope, how.shape)
-            for name, how in self.learned.items()
-        }
+    def kinds(self, k: int) -> np.ndarray:
+        """(K, ...) equal for the components that the prior treats alike."""
+        return np.arange(k)
 
     @property
-    def n_learned(self) -> int:
-        """The number of free entries in the learned hyper-parameters."""
-        shapes = [how.shape for how in self.learned.values()]
-        return sum(s[0] * (s[0] + 1) // 2 if len(s) == 2 else int(np.prod(s)) for s in shapes)
+    def n_sorted(self) -> int:
+        """How many sets of K latents the model sorts before it uses them."""
+        return 0
 
-    def inherit(self, other: "Factor") -> Self:
-        """This prior with the guide and the learned values of another reading of it."""
-        return replace(self, q=other.q, **{name: getattr(other, name) for name in self.learned})
+    def arrange(self, stats: OwnStatistics) -> np.ndarray | None:
+        """(K,) a guess at the order of the clusters that suits the prior."""
+        return None
+
+    def worth(self, stats: OwnStatistics) -> float:
+        """This factor's part of the ELBO after an update, by which orders are compared."""
+        fitted = self.posterior(stats)
+        expected = fitted.expected()
+        value = -fitted.penalty()
+        if "weights" in self.roles:
+            value += stats.share[: len(stats.count)] @ expected["log_weight"]
+        if "components" in self.roles:
+            at = stats.at._replace(**expected)
+            distances = (at.precision * stats.about(at).second).sum() + stats.pull @ at.excess
+            value += (stats.mass @ at.log_det - distances) / 2
+        return float(value)
+
+    # Optional: the ascent, and the finished fit
+
+    def leap(self, stats: OwnStatistics, factors: tuple["Factor", ...]) -> tuple["Factor", ...]:
+        """After an update, a bolder one for any of the factors. It is undone if it loses."""
+        return factors
+
+    def finished(self, stats: OwnStatistics) -> Self:
+        """As a `Fit` keeps it, after the sweep that gave `stats`."""
+        return self
+
+    def bound(self, model: Callable[[], object]) -> Self:
+        """Ready to `sample`, for a factor that has to run the model to do so."""
+        return self
+
+    @property
+    def error(self) -> float:
+        """The standard error of `penalty`."""
+        return 0.0
+
+    @property
+    def route(self) -> str:
+        """Its entry in `fit.routes`."""
+        return f"closed form ({type(self).__name__})"
 
 
-def param_value(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """A hyper-parameter in the shape of its param, which may be just a matrix's diagonal."""
-    values = np.asarray(values)
-    if values.size != np.prod(shape):
-        values = values.diagonal(axis1=-2, axis2=-1)
-    return values.reshape(shape)
+class Constant(Factor):
+    """A block that the model fixes: it has no sites, and every objective updates it alike."""
+
+    def mode(self, stats: OwnStatistics, tilt: Tilt | None = None) -> Self:
+        return self.posterior(stats)
+
+    def penalty(self) -> float:
+        return 0.0
+
+    def values(self) -> dict[str, np.ndarray]:
+        return {}
+
+    def sample(self) -> None:
+        """There is no site."""
 
 
-def emit(site: Site, guide: dist.Distribution) -> Any:
+def emit(site: Site, guide: dist.Distribution) -> Array:
     """Sample a guide at a site, with the event dimensions that the model has there."""
     return numpyro.sample(site.name, guide.to_event(site.event_dim - guide.event_dim))
 
 
-def emit_point(site: Site, value: Any) -> Any:
+def emit_point(site: Site, value: Array) -> Array:
+    """Hold a site at a point."""
     return numpyro.sample(site.name, dist.Delta(value, event_dim=site.event_dim))
 
 

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, replace
 from math import lgamma
-from typing import Self
+from typing import Self, TypeGuard
 
 import numpy as np
 
 from ppmix.families import Elliptical, Family
 from ppmix.families.abilities import Ellipsoids, required
 from ppmix.families.records import OwnComponents, OwnStatistics
+from ppmix.guides.abilities import Learns
 from ppmix.guides.factor import Factor, Tilt
 
 
@@ -21,11 +22,15 @@ class Guide:
 
     def posterior(self, stats: OwnStatistics) -> Self:
         """An H-step, then the coordinate update of variational Bayes."""
-        return replace(self, factors=tuple(_learned(f).posterior(stats) for f in self.factors))
+        factors = (f.learn() if _can_learn(f) else f for f in self.factors)
+        return replace(self, factors=tuple(factor.posterior(stats) for factor in factors))
 
     def mode(self, stats: OwnStatistics, tilt: Tilt | None = None) -> Self:
         """An H-step, then the most probable point. A block without a prior takes no tilt."""
-        factors = (_learned(f) if f.has_joint_mode(stats, tilt) else f for f in self.factors)
+        factors = (
+            f.learn() if _can_learn(f) and f.has_joint_mode(stats, tilt) else f
+            for f in self.factors
+        )
         modes = (factor.mode(stats, None if factor.is_flat else tilt) for factor in factors)
         return replace(self, factors=tuple(modes))
 
@@ -37,6 +42,7 @@ class Guide:
         return None if factors is self.factors else replace(self, factors=factors)
 
     def components(self) -> OwnComponents:
+        """The expectations that the data pass takes."""
         expected = {name: v for factor in self.factors for name, v in factor.expected().items()}
         return self.observation.components(**expected)
 
@@ -65,12 +71,13 @@ class Guide:
 
     def n_parameters(self, k: int) -> int:
         """The number of free parameters in k components, their weights aside."""
-        n_df = k * any("tails" in factor.roles and factor.sites for factor in self.factors)
+        learns_df = any("tails" in factor.roles and factor.sites for factor in self.factors)
+        n_df = k if learns_df else 0
         return self.observation.n_parameters(k) + n_df - sum(f.n_tied for f in self.factors)
 
     @property
     def prior_rows(self) -> float:
-        """How many rows the prior on a component's spread is worth."""
+        """How many rows the prior on a component's covariance is worth."""
         return sum(factor.prior_rows for factor in self.factors)
 
     @property
@@ -117,5 +124,5 @@ class Guide:
         return max(factor.min_count for factor in self.factors)
 
 
-def _learned(factor: Factor) -> Factor:
-    return factor.learn() if factor.learned and factor.q is not None else factor
+def _can_learn(factor: Factor) -> TypeGuard[Learns]:
+    return bool(factor.learned) and factor.q is not None

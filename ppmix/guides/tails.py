@@ -13,11 +13,12 @@ import numpyro.distributions as dist
 from scipy.special import digamma, gammaln, zeta
 
 from ppmix.families.elliptical.records import Statistics
-from ppmix.guides.factor import Factor, Tilt, emit, emit_point, register
-from ppmix.guides.normal_wishart import NormalWishart
+from ppmix.families.records import Array
+from ppmix.guides.abilities import Rescales
+from ppmix.guides.factor import Constant, Factor, Tilt, emit, emit_point, register
 from ppmix.guides.trace import Latent, Trace, shared
 
-_FIRST_SHAPE = 5.0
+FIRST_SHAPE = 5.0
 # A scale collapses where over (df + q) / (df + d) of the rows lie in q of d dimensions.
 # Below the Cauchy's df of 1, a few ties would be enough.
 _SHAPE_LIMITS = (0.5, 1e5)
@@ -33,37 +34,48 @@ class Tails(NamedTuple):
     rate_evidence: np.ndarray | None = None
 
 
-def _log_gap(evidence: np.ndarray | None) -> Any:
+def _log_gap(evidence: np.ndarray | None) -> Array:
     """ln E y - E ln y for a Gamma variable."""
     return 0.0 if evidence is None else np.log(evidence) - digamma(evidence)
 
 
 def _rescale(
-    stats: Statistics, factors: tuple[Factor, ...], shape: np.ndarray, rate_prior: Any = None
-) -> tuple[tuple[Factor, ...], Any]:
+    stats: Statistics,
+    factors: tuple[Factor, ...],
+    shape: np.ndarray,
+    rate_terms: tuple[float, np.ndarray] | None = None,
+) -> tuple[tuple[Factor, ...], Array]:
     """Trade the size of T against that of the latent scales, along which plain updates crawl.
 
-    `rate_prior` holds the P and C of a free rate, which grows by the factor that is returned.
+    Each T is multiplied by the t that is returned, and the latent scales z are divided by it. With
+    the P and C of `Rescales.scale_terms`, t maximises
+
+        (P - shape sum w) ln t - C t - shape (sum w z) / t
+
+    A free rate grows by t too, and has its own P and C in `rate_terms`. Then t = sum P / sum C.
     """
-    for index, factor in enumerate(factors):
-        if isinstance(factor, NormalWishart) and 0 not in factor.pooled:
-            power, cost = factor.scale_terms()
-            if rate_prior is None:
-                slope, pull = power - stats.mass * shape, shape * stats.pull
-                root = np.sqrt(slope**2 + 4 * cost * pull)
-                by = np.where(
-                    slope > 0, (slope + root) / (2 * cost), 2 * pull / (root + abs(slope) + 1e-300)
-                )
-            else:
-                by = (power + rate_prior[0]) / (cost + rate_prior[1])
-            by = np.clip(by, 0.25, 4)
-            return (*factors[:index], factor.scaled(by), *factors[index + 1 :]), by
+    for factor in factors:
+        if not isinstance(factor, Rescales) or (terms := factor.scale_terms()) is None:
+            continue
+        power, cost = terms
+        if rate_terms is None:
+            power = power - stats.mass * shape
+            scales = shape * stats.pull
+            root = np.sqrt(power**2 + 4 * cost * scales)
+            # Two forms of one root of a quadratic, each free of cancellation on its side.
+            by = np.where(
+                power > 0, (power + root) / (2 * cost), 2 * scales / (root + abs(power) + 1e-300)
+            )
+        else:
+            by = (power + rate_terms[0]) / (cost + rate_terms[1])
+        by = np.clip(by, 0.25, 4)
+        return tuple(factor.scaled(by) if other is factor else other for other in factors), by
     return factors, 1.0
 
 
 @register
 @dataclass(frozen=True, eq=False, kw_only=True)
-class FixedTails(Factor):
+class FixedTails(Constant):
     """Degrees of freedom that the model fixes."""
 
     roles = ("tails",)
@@ -78,23 +90,11 @@ class FixedTails(Factor):
         shape = self.df / 2 + np.zeros(len(stats.mass))
         return replace(self, q=Tails(shape, shape))
 
-    def mode(self, stats: Statistics, tilt: Tilt | None = None) -> Self:
-        return self.posterior(stats)
-
     def leap(self, stats: Statistics, factors: tuple[Factor, ...]) -> tuple[Factor, ...]:
         return factors if stats.log_scale is None else _rescale(stats, factors, self.q.shape)[0]
 
     def expected(self) -> dict[str, Any]:
         return {"shape": self.q.shape, "rate": self.q.rate}
-
-    def penalty(self) -> float:
-        return 0.0
-
-    def values(self) -> dict[str, np.ndarray]:
-        return {}
-
-    def sample(self) -> None:
-        """There is no site."""
 
     @property
     def is_exchangeable(self) -> bool:
@@ -135,18 +135,19 @@ class GammaTails(Factor):
     def _update(self, stats: Statistics, point: bool) -> Self:
         """Newton's method on ln shape, with the latent scales' guide held."""
         at = stats.at
-        shape = np.full(len(stats.mass), _FIRST_SHAPE) if at.shape is None else at.shape
+        shape = np.full(len(stats.mass), FIRST_SHAPE) if at.shape is None else at.shape
         if stats.log_scale is None:
-            return replace(
-                self, q=self._tails(stats, shape, point, shape if at.rate is None else at.rate)
-            )
+            rate = shape if at.rate is None else at.rate
+            return replace(self, q=self._tails(stats, shape, point, rate))
         for _ in range(_NEWTON_STEPS):
             slope = self._slope(stats, self._tails(stats, shape, point))
-            bend = stats.mass * shape * (1 - shape * zeta(2, shape)) - self.shape_prior[0]
-            shape = _newton(shape, slope, bend)
+            curvature = stats.mass * shape * (1 - shape * zeta(2, shape)) - self.shape_prior[0]
+            shape = _newton(shape, slope, curvature)
         return replace(self, q=self._tails(stats, shape, point))
 
-    def _tails(self, stats: Statistics, shape: np.ndarray, point: bool, rate: Any = None) -> Tails:
+    def _tails(
+        self, stats: Statistics, shape: np.ndarray, point: bool, rate: np.ndarray | None = None
+    ) -> Tails:
         """The rest of q for a mean shape."""
         # At a point, a free rate only rescales T, and their joint density has no mode.
         if self.rate_prior is None or point:
@@ -159,24 +160,26 @@ class GammaTails(Factor):
     def _slope(self, stats: Statistics, q: Tails) -> np.ndarray:
         """The objective's derivative in ln shape, with the rate in proportion."""
         concentration, decay = self.shape_prior
-        point = q.shape_evidence is None
+        # A point is a mode in df itself, which takes 1 from each concentration.
+        at_mode = 1 if q.shape_evidence is None else 0
         rows = np.log(q.rate) + 1 - digamma(q.shape)
-        slope = concentration - point - decay * q.shape - q.rate * stats.pull
+        slope = concentration - at_mode - decay * q.shape - q.rate * stats.pull
         if self.rate_prior is not None:
             rows = rows - _log_gap(q.shape_evidence) - _log_gap(q.rate_evidence)
-            slope = slope + self.rate_prior[0] - point - self.rate_prior[1] * q.rate
+            slope = slope + self.rate_prior[0] - at_mode - self.rate_prior[1] * q.rate
         return slope + q.shape * (stats.mass * rows + stats.log_scale)
 
     def leap(self, stats: Statistics, factors: tuple[Factor, ...]) -> tuple[Factor, ...]:
         """A Newton step with the latent scales integrated out: 10 sweeps in place of hundreds."""
         if stats.log_scale is None:
             return factors
-        shape, point = stats.at.shape, self.is_point
+        shape = stats.at.shape
+        point = self.is_point
         before = self._tails(stats, shape, point, stats.at.rate)
         slope = self._slope(stats, before)
-        bend = stats.tail_bend()
-        bend += slope - (self.shape_prior[0] - point)
-        q = self._tails(stats, _newton(shape, slope, bend), point)
+        curvature = stats.tail_bend()
+        curvature += slope - (self.shape_prior[0] - (1 if point else 0))
+        q = self._tails(stats, _newton(shape, slope, curvature), point)
         if self.rate_prior is None or point:
             factors = _rescale(stats, factors, shape)[0]
         else:
@@ -231,12 +234,14 @@ def _gamma_prior(latent: Latent | None) -> Any:
     return None if any(map(np.ndim, prior)) else np.array(prior)
 
 
-def _newton(shape: np.ndarray, slope: np.ndarray, bend: np.ndarray) -> np.ndarray:
-    step = slope / np.maximum(-bend, np.abs(slope) + 1e-300)
+def _newton(shape: np.ndarray, slope: np.ndarray, curvature: np.ndarray) -> np.ndarray:
+    """After a Newton step in ln shape, of at most 1."""
+    step = slope / np.maximum(-curvature, np.abs(slope) + 1e-300)
     return np.clip(shape * np.exp(step), *_SHAPE_LIMITS)
 
 
 def _gamma_penalty(mean: np.ndarray, evidence: np.ndarray | None, prior: np.ndarray) -> float:
+    """KL(Gamma(evidence, evidence / mean) || Gamma(*prior)), or -ln prior(mean) at a point."""
     concentration, rate = prior
     log = np.log(mean) - _log_gap(evidence)
     penalty = rate * mean - (concentration - 1) * log - concentration * np.log(rate)

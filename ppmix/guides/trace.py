@@ -3,11 +3,8 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpyro.distributions as dist
 
-from ppmix._util import blocks
 from ppmix._util.blocks import TOLERANCE, close
-from ppmix.distributions import MultivariateNormal
 
 
 class Site(NamedTuple):
@@ -94,21 +91,9 @@ def shared(values: np.ndarray) -> np.ndarray:
     return values[:1] if close(values, values[:1], 1e-7) else values
 
 
-def normal_parameters(latent: Latent, k: int, d: int) -> tuple[np.ndarray, np.ndarray]:
-    """The (K, d) location and the (K, d, d) precision of a Normal or MultivariateNormal prior."""
-    prior, shape = latent.prior, latent.site.shape
-    if type(prior) is dist.Normal:
-        scale = np.broadcast_to(np.asarray(prior.scale, dtype=float), shape).reshape(k, d)
-        precision = blocks.from_diagonal(scale**-2, d)[:, 0]
-    elif type(prior) is MultivariateNormal:
-        precision = np.asarray(prior.precision_matrix, dtype=float)
-    else:
-        precision = inverse_of_square(prior.scale_tril)
-    loc = np.broadcast_to(np.asarray(prior.loc, dtype=float), shape).reshape(k, d)
-    return loc, np.broadcast_to(precision, (k, d, d))
-
-
-def inverse_of_square(tril: Any) -> np.ndarray:
-    """(L L')^-1."""
-    tril = np.asarray(tril, dtype=float)
-    return blocks.inverse(tril @ tril.mT)
+def param_value(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A hyper-parameter in the shape of its param, which may be just a matrix's diagonal."""
+    values = np.asarray(values)
+    if values.size != np.prod(shape):
+        values = values.diagonal(axis1=-2, axis2=-1)
+    return values.reshape(shape)

@@ -8,8 +8,8 @@ import numpyro.distributions as dist
 from scipy.special import digamma, gammaln
 
 from ppmix.distributions import Beta, ImproperDirichlet
-from ppmix.families.elliptical.records import Statistics
-from ppmix.guides.factor import Factor, Tilt, emit, emit_point, register
+from ppmix.families.records import OwnStatistics
+from ppmix.guides.factor import Constant, Factor, Tilt, emit, emit_point, register
 from ppmix.guides.trace import Trace, shared
 
 # Where a prior would push a weight to zero or below, it stops at this.
@@ -41,7 +41,9 @@ class Simplex(NamedTuple):
 
     def penalty(self, prior: np.ndarray, normalised: bool = True) -> float:
         """The KL from Dirichlet(prior), or minus its log density at a point."""
-        penalty = -((prior - 1) * self.log).sum() + normalised * _log_beta(prior)
+        penalty = -((prior - 1) * self.log).sum()
+        if normalised:
+            penalty += _log_beta(prior)
         if self.concentration is not None:
             penalty += ((self.concentration - 1) * self.log).sum() - _log_beta(self.concentration)
         return float(penalty)
@@ -49,6 +51,16 @@ class Simplex(NamedTuple):
 
 def _log_beta(concentration: np.ndarray) -> float:
     return gammaln(concentration).sum() - gammaln(concentration.sum(-1)).sum()
+
+
+class _Weights(Factor):
+    """A factor whose `q` is a `Simplex`."""
+
+    roles = ("weights",)
+
+    @property
+    def is_point(self) -> bool:
+        return self.q.concentration is None
 
 
 def expected_weights(mean: np.ndarray, log: np.ndarray, noise: bool) -> dict[str, Any]:
@@ -60,7 +72,7 @@ def expected_weights(mean: np.ndarray, log: np.ndarray, noise: bool) -> dict[str
 
 @register
 @dataclass(frozen=True, eq=False, kw_only=True)
-class EqualWeights(Factor):
+class EqualWeights(Constant):
     """Weights that the model fixes at 1 / K."""
 
     roles = ("weights",)
@@ -68,37 +80,21 @@ class EqualWeights(Factor):
     @classmethod
     def recognise(cls, trace: Trace) -> Self | None:
         k = trace.n_components
-        return (
-            cls()
-            if len(trace.weights) == k and trace.close(trace.weights, np.array(1 / k))
-            else None
-        )
+        are_equal = len(trace.weights) == k and trace.close(trace.weights, np.array(1 / k))
+        return cls() if are_equal else None
 
-    def posterior(self, stats: Statistics) -> Self:
+    def posterior(self, stats: OwnStatistics) -> Self:
         return replace(self, q=Simplex.point(np.ones(len(stats.share))))
-
-    def mode(self, stats: Statistics, tilt: Tilt | None = None) -> Self:
-        return self.posterior(stats)
 
     def expected(self) -> dict[str, Any]:
         return expected_weights(self.q.mean, self.q.log, noise=False)
 
-    def penalty(self) -> float:
-        return 0.0
-
-    def values(self) -> dict[str, np.ndarray]:
-        return {}
-
-    def sample(self) -> None:
-        """There is no site."""
-
 
 @register
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Dirichlet(Factor):
+class Dirichlet(_Weights):
     """weights ~ Dirichlet(concentration), which may be unnormalised or flat."""
 
-    roles = ("weights",)
     concentration: np.ndarray  # (1,) or (K,)
     noise_concentration: np.ndarray  # (1,), or empty without noise
     normalised: bool
@@ -128,15 +124,20 @@ class Dirichlet(Factor):
         """The concentration of all `size` weights."""
         prior = np.empty(size)
         k = size - len(self.noise_concentration)
-        prior[:k], prior[k:] = self.concentration, self.noise_concentration
+        prior[:k] = self.concentration
+        prior[k:] = self.noise_concentration
         return prior
 
-    def posterior(self, stats: Statistics) -> Self:
+    def is_jeffreys(self, rho: float) -> bool:
+        """Whether it is Jeffreys' prior for the weights of components with rho parameters each."""
+        return not self.normalised and bool((self.concentration == (rho + 1) / 2).all())
+
+    def posterior(self, stats: OwnStatistics) -> Self:
         if self.is_flat:
             return self.mode(stats)
         return replace(self, q=Simplex.dirichlet(self.prior(len(stats.share)) + stats.share))
 
-    def mode(self, stats: Statistics, tilt: Tilt | None = None) -> Self:
+    def mode(self, stats: OwnStatistics, tilt: Tilt | None = None) -> Self:
         powers = self.prior(len(stats.share)) - 1 + stats.share
         return replace(self, q=Simplex.point(powers + (tilt.log_weight if tilt else 0)))
 
@@ -155,7 +156,7 @@ class Dirichlet(Factor):
         else:
             emit(self.sites[0], dist.Dirichlet(self.q.concentration))
 
-    def arrange(self, stats: Statistics) -> np.ndarray | None:
+    def arrange(self, stats: OwnStatistics) -> np.ndarray | None:
         if self.is_exchangeable:
             return None
         return np.argsort(stats.count)[np.argsort(np.argsort(self.concentration))]
@@ -169,10 +170,6 @@ class Dirichlet(Factor):
         return not self.normalised and bool((self.concentration == 1).all())
 
     @property
-    def is_point(self) -> bool:
-        return self.q.concentration is None
-
-    @property
     def is_exchangeable(self) -> bool:
         return len(self.concentration) == 1
 
@@ -182,10 +179,9 @@ class Dirichlet(Factor):
 
 @register
 @dataclass(frozen=True, eq=False, kw_only=True)
-class StickBreaking(Factor):
+class StickBreaking(_Weights):
     """Each weight takes a Beta(taken, left) share of what the earlier ones left."""
 
-    roles = ("weights",)
     taken: np.ndarray  # () or one for each stick
     left: np.ndarray
     noise: bool
@@ -210,13 +206,14 @@ class StickBreaking(Factor):
         return np.stack([np.broadcast_to(p, n_sticks) for p in (self.taken, self.left)], axis=1)
 
     def _with_rows(self, share: np.ndarray) -> np.ndarray:
+        """(n_sticks, 2) posterior concentrations: each stick's rows, and those of later ones."""
         later = np.cumsum(share[::-1])[::-1][1:]
         return self.prior(len(later)) + np.stack([share[:-1], later], axis=1)
 
-    def posterior(self, stats: Statistics) -> Self:
+    def posterior(self, stats: OwnStatistics) -> Self:
         return replace(self, q=Simplex.dirichlet(self._with_rows(stats.share)))
 
-    def mode(self, stats: Statistics, tilt: Tilt | None = None) -> Self:
+    def mode(self, stats: OwnStatistics, tilt: Tilt | None = None) -> Self:
         powers = self._with_rows(stats.share + (tilt.log_weight if tilt else 0)) - 1
         if tilt:
             # The Fisher information is that of the weights, so the prior must be theirs too.
@@ -243,12 +240,8 @@ class StickBreaking(Factor):
         else:
             emit(self.sites[0], dist.Beta(*self.q.concentration.T))
 
-    def arrange(self, stats: Statistics) -> np.ndarray | None:
+    def arrange(self, stats: OwnStatistics) -> np.ndarray | None:
         return np.argsort(-stats.count, kind="stable")
-
-    @property
-    def is_point(self) -> bool:
-        return self.q.concentration is None
 
     @property
     def is_exchangeable(self) -> bool:

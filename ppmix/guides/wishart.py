@@ -6,16 +6,18 @@ A block of size 1 is Gamma(dof / 2, scatter / 2), so this serves every covarianc
 from collections.abc import Callable
 from functools import cache
 from math import log, pi
-from typing import Any
 
 import numpy as np
 from scipy.optimize import brentq
 from scipy.special import digamma, gammaln
 
 from ppmix._util import blocks
+from ppmix.families.records import Array
 from ppmix.guides.factor import Learned
 
-LOG_2, _LOG_PI = log(2), log(pi)
+LOG_2 = log(2)
+LOG_2PI = log(2 * pi)
+_LOG_PI = log(pi)
 # The factors by which a leap may change the dof.
 _STRIDES = np.exp(np.r_[0, np.outer([-1, 1], 1.4 / 2 ** np.arange(8)).ravel()])
 
@@ -25,11 +27,13 @@ def _halves(size: int) -> np.ndarray:
     return np.arange(size) / 2
 
 
-def multi_digamma(dof: Any, size: int) -> Any:
+def multi_digamma(dof: Array, size: int) -> Array:
+    """psi_b(dof / 2) = sum_j psi((dof - j) / 2), for j from 0 to b - 1."""
     return np.add.reduce(digamma(np.subtract.outer(dof / 2, _halves(size))), -1)
 
 
-def log_normaliser(dof: Any, log_det_scatter: Any, size: int) -> Any:
+def log_normaliser(dof: Array, log_det_scatter: Array, size: int) -> Array:
+    """dof / 2 (b ln 2 - ln|scatter|) + ln Gamma_b(dof / 2)."""
     multi_gamma = np.add.reduce(gammaln(np.subtract.outer(dof / 2, _halves(size))), -1)
     return (
         dof / 2 * (size * LOG_2 - log_det_scatter) + multi_gamma + size * (size - 1) / 4 * _LOG_PI
@@ -37,7 +41,7 @@ def log_normaliser(dof: Any, log_det_scatter: Any, size: int) -> Any:
 
 
 def entropy(dof: np.ndarray, expected_log_det: np.ndarray, size: int) -> float:
-    """Summed over the blocks."""
+    """Of (K', B') blocks with this dof and E ln|T|, summed."""
     halves = np.subtract.outer(dof / 2, _halves(size))
     shapes = gammaln(halves) - (dof / 2)[..., None] * (digamma(halves) - 1)
     constant = dof.size * size * (size - 1) / 4 * _LOG_PI
@@ -45,22 +49,29 @@ def entropy(dof: np.ndarray, expected_log_det: np.ndarray, size: int) -> float:
 
 
 def learn(
-    dof: Any,
+    dof: float,
     scatter: np.ndarray,
     learned: dict[str, Learned],
     precision: np.ndarray,
     log_det: float,
-) -> tuple[Any, np.ndarray]:
-    """The dof and scatter that best explain blocks with these averages of E T and E ln|T|."""
+) -> tuple[float, np.ndarray]:
+    """The dof and scatter that best explain blocks with these averages of E T and E ln|T|.
+
+    They solve scatter = dof (E T)^-1, or its diagonal form, above the scatter's floor, and
+
+        psi_b(dof / 2) = E ln|T| + ln|scatter| - b ln 2
+    """
     size = scatter.shape[-1]
     if "scatter" in learned:
         is_full = len(learned["scatter"].shape) == 2
         floor = learned["scatter"].intercept
         if is_full:
-            covariance, log_det_covariance = blocks.inverse(precision), -blocks.log_det(precision)
+            covariance = blocks.inverse(precision)
+            log_det_covariance = -blocks.log_det(precision)
         else:
             variance = 1 / blocks.diagonal(precision)
-            covariance, log_det_covariance = blocks.from_diagonal(variance, size), np.log(variance)
+            covariance = blocks.from_diagonal(variance, size)
+            log_det_covariance = np.log(variance)
         joint = dof
         if "dof" in learned:
             # With the scatter at its optimum for each dof, the two move together.
@@ -95,7 +106,7 @@ def leap(
 
     up to a constant. MacKay's update finds c for each of a few nu, and a diagonal S's shape.
     """
-    size, how = scatter.shape[-1], learned["scatter"]
+    size = scatter.shape[-1]
     root = np.linalg.cholesky(scatter[0, 0])
     whitened = root.T @ inverse @ root
     a = np.clip(np.linalg.eigvalsh(whitened), 1e-300, 1)
@@ -104,6 +115,7 @@ def leap(
         nu = np.clip(dof * _STRIDES, max(learned["dof"].low, size - 0.99), learned["dof"].high)
     c = nu / dof
     for _ in range(4):
+        # The prior's share of each posterior's b directions, (candidates, K).
         share = (c[:, None, None] * a / (1 + (c[:, None, None] - 1) * a)).sum(2)
         c = c * np.clip(nu * (size - share).sum(1) / (share @ rows + 1e-300), 0.5, 2)
     after = nu[:, None] + rows
@@ -111,17 +123,20 @@ def leap(
     evidence -= log_normaliser(nu[:, None], np.log(c[:, None, None] * a).sum(2), size).sum(1)
     best = evidence.argmax()
 
-    is_full, scatter = len(how.shape) == 2, c[best] * scatter
+    scatter = c[best] * scatter
+    is_full = len(learned["scatter"].shape) == 2
     if not is_full:
         share = whitened.diagonal(axis1=1, axis2=2)
         shape = np.clip(dof * (1 - share).sum(0) / (rows @ share + 1e-300), 0.25, 4)
         scatter = scatter * shape / np.exp(np.log(shape).mean())
-    raised = _raised(scatter, how.intercept, is_full)
+    raised = _raised(scatter, learned["scatter"].intercept, is_full)
     return float(nu[best]), scatter if raised is None else raised
 
 
 def _solve(increasing: Callable[[float], float], learned: dict[str, Learned], size: int) -> float:
-    low, high = max(learned["dof"].low, size - 1 + 1e-6), min(learned["dof"].high, 1e8)
+    """The dof at which a function is zero, or else the nearer of its bounds."""
+    low = max(learned["dof"].low, size - 1 + 1e-6)
+    high = min(learned["dof"].high, 1e8)
     if increasing(high) <= 0:
         return high
     if increasing(low) >= 0:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
 from copy import copy
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import jax
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from numpy.typing import ArrayLike
 
 from ppmix._util.arguments import check_choice, check_numbers, is_option
 from ppmix._util.frozen import ReadOnly
@@ -26,7 +27,7 @@ class Model(ReadOnly, ABC):
 
     noise: bool = False
     resolution: Any = "auto"
-    summary: Summary | None = field(default=None)
+    summary: Summary | None = None
 
     def __call__(self, x: Any, n_components: int) -> None:
         if self.summary is None and isinstance(x, jax.core.Tracer):
@@ -89,7 +90,8 @@ class Model(ReadOnly, ABC):
             # quarter of the floor's variance stops that, and is far too small to blur a cluster.
             on_heaps = np.where(summary.heaped, np.sqrt(3 * summary.floor), 0)
             steps = np.where(summary.resolution > 0, summary.resolution, on_heaps)
-            steps = steps * self.detects_rounding
+            if not self.detects_rounding:
+                steps = np.zeros_like(steps)
         else:
             given = 0 if self.resolution is None else self.resolution
             steps = per_column("resolution", given, len(margin))
@@ -106,6 +108,10 @@ class Model(ReadOnly, ABC):
     def __repr__(self) -> str:
         return self._call_text(type(self).__name__)
 
+    def _n_weights(self, k: int) -> int:
+        """k, or k + 1 with noise."""
+        return k + 1 if self.noise else k
+
     def _call_text(self, name: str, hide: tuple[str, ...] = ()) -> str:
         given = [
             f"{option.name}={np.asarray(value).tolist()!r}"
@@ -116,7 +122,8 @@ class Model(ReadOnly, ABC):
         return f"{name}({', '.join(given)})"
 
 
-def per_column(name: str, value: Any, d: int) -> np.ndarray:
+def per_column(name: str, value: ArrayLike, d: int) -> np.ndarray:
+    """An option that is one number or d, as (d,)."""
     if np.shape(value) not in ((), (d,)):
         raise ValueError(
             f"{name} has shape {np.shape(value)}, but x has {d} columns; give one value or {d}."
@@ -124,7 +131,8 @@ def per_column(name: str, value: Any, d: int) -> np.ndarray:
     return np.broadcast_to(np.asarray(value, dtype=float), (d,))
 
 
-def per_weight(concentration: Any, size: int) -> np.ndarray:
+def per_weight(concentration: ArrayLike, size: int) -> np.ndarray:
+    """A concentration that is one number or `size`, as (size,)."""
     if np.shape(concentration) not in ((), (size,)):
         raise ValueError(
             f"concentration has shape {np.shape(concentration)}, but there are {size} weights. "

@@ -11,6 +11,8 @@ from numpyro.distributions import constraints
 from ppmix._util.arguments import check_choice, check_numbers, is_option
 from ppmix.data.summary import Summary
 from ppmix.distributions import Beta, Mixture, MultivariateNormal, Wishart
+from ppmix.families.elliptical.structure import FULL, STRUCTURES, Structure
+from ppmix.families.records import Array
 from ppmix.models.base import Model, per_column, per_weight
 
 # A learned prior counts the rows twice, so it may weigh no more than this many for each column.
@@ -36,14 +38,13 @@ class DNW(Model):
     weights: str = "dirichlet"
 
     def prior(self, summary: Summary, k: int) -> Mixture:
-        weights = self._sample_weights(k + self.noise)
+        weights = self._sample_weights(self._n_weights(k))
         narrowing = self._narrowing(k)
         precisions = self._sample_precisions(summary, k, narrowing)
         means = self._sample_means(summary, k, precisions, narrowing)
-        tails = self._sample_tails(k)
-        return Mixture(weights, means, precisions, **tails, **self.observation(summary))
+        return Mixture(weights, means, precisions, **self._sample_tails(k))
 
-    def _sample_weights(self, size: int) -> Any:
+    def _sample_weights(self, size: int) -> Array:
         if self.weights == "dirichlet":
             concentration = 2.0 if self.concentration is None else self.concentration
             return numpyro.sample("weights", dist.Dirichlet(per_weight(concentration, size)))
@@ -52,43 +53,43 @@ class DNW(Model):
         xp = sticks.__array_namespace__()  # type: ignore[union-attr]
         return xp.append(sticks, 1.0) * xp.append(1.0, xp.cumprod(1 - sticks))
 
-    def _narrowing(self, k: int) -> Any:
+    def _narrowing(self, k: int) -> Array:
         """(K,) or (1,) factors on the scatter and the mean precision."""
-        shared = self.scatter is None and self._learns("scatter") and self.covariance != "tied"
+        shared = self.scatter is None and self._learns("scatter") and not self._structure.is_tied
         if not shared or is_option(self.mean, "free"):
             return np.ones(1)
         above_zero = constraints.greater_than(_LEAST_NARROWING)
         return numpyro.param("narrowing", np.ones(k), constraint=above_zero)
 
-    def _sample_precisions(self, summary: Summary, k: int, narrowing: Any) -> Any:
+    def _sample_precisions(self, summary: Summary, k: int, narrowing: Array) -> Array:
         d = len(summary.centre)
-        size = d if self._has_matrices else 1
+        size = self._structure.block_size(d)
         if self.dof is not None and not self.dof > size - 1:
             raise ValueError(f"dof must be above {size - 1} for {d} columns, not {self.dof}.")
-        cells = d if self.covariance == "spherical" else 1  # that one row adds to the dof
+        cells = d if self._structure.is_spherical else 1  # that one row adds to the dof
         most = size + 1 + cells * min(_MOST_PRIOR_ROWS * d, summary.total)
         dof = self._hyper("dof", size + 1.0, constraints.interval(size, most))
         scatter = self._scatter(summary, size + 1.0 if self.dof is None else self.dof)
-        if self._has_matrices:
-            prior = Wishart(dof, rate_matrix=narrowing[:, None, None] * scatter).expand(
-                (k if self.covariance == "full" else 1,)
-            )
+        if self._structure.has_matrices:
+            prior = Wishart(dof, rate_matrix=narrowing[:, None, None] * scatter)
+            prior = prior.expand((self._structure.n_blocks(k, d),))
             return numpyro.sample("precisions", prior.to_event(1))
         prior = dist.Gamma(dof / 2, narrowing[:, None] * scatter / 2).expand((k, len(scatter)))
         return numpyro.sample("precisions", prior.to_event(2))
 
-    def _scatter(self, summary: Summary, dof: float) -> Any:
+    def _scatter(self, summary: Summary, dof: float) -> Array:
         """(d, d) for full and tied covariances, (d,) for diagonal ones, (1,) for spherical."""
         d = len(summary.centre)
         if self.scatter is not None:
             return self._given_scatter(d)
-        start, floor = dof * summary.spread, summary.floor
-        if self._has_matrices and self._learns("scatter"):
+        start = dof * summary.spread
+        floor = summary.floor
+        if self._structure.has_matrices and self._learns("scatter"):
             # Any higher, and the floor of nearly collinear columns is lost in the sum's rounding.
             start = np.minimum(start, dof * _MOST_FLOORS * floor)
-        if self.covariance == "spherical":
+        if self._structure.is_spherical:
             start, floor = start.mean(keepdims=True), floor.mean(keepdims=True)
-        if not self._has_matrices:
+        if not self._structure.has_matrices:
             return floor + self._hyper("scatter", start, constraints.positive)
         if self.learn == "full":
             return np.diag(floor) + self._hyper(
@@ -102,15 +103,15 @@ class DNW(Model):
             scatter = np.diag(per_column("scatter", scatter, d))
         if scatter.shape != (d, d):
             raise ValueError(f"scatter has shape {scatter.shape}, but x has {d} columns.")
-        if self._has_matrices:
+        if self._structure.has_matrices:
             return scatter
         diagonal = scatter.diagonal()
-        if np.count_nonzero(scatter) > d or (self.covariance == "spherical" and np.ptp(diagonal)):
-            wanted = "a number" if self.covariance == "spherical" else "diagonal"
+        if np.count_nonzero(scatter) > d or (self._structure.is_spherical and np.ptp(diagonal)):
+            wanted = "a number" if self._structure.is_spherical else "diagonal"
             raise ValueError(f"With covariance={self.covariance!r}, scatter must be {wanted}.")
-        return diagonal if self.covariance == "diag" else diagonal[:1]
+        return diagonal[: self._structure.n_blocks(1, d)]
 
-    def _sample_means(self, summary: Summary, k: int, precisions: Any, narrowing: Any) -> Any:
+    def _sample_means(self, summary: Summary, k: int, precisions: Array, narrowing: Array) -> Array:
         d = len(summary.centre)
         if is_option(self.mean, "free"):
             return numpyro.sample("means", dist.ImproperUniform(constraints.real, (), (k, d)))
@@ -123,7 +124,7 @@ class DNW(Model):
         beta = self._hyper("mean_precision", start, constraints.interval(0.0, most))
         beta = beta * narrowing[:, None]
         prior: dist.Distribution
-        if self._has_matrices:
+        if self._structure.has_matrices:
             prior = MultivariateNormal(mean, precision_matrix=beta[:, None] * precisions)
         else:
             prior = dist.Normal(mean, (beta * precisions) ** -0.5).to_event(1)  # type: ignore[arg-type]
@@ -132,7 +133,7 @@ class DNW(Model):
     def _sample_tails(self, k: int) -> dict[str, Any]:
         return {}
 
-    def _hyper(self, name: str, start: Any, constraint: constraints.Constraint) -> Any:
+    def _hyper(self, name: str, start: Array, constraint: constraints.Constraint) -> Array:
         """The value that the user gave, or else one from the data, learned if asked."""
         if (given := getattr(self, name)) is not None:
             return given
@@ -142,8 +143,8 @@ class DNW(Model):
         return name == "mean_precision" if self.learn == "means" else bool(self.learn)
 
     @property
-    def _has_matrices(self) -> bool:
-        return self.covariance in ("full", "tied")
+    def _structure(self) -> Structure:
+        return STRUCTURES[self.covariance]
 
     @property
     def follows_data(self) -> bool:
@@ -156,17 +157,14 @@ class DNW(Model):
 
     def candidates(self, summary: Summary) -> tuple[Self, ...]:
         d = len(summary.centre)
-        # A full scatter shares the clusters' shape; a diagonal one has fewer entries to pay for.
-        undecided = self.learn is True and self._learns("scatter") and self.scatter is None
-        if undecided and self.covariance == "tied":
-            # One precision would pay for a learned scatter, and then again for itself.
-            return tuple(replace(self, summary=summary, learn=form) for form in (True, "means"))
-        undecided = undecided and self.covariance == "full"
-        forms = (
-            (True, "full")
-            if undecided and d > 1 and summary.total > d * max(d + 1, 12) / 2
-            else (self.learn,)
-        )
+        forms: tuple[bool | str, ...] = (self.learn,)
+        if self.learn is True and self._learns("scatter") and self.scatter is None:
+            if self._structure.is_tied:
+                # One precision would pay for a learned scatter, and then again for itself.
+                forms = (True, "means")
+            elif self._structure is FULL and d > 1 and summary.total > d * max(d + 1, 12) / 2:
+                # A full scatter shares the clusters' shape; a diagonal one has less to pay for.
+                forms = (True, "full")
         return tuple(replace(self, summary=summary, learn=form) for form in forms)
 
     def __post_init__(self) -> None:
@@ -293,5 +291,8 @@ def student_t(df: Any = None, **options: Any) -> StudentT:
             it. "free" also learns the Gamma's rate, as Mohammad-Djafari's model does, and
             holds `dof` and `scatter`.
         **options: those of `dnw`.
+
+    Example:
+        ppmix.fit(x, ppmix.models.student_t(4, covariance="diag"))
     """
     return StudentT(df=df, **options)

@@ -1,11 +1,11 @@
 """Gaussian mixtures with no prior, Jeffreys' prior, or a prior on the weights alone."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from numpy.typing import ArrayLike
 from numpyro.distributions import constraints
 
 from ppmix._util.arguments import check_numbers
@@ -20,10 +20,11 @@ class Improper(Model):
 
     name: str
     weights_only: bool = False
-    concentration: Any = 0.25
+    concentration: ArrayLike = 0.25
 
     def prior(self, summary: Summary, k: int) -> Mixture:
-        d, size = len(summary.centre), k + self.noise
+        d = len(summary.centre)
+        size = self._n_weights(k)
         jeffreys_components = self.name == "jeffreys" and not self.weights_only
 
         if self.name == "flat":
@@ -32,7 +33,8 @@ class Improper(Model):
             weights_prior = dist.Dirichlet(per_weight(self.concentration, size))  # type: ignore[assignment]
         else:
             n_parameters = d + d * (d + 1) / 2 if jeffreys_components else 0
-            concentration = np.r_[np.full(k, (n_parameters + 1) / 2), [0.5] * self.noise]
+            concentration = np.full(size, 0.5)
+            concentration[:k] += n_parameters / 2
             weights_prior = ImproperDirichlet(concentration)
         weights = numpyro.sample("weights", weights_prior)
 
@@ -49,7 +51,7 @@ class Improper(Model):
         else:
             means_prior = dist.ImproperUniform(constraints.real, (), (k, d))
         means = numpyro.sample("means", means_prior)
-        return Mixture(weights, means, precisions, **self.observation(summary))
+        return Mixture(weights, means, precisions)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,22 +61,34 @@ class Improper(Model):
         return self._call_text(self.name, hide=("name",))
 
 
-def flat(*, noise: bool = False, resolution: Any = "auto") -> Improper:
-    """No prior: VB, MAP and MML all give the maximum-likelihood fit."""
+def flat(*, noise: bool = False, resolution: ArrayLike | None = "auto") -> Improper:
+    """No prior: VB, MAP and MML all give the maximum-likelihood fit.
+
+    Example:
+        ppmix.fit(x, ppmix.models.flat(), n_components=2)
+    """
     return Improper(name="flat", noise=noise, resolution=resolution)
 
 
 def jeffreys(
-    weights_only: bool = False, *, noise: bool = False, resolution: Any = "auto"
+    weights_only: bool = False, *, noise: bool = False, resolution: ArrayLike | None = "auto"
 ) -> Improper:
-    """Jeffreys' prior on every parameter, or on the weights alone."""
+    """Jeffreys' prior on every parameter, or on the weights alone.
+
+    Example:
+        ppmix.fit(x, ppmix.models.jeffreys(), "mml")  # Figueiredo and Jain's algorithm
+    """
     return Improper(name="jeffreys", weights_only=weights_only, noise=noise, resolution=resolution)
 
 
 def dirichlet(
-    concentration: Any = 0.25, *, noise: bool = False, resolution: Any = "auto"
+    concentration: ArrayLike = 0.25, *, noise: bool = False, resolution: ArrayLike | None = "auto"
 ) -> Improper:
-    """A Dirichlet prior on the weights, and none on the components."""
+    """A Dirichlet prior on the weights, and none on the components.
+
+    Example:
+        ppmix.fit(x, ppmix.models.dirichlet(1.0))
+    """
     return Improper(
         name="dirichlet", concentration=concentration, noise=noise, resolution=resolution
     )

@@ -1,11 +1,13 @@
 """The built-in models by name, for the command and the scikit-learn estimators."""
 
-from typing import Any
+from collections.abc import Callable
 
 from ppmix._util.arguments import check_choice
 from ppmix.models import Model, dirichlet, dnw, flat, jeffreys, student_t
 
-_FACTORIES: dict[str, Any] = {f.__name__: f for f in (dnw, student_t, jeffreys, dirichlet, flat)}
+_FACTORIES: dict[str, Callable[..., Model]] = {
+    f.__name__: f for f in (dnw, student_t, jeffreys, dirichlet, flat)
+}
 
 
 def named_model(name: str, covariance: str = "full", noise: bool = False) -> Model:

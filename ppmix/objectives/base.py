@@ -46,7 +46,13 @@ class State(NamedTuple):
 
 
 class Objective(ABC):
-    """Subclass this and write `step`. The loop, the pruning and the search over K are ppmix's."""
+    """Subclass this and write `step`. The loop, the pruning and the search over K are ppmix's.
+
+    Example:
+        class EM(Objective):
+            def step(self, state, sweep):
+                return ascend(state, state.guide.mode(state.stats), sweep)
+    """
 
     #: Whether `step` is a map of the statistics that never loses, so the loop may extrapolate it.
     extrapolates: ClassVar[bool] = False
@@ -85,7 +91,10 @@ class Objective(ABC):
 def ascend(
     state: State, guide: Guide, sweep: Sweep, extra: Callable[[Guide], float] | None = None
 ) -> State:
-    """Sweep with an updated guide, or with its bolder form unless that loses."""
+    """Sweep with an updated guide, or with its bolder form unless that loses.
+
+    The value is the sum of the row values, less the guide's penalty, plus `extra(guide)`.
+    """
 
     def evaluate(guide: Guide) -> State:
         stats = sweep(guide.components())
@@ -101,12 +110,13 @@ def ascend(
 def bic(state: State, log_likelihood: float) -> float:
     """The score of a fit that has none of its own across K, in nats.
 
-    A covariance counts in the share that the rows, not the prior, decide: one that a learned
-    prior ties to the others gains next to nothing, and must not pay in full.
+    It is ln likelihood - (free parameters) / 2 ln N. A parameter counts in the share that the rows,
+    not the prior, decide: one that a learned prior ties to others must not pay in full.
     """
-    k, guide, count = state.n_components, state.guide, state.stats.count
-    n_parameters: float = guide.n_parameters(k) + len(state.stats.share) - 1 + guide.n_learned
-    n_parameters -= guide.observation.n_shrunk(count, guide.prior_rows)
+    guide, stats = state.guide, state.stats
+    n_weights = len(stats.share) - 1
+    n_parameters: float = guide.n_parameters(state.n_components) + n_weights + guide.n_learned
+    n_parameters -= guide.observation.n_shrunk(stats.count, guide.prior_rows)
     return float(log_likelihood - n_parameters * half_log_rows(state))
 
 

@@ -1,28 +1,39 @@
 """Bayesian Ying-Yang harmony learning (Shi, Tu and Xu 2011)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from ppmix.families.abilities import Harmony, required
+from ppmix.families.records import Array, Namespace
 from ppmix.guides import Guide, Statistics
 from ppmix.objectives.base import Objective, State, Sweep, soft_assign
 
-_FIRST_STEP, _SMALLEST_STEP = 0.5, 1e-6
+_FIRST_STEP = 0.5
+_SMALLEST_STEP = 1e-6
 # One step changes no variance or weight by more than this factor.
 _REACH = 2.5
+# Imaginary rows are at most this many times the real ones.
 _MOST_DAMPING = 1000
+# The price of a parameter is (1/2) ln(N / this), and at least 1.
 _PRICE_ROWS = 40
 
 
-def harmony_assign(xp: Any, logits: Any, parameter: Any = None) -> tuple[Any, Any, Any]:
-    """A row's harmony is its expected log joint density. Its gradient has signed weights."""
+def harmony_assign(xp: Namespace, logits: Array, gap: Array = None) -> tuple[Array, Array, Array]:
+    """A row's harmony is its expected log joint density. Its gradient has signed weights.
+
+    With responsibilities p, the harmony is sum_k p_k logit_k, and the weights are
+
+        w_k = p_k (1 + ln p_k - sum_j p_j ln p_j)
+
+    Where the log densities that score a row are a (K,) `gap` above the logits, add that to ln p.
+    """
     responsibility, _, log_density = soft_assign(xp, logits)
-    log_responsibility = xp.maximum(logits - log_density, -300.0)
-    negentropy = (responsibility * log_responsibility).sum(0)
-    weight = responsibility * (1 + log_responsibility - negentropy)
-    return responsibility, weight, log_density + negentropy
+    merit = xp.maximum(logits - log_density, -300.0)
+    if gap is not None:
+        merit = merit + gap[:, None]
+    mean = (responsibility * merit).sum(0)
+    return responsibility, responsibility * (1 + merit - mean), log_density + mean
 
 
 @dataclass(frozen=True)
@@ -36,15 +47,16 @@ class BYY(Objective):
     needs = (Harmony,)
 
     def step(self, state: State, sweep: Sweep) -> State:
-        size, own = state.memo or (None, None)
-        trial = self.attempt(state._replace(memo=own), size, sweep)
+        # The step size, and what `attempt` keeps for itself.
+        size, kept = state.memo or (None, None)
+        trial = self.attempt(state._replace(memo=kept), size, sweep)
         if size is None:
             return trial._replace(memo=(_FIRST_STEP, trial.memo))
         if trial.value >= state.value:
             return trial._replace(memo=(min(1.0, 1.5 * size), trial.memo))
         # A smaller step would be lost in the rounding of its imaginary rows.
         shorter = max(size / 2, _SMALLEST_STEP)
-        return state._replace(memo=(shorter, own), pending=size > _SMALLEST_STEP)
+        return state._replace(memo=(shorter, kept), pending=size > _SMALLEST_STEP)
 
     def attempt(self, state: State, size: float | None, sweep: Sweep) -> State:
         """The state a step of this size further on. After a start or a move, `size` is None."""
@@ -61,10 +73,11 @@ class BYY(Objective):
 
 def optimism(guide: Guide, count: np.ndarray) -> float:
     """How much better the fitted rows score than new ones would: the effective parameter count."""
-    family, k = required(guide.observation, Harmony, "BYY"), len(count)
-    own = 1 + family.n_effective(count, guide.prior_rows, guide.n_parameters(k) / k)
+    family = required(guide.observation, Harmony, "BYY")
+    k = len(count)
+    each = 1 + family.n_effective(count, guide.prior_rows, guide.n_parameters(k) / k)
     # A small component is the luckiest of many small groups of rows, so it pays for the choice.
-    parameters = own @ (1 + np.log(np.maximum(count.mean() / (count + 1e-9), 1)) / 2)
+    parameters = each @ (1 + np.log(np.maximum(count.mean() / (count + 1e-9), 1)) / 2)
     # The more rows, the more chance clumps there are to pick from, so the price grows as BIC's.
     return float(parameters * max(1, np.log(count.sum() / _PRICE_ROWS + 1e-9) / 2))
 

@@ -22,7 +22,8 @@ class MML(Objective):
 
     The Fisher term takes half a row from a component's weight for each of its rho parameters, as
     if the rows alone had to determine them. Where a prior does that instead, a component of n < rho
-    rows gives up n / 2, and its score counts the information of the prior with that of the rows.
+    rows is spared: it gives up n / 2, and its score counts the prior's information with the rows'.
+    That n is its count as the ascent begins.
     """
 
     extrapolates = True
@@ -30,24 +31,25 @@ class MML(Objective):
 
     def step(self, state: State, sweep: Sweep) -> State:
         k, guide = state.n_components, state.guide
-        tilt, labelled = _tilt(guide, k), sweep.labelled
-        # A class is known to exist, so its parameters may cost it at most half its labelled rows.
-        of_classes = tilt.log_weight[: len(labelled)]
-        np.maximum(of_classes, 1 - _concentration(guide) - labelled / 2, out=of_classes)
+        n_classes = len(sweep.labelled)
         # Decided as the ascent begins, so that one objective rises throughout.
-        spared = _spared(guide, state.stats.count) if state.memo is None else state.memo
-        tilt.log_weight[:k] = np.where(spared > 0, -spared / 2, tilt.log_weight[:k])
-        n_coded = k * (not guide.factor("weights").is_flat)
-        n_coded += guide.n_parameters(k) * (not guide.factor("components").is_flat)
-        precision_cost = n_coded * half_log_rows(state)
+        spared = _spared(guide, state.stats.count, n_classes) if state.memo is None else state.memo
+        tilt = _tilt(guide, k)
+        power = tilt.log_weight[:k]  # a view
+        power[spared > 0] = -spared[spared > 0] / 2
+        # A class is known to exist, so its parameters may cost it at most half its labelled rows.
+        least = 1 - _concentration(guide) - sweep.labelled / 2
+        power[:n_classes] = np.maximum(power[:n_classes], least)
 
         def fisher(guide: Guide) -> float:
+            """-(1/2) ln|F|, and the change from the sites' coordinates to those of F."""
             at = guide.components()
-            term = -sum(factor.log_jacobian() for factor in guide.factors) - precision_cost
+            term = -sum(factor.log_jacobian() for factor in guide.factors)
             if not guide.factor("weights").is_flat:
-                term += tilt.log_weight[:k] @ at.log_weight + (at.log_noise or 0) / 2
+                term += power @ at.log_weight + (at.log_noise or 0) / 2 - k * half_log_rows(state)
             if not guide.factor("components").is_flat:
                 term += tilt.log_det * at.log_det.sum()
+                term -= guide.n_parameters(k) * half_log_rows(state)
             return term
 
         return ascend(state, guide.mode(state.stats, tilt), sweep, fisher)._replace(memo=spared)
@@ -59,26 +61,29 @@ class MML(Objective):
         return max(guide.min_count, 1.0, charged)
 
     def score(self, state: State, sweep: Sweep, n_classes: int) -> float:
-        guide = state.guide
-        # A flat prior on the means leaves the unit of length in the message.
-        flat_means = getattr(guide.factor("components"), "mean_precision", 0) is None
-        if flat_means or not all(factor.is_coded for factor in guide.factors):
+        """The objective, with another Fisher term for two kinds of weight w.
+
+        With s = (n + the prior's rows) / N, a spared component has (1 - rho) / 2 ln s. One whose w
+        is below 1 / N has that plus ln(w / s), or else a vanishing w would shorten the message.
+        """
+        guide, k = state.guide, state.n_components
+        if not all(factor.is_coded for factor in guide.factors):
             return bic(state, state.stats.value)
-        k, price, log_weight = state.n_components, half_log_rows(state), state.stats.at.log_weight
-        power, spared = _tilt(guide, k).log_weight[:k], state.memo
-        log_share = np.log(np.maximum(state.stats.count + guide.prior_rows, 1)) - 2 * price
-        # At a fixed K, a weight that is driven to zero would seem to shorten the message.
-        vanishing = np.where(log_weight < -2 * price, log_weight - log_share, 0)
-        owed = np.where(
-            spared > 0, power * log_share + spared / 2 * log_weight, (1 - power) * vanishing
-        )
-        score = state.value + owed.sum() - guide.n_learned * price
+        spared = state.memo
+        log_total = 2 * half_log_rows(state)
+        log_weight = state.stats.at.log_weight
+        log_share = np.log(np.maximum(state.stats.count + guide.prior_rows, 1)) - log_total
+        power = _tilt(guide, k).log_weight[:k]
+        if_spared = power * log_share + spared / 2 * log_weight
+        otherwise = np.where(log_weight < -log_total, (1 - power) * (log_weight - log_share), 0)
+        score = state.value + np.where(spared > 0, if_spared, otherwise).sum()
+        score -= guide.n_learned * log_total / 2
         if guide.factor("components").is_proper:
             return score
         # No prior charges for a thin shape, and some few rows always have one. So a small
         # component pays for its parameters as an average one does.
-        smallness = np.minimum(state.stats.at.log_weight + np.log(k), 0).sum()
-        return score + smallness * (guide.n_parameters(k + 1) - guide.n_parameters(k)) / 2
+        smallness = np.minimum(log_weight + np.log(k), 0).sum()
+        return score + smallness * _rho(guide, k) / 2
 
     def notes(self, state: State) -> list[str]:
         least = self.min_count(state.guide, state.n_components)
@@ -90,10 +95,15 @@ class MML(Objective):
         ]
 
 
-def _spared(guide: Guide, count: np.ndarray) -> np.ndarray:
-    """(K,) the rows of each component that has fewer than its parameters and a prior, or else 0."""
-    k = len(count)
-    is_few = (count > _ENOUGH_ROWS) & (count < guide.n_parameters(k + 1) - guide.n_parameters(k))
+def _rho(guide: Guide, k: int) -> int:
+    """The number of parameters that each of k components has to itself."""
+    return guide.n_parameters(k + 1) - guide.n_parameters(k)
+
+
+def _spared(guide: Guide, count: np.ndarray, n_classes: int) -> np.ndarray:
+    """(K,) the rows of each cluster that has fewer than its parameters and a prior, or else 0."""
+    is_few = (count > _ENOUGH_ROWS) & (count < _rho(guide, len(count)))
+    is_few[:n_classes] = False  # a class has a limit of its own
     return np.where(is_few & guide.factor("components").is_proper, count, 0)
 
 
@@ -103,13 +113,13 @@ def _concentration(guide: Guide) -> float:
 
 
 def _tilt(guide: Guide, k: int) -> Tilt:
-    """|F| = prod_k w_k^(own - 1) |T_k|, times |T|^-(b + 1) for each free block T of size b."""
-    seen = guide.observation
-    own = guide.n_parameters(k + 1) - guide.n_parameters(k)
-    own *= not guide.factor("components").is_flat
+    """|F| = prod_k w_k^(rho - 1) |T_k|, times |T|^-(b + 1) for each free block T of size b."""
+    rho = 0 if guide.factor("components").is_flat else _rho(guide, k)
+    power = np.full(k, (1 - rho) / 2)
     weights = guide.factor("weights")
-    coupling = 0  # the power of each weight that Jeffreys' prior owes to the components, twice
-    if isinstance(weights, Dirichlet) and not weights.normalised:
-        coupling = own * bool((weights.concentration == (own + 1) / 2).all())
-    log_weight = np.r_[np.full(k, (1 - own - coupling) / 2), [0.5] * (seen.noise is not None)]
-    return Tilt(log_weight, required(seen, Fisher, "MML").log_det_power(k))
+    # Jeffreys' joint prior has a w^(rho / 2) that his prior block by block lacks.
+    if isinstance(weights, Dirichlet) and weights.is_jeffreys(rho):
+        power -= rho / 2
+    if guide.observation.noise is not None:
+        power = np.append(power, 0.5)
+    return Tilt(power, required(guide.observation, Fisher, "MML").log_det_power(k))

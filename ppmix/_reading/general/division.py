@@ -1,7 +1,6 @@
 """Divide a model between the closed forms that hold and the general route."""
 
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 import numpyro.distributions as dist
@@ -9,7 +8,7 @@ import numpyro.distributions as dist
 from ppmix._reading.general.factor import General
 from ppmix._reading.general.program import Program
 from ppmix._reading.general.sites import Dependencies, dependencies, traceable
-from ppmix._reading.tracing import ModelFn, Run, parts_of
+from ppmix._reading.tracing import Message, ModelFn, Run, accounted, parts_of
 from ppmix.families.abilities import Ellipsoids
 from ppmix.guides import Factor
 
@@ -17,7 +16,7 @@ from ppmix.guides import Factor
 def with_general(recognised: list[Factor], model: ModelFn, x: np.ndarray, run: Run) -> list[Factor]:
     """The recognised factors that nothing else is tied to, and one `General` for the rest."""
     if not isinstance(run.observation, Ellipsoids):
-        left = sorted({*run.sites, *run.others} - {n for f in recognised for n in f.names})
+        left = sorted({*run.sites, *run.others} - accounted(*recognised))
         raise ValueError(
             f"No registered factor fits the sites {left}, and {type(run.observation).__name__} "
             "components need one for every block. Use a conjugate prior, or register a Factor."
@@ -26,19 +25,19 @@ def with_general(recognised: list[Factor], model: ModelFn, x: np.ndarray, run: R
     model = traceable(model, x, k, run)
     made_from = dependencies(model, x, k, run)
     kept = [factor for factor in recognised if _stands_alone(factor, made_from)]
-    names = {*run.values, *run.others} - {name for factor in kept for name in factor.names}
+    names = {*run.sites, *run.others} - accounted(*kept)
     roles = tuple(role for role in run.roles if not any(role in f.roles for f in kept))
     latents = {name: run.messages[name] for name in names & set(run.values) - set(run.params)}
     flat = {name for name, site in latents.items() if _is_flat(site)}
     scaled = any(site["scale"] is not None for site in latents.values())
-    # Nobody knows what a prior integrates to once a factor has bent it.
-    bent = any(made_from.sites[name] - set(run.params) for name in run.others)
+    # A `numpyro.factor` on a latent leaves the prior's normaliser unknown.
+    tilted = any(made_from.sites[name] - set(run.params) for name in run.others)
     has_flat_components = "components" in roles and flat & made_from.roles["components"]
     general = General(
         roles=roles,
         sites=tuple(site for name, site in run.sites.items() if name in names - set(run.params)),
         reason=", ".join(sorted(names)) or "fixed",
-        proper=not (flat or scaled or bent),
+        proper=not (flat or scaled or tilted),
         fewest_rows=run.observation.block_size + 1.0 if has_flat_components else 0.5,
         program=cache(partial(Program, model, x, run, names, roles)),
     )
@@ -47,13 +46,13 @@ def with_general(recognised: list[Factor], model: ModelFn, x: np.ndarray, run: R
 
 def _stands_alone(factor: Factor, made_from: Dependencies) -> bool:
     """Whether its terms are made from its own sites alone, and no other term is."""
-    own = factor.names
+    own = accounted(factor)
     terms = [(name in own, parents) for name, parents in made_from.sites.items()]
     terms += [(role in factor.roles, parents) for role, parents in made_from.roles.items()]
     return all(parents <= own if is_own else not parents & own for is_own, parents in terms)
 
 
-def _is_flat(site: dict[str, Any]) -> bool:
+def _is_flat(site: Message) -> bool:
     """Whether any of a latent's density is left out."""
     kinds = (dist.ImproperUniform, dist.MaskedDistribution)
     return any(isinstance(part, kinds) for part in parts_of(site["fn"]))

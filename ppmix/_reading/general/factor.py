@@ -15,12 +15,17 @@ from ppmix._reading.general import newton, start
 from ppmix._reading.general.features import Features
 from ppmix._reading.general.joint import Joint, expected_from, predictive_dof
 from ppmix._reading.general.message import Chart
-from ppmix._reading.general.program import Evaluation, Layout, Program
+from ppmix._reading.general.newton import Evaluation
+from ppmix._reading.general.program import Layout, Program
 from ppmix._reading.general.sites import Placed
+from ppmix.families.records import Array, Namespace
 from ppmix.guides import Factor, Statistics, Tilt, Trace
+from ppmix.guides.wishart import LOG_2PI
 
 # Fresh pairs of draws are taken in rounds, until the ELBO's standard error is this small.
-_GOOD_ERROR, _ROUND, _MOST_ROUNDS = 0.02, 250, 8
+_GOOD_ERROR = 0.02
+_PAIRS_PER_ROUND = 250
+_MOST_ROUNDS = 8
 
 
 class Approximation(NamedTuple):
@@ -43,12 +48,12 @@ class General(Factor):
     """Any prior. A finished one holds only arrays: no function and no compiled program."""
 
     roles: tuple[str, ...]  # type: ignore[misc]
-    reason: str
+    reason: str  # the sites that have no closed form
     proper: bool
-    fewest_rows: float
+    fewest_rows: float  # its `min_count`
     program: Callable[[], Program] | None = field(compare=False)  # compiles on its first call
     layout: Layout | None = field(default=None, compare=False)  # what is kept of the program
-    declared: Callable[[], Any] | None = field(default=None, compare=False)
+    declared: Callable[[], object] | None = field(default=None, compare=False)
 
     @classmethod
     def recognise(cls, trace: Trace) -> None:
@@ -56,11 +61,14 @@ class General(Factor):
 
     @np.errstate(all="ignore")
     def posterior(self, stats: Statistics) -> Self:
+        """Newton steps on the params, then on a Gaussian over the latents, at fixed draws."""
         program, q = self._program, self.q
-        n, joint = program.n_params, Joint(program, stats, with_jacobian=True)
+        n = program.n_params
+        joint = Joint(program, stats, with_jacobian=True)
         if q is None or q.param_root is None:
             first = self._start(joint, stats)
-            centre, root = first.centre, first.root(program, n)
+            centre = first.centre
+            root = first.root(program, n)
             param_root = newton.Arrow.diagonal(first.scale[:n])
         else:
             centre, root, param_root = q.centre, q.root, q.param_root
@@ -70,10 +78,10 @@ class General(Factor):
             found = joint(np.column_stack([np.tile(params, (len(points), 1)), points]))
             return found._replace(gradients=found.gradients[:, n:])
 
-        def of_params(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        def of_params(points: np.ndarray) -> Evaluation:
             found = [joint(_fixed_draws(np.append(point, latents), root)) for point in points]
             gradients = [one.gradients[:, :n].mean(0) for one in found]
-            return np.array([one.values.mean() for one in found]), np.array(gradients)
+            return Evaluation(np.array([one.values.mean() for one in found]), np.array(gradients))
 
         if n and (q is not None or not len(latents)):
             params, param_root, *_ = newton.mode(of_params, params, param_root)
@@ -99,11 +107,15 @@ class General(Factor):
 
     @np.errstate(all="ignore")
     def leap(self, stats: Statistics, factors: tuple[Factor, ...]) -> tuple[Factor, ...]:
-        """Lengthen the tails' last step by the share of their curvature that the scales hide."""
+        """Lengthen the tails' last EM step to about a Newton step.
+
+        The factor is the information with the latent scales known, over that without them.
+        """
         q, program = self.q, self._program
         if "tails" not in self.roles or stats.log_scale is None or q.previous is None:
             return factors
-        shape, reach = stats.at.shape, program.reaches_tails
+        shape = stats.at.shape
+        reach = program.reaches_tails
         complete = stats.mass * shape * (shape * zeta(2, shape) - 1) @ reach
         observed = np.maximum(complete - stats.curvature @ reach, complete / 200)
         step = (q.centre - q.previous) * ((complete + 1) / (observed + 1) - 1)
@@ -125,11 +137,12 @@ class General(Factor):
         log_jacobian: float = 0.0,
     ) -> Self:
         """With this guide, under which the features average `mean`."""
-        program, penalty, central = self._program, -mean.log_prior[0], mean
+        program = self._program
+        penalty = -mean.log_prior[0]
+        central = mean
         if param_root is not None:
-            entropy = root.log_det() + (program.size - program.n_params) / 2 * np.log(
-                2 * np.pi * np.e
-            )
+            n_latent = program.size - program.n_params
+            entropy = root.log_det() + n_latent / 2 * (1 + LOG_2PI)
             penalty -= entropy + mean.log_jacobian[program.is_latent].sum()
             central = program.features(centre)
         q = Approximation(
@@ -163,13 +176,14 @@ class General(Factor):
 
     @np.errstate(all="ignore")
     def finished(self, stats: Statistics) -> Self:
-        """Fixed draws flatter the guide that was fitted to them, so fresh ones score it."""
+        """Scored on fresh draws, since those that the guide was fitted to overstate the ELBO."""
         q, program = self.q, self._program
         done = replace(self, program=None, layout=program.layout)
         size = program.size - program.n_params
         if q.param_root is None or not size:
             return done
-        joint, rng = Joint(program, stats, with_jacobian=True), np.random.default_rng(1)
+        joint = Joint(program, stats, with_jacobian=True)
+        rng = np.random.default_rng(1)
 
         def scores(draws: np.ndarray) -> np.ndarray:
             """The log joint density less the guide's, up to a constant."""
@@ -177,7 +191,7 @@ class General(Factor):
 
         fresh = np.zeros(0)
         for _ in range(_MOST_ROUNDS):
-            draws = rng.standard_normal((_ROUND, size))
+            draws = rng.standard_normal((_PAIRS_PER_ROUND, size))
             fresh = np.append(fresh, (scores(draws) + scores(-draws)) / 2)
             if (error := fresh.std(ddof=1) / np.sqrt(len(fresh))) < _GOOD_ERROR:
                 break
@@ -186,9 +200,9 @@ class General(Factor):
                 f"The prior at sites {sorted(program.names)} is zero or NaN close to the fit, so "
                 "the ELBO is not finite. Put a hard limit into a site's support, not a factor."
             )
-        flattery = scores(newton.whitened_draws(*q.root.cross.shape)).mean() - fresh.mean()
+        optimism = scores(newton.whitened_draws(*q.root.cross.shape)).mean() - fresh.mean()
         expected = q.expected | predictive_dof(q.expected)
-        q = q._replace(penalty=q.penalty + flattery, error=float(error), expected=expected)
+        q = q._replace(penalty=q.penalty + optimism, error=float(error), expected=expected)
         return replace(done, q=q)
 
     def expected(self) -> dict[str, Any]:
@@ -211,15 +225,14 @@ class General(Factor):
         return {} if self.q is None else self._ordered(self.q.values, params=True)
 
     def _ordered(self, values: dict[str, Any], params: bool) -> dict[str, Any]:
-        order, slots = self.q.order, (s for s in self._layout.slots if s.is_param == params)
+        """The values of the params, or else of the latents, in the reported order."""
         return {
-            slot.site.name: values[slot.site.name]
-            if order is None
-            else slot.reordered(values[slot.site.name], order)
-            for slot in slots
+            slot.site.name: slot.reordered(values[slot.site.name], self.q.order)
+            for slot in self._layout.slots
+            if slot.is_param == params
         }
 
-    def bound(self, model: Callable[[], Any]) -> Self:
+    def bound(self, model: Callable[[], object]) -> Self:
         return replace(self, declared=model)
 
     def sample(self) -> None:
@@ -237,11 +250,11 @@ class General(Factor):
         """Values of the sites, and the log density that they add to that of standard normals."""
         if self.declared is None:
             raise ValueError("A support may depend on other sites, so draw through fit.guide.")
-        q, n, (slots, place, held, *_) = self.q, self.n_learned, self._layout
-        normal = dist.Normal(jnp.zeros(len(q.centre) - n), 1).to_event(1)
+        q, layout = self.q, self._layout
+        normal = dist.Normal(jnp.zeros(len(q.centre) - self.n_learned), 1).to_event(1)
         draw: Any = numpyro.sample("_general", normal, infer={"is_auxiliary": True})
         point = _drawn(q.centre, q.root, draw[None], jnp)[0]
-        placed = Placed(slots, point[place], held)
+        placed = Placed(layout.slots, point[layout.place], layout.held)
         with numpyro.handlers.block(), placed:
             self.declared()
         log_jacobian = sum(placed.log_jacobians[site.name] for site in self.sites)
@@ -260,9 +273,6 @@ class General(Factor):
             return self
         order = order if self.q.order is None else self.q.order[order]
         return replace(self, q=self.q._replace(order=order))
-
-    def inherit(self, other: Factor) -> Self:
-        return self
 
     @property
     def route(self) -> str:
@@ -314,6 +324,6 @@ def _fixed_draws(centre: np.ndarray, root: newton.Arrow) -> np.ndarray:
     return _drawn(centre, root, newton.whitened_draws(*root.cross.shape))
 
 
-def _drawn(centre: Any, root: newton.Arrow, draws: Any, xp: Any = np) -> Any:
+def _drawn(centre: np.ndarray, root: newton.Arrow, draws: Array, xp: Namespace = np) -> Array:
     """Points whose params, which come first, stay at the centre."""
     return centre + xp.pad(root.times(draws, xp), ((0, 0), (len(centre) - draws.shape[1], 0)))

@@ -6,16 +6,20 @@ import numpy as np
 from scipy.special import digamma, gammaln
 
 from ppmix._reading.general.features import Features
-from ppmix._reading.general.program import Evaluation, Program
+from ppmix._reading.general.newton import Evaluation
+from ppmix._reading.general.program import Program
 from ppmix._util import blocks
 from ppmix.guides import Statistics, Tilt, wishart
+from ppmix.guides.tails import FIRST_SHAPE
 from ppmix.guides.weights import expected_weights
-
-_FIRST_SHAPE = 5.0
 
 
 class Joint:
     """The log prior plus the log likelihood of the statistics, at a cost that is free of N.
+
+    With each mean's offset e from the origin, the components' part of that likelihood is
+
+        sum_k  mass / 2 ln|T| - tr(second T) / 2 + first' T e - pull / 2 e' T e
 
     Args:
         with_jacobian: make it a density of the coordinates, not of the sites.
@@ -28,17 +32,19 @@ class Joint:
         with_jacobian: bool = False,
         tilt: Tilt | None = None,
     ) -> None:
-        self.program, self.origin = program, np.ascontiguousarray(stats.at.mean)
+        self.program = program
+        self.origin = np.ascontiguousarray(stats.at.mean)
         self.flat, self.coefficients = program.zeros()
         by = self.coefficients
         by.log_prior[:] = 1
-        by.log_jacobian[:] = with_jacobian & program.is_latent
+        if with_jacobian:
+            by.log_jacobian[program.is_latent] = 1
         if "weights" in program.roles:
             by.log_weight[:] = stats.share + (tilt.log_weight if tilt else 0)
         if "components" in program.roles:
             by.log_det[:] = stats.mass / 2 + (tilt.log_det if tilt else 0)
             by.precision[:] = -stats.second / 2
-            by.pulled[:] = stats.first
+            by.weighted_offset[:] = stats.first
             by.distance[:] = -stats.pull / 2
         if "tails" in program.roles:
             by.log_norm[:] = stats.mass
@@ -53,7 +59,7 @@ def _scale_sums(stats: Statistics) -> tuple[np.ndarray, np.ndarray]:
     if stats.log_scale is not None:
         return stats.log_scale, -stats.pull
     at = stats.at
-    shape, rate = (_FIRST_SHAPE, _FIRST_SHAPE) if at.shape is None else (at.shape, at.rate)
+    shape, rate = (FIRST_SHAPE, FIRST_SHAPE) if at.shape is None else (at.shape, at.rate)
     return stats.mass * (digamma(shape) - np.log(rate)), -stats.mass * shape / rate
 
 
@@ -67,12 +73,12 @@ def expected_from(mean: Features, stats: Statistics) -> dict[str, Any]:
         found |= expected_weights(mean.weight, mean.log_weight, noise)
     if mean.precision.size:
         precision = (mean.precision + mean.precision.mT) / 2
-        shift = blocks.apply(blocks.inverse(precision), mean.pulled)
+        shift = blocks.apply(blocks.inverse(precision), mean.weighted_offset)
         found |= {
             "mean": stats.at.mean + shift,
             "precision": precision,
             "log_det": mean.log_det,
-            "excess": np.maximum(mean.distance - np.vecdot(shift, mean.pulled), 0),
+            "excess": np.maximum(mean.distance - np.vecdot(shift, mean.weighted_offset), 0),
             "dof": None,
         }
     if mean.shape.size:
@@ -82,15 +88,17 @@ def expected_from(mean: Features, stats: Statistics) -> dict[str, Any]:
 
 
 def predictive_dof(expected: dict[str, Any]) -> dict[str, Any]:
-    """That of the Wishart with the same gap between ln|E T| and E ln|T|, if T is uncertain."""
+    """`Components.dof`, from the Wishart with the same ln|E T| - E ln|T|, if T is uncertain."""
     if "precision" not in expected:
         return {}
     _, n_blocks, size, _ = expected["precision"].shape
     gap = (blocks.log_det(expected["precision"]).sum(1) - expected["log_det"]) / n_blocks
     if not (gap > 1e-9).all():
         return {}
-    spare = size * (size + 1) / (2 * gap)
+    student_dof = size * (size + 1) / (2 * gap)
     for _ in range(20):
-        dof = spare + size - 1
-        spare = spare * np.sqrt((size * np.log(dof / 2) - wishart.multi_digamma(dof, size)) / gap)
-    return {"dof": spare}
+        dof = student_dof + size - 1
+        student_dof = student_dof * np.sqrt(
+            (size * np.log(dof / 2) - wishart.multi_digamma(dof, size)) / gap
+        )
+    return {"dof": student_dof}

@@ -15,19 +15,25 @@ _MOST_PARAMETERS = 3000
 
 
 class Chart:
-    """The free weights, means and precisions, and as many coordinates that determine them."""
+    """The free weights, means and precisions, and as many coordinates that determine them.
+
+    `rows` are their positions among the features, and `columns` those of the coordinates.
+    """
 
     def __init__(self, program: Program) -> None:
-        self.program, where = program, program.view(np.arange(program.n_features))
+        self.program = program
+        structure = program.run.elliptical.structure
+        where = program.positions
         precisions = where.precision
         if "components" in program.roles:
-            for axis in program.run.elliptical.pooled:
+            for axis in structure.shared_axes:
                 precisions = precisions.take([0], axis)
             precisions = precisions[(..., *np.tril_indices(precisions.shape[-1]))]
         # Constants drop out, if the Fisher information does not count them for each component.
-        weights, precisions = where.weight[:-1], precisions.ravel()
+        weights = where.weight[:-1]
+        precisions = precisions.ravel()
         weights = weights[program.jacobian(program.generic, weights).any(1)]
-        if program.k == 1 or 0 in program.run.elliptical.pooled:
+        if program.k == 1 or structure.is_tied:
             precisions = precisions[program.jacobian(program.generic, precisions).any(1)]
         self.rows = np.concatenate([weights, where.offset.ravel(), precisions])
         if len(self.rows) > _MOST_PARAMETERS:
@@ -45,7 +51,9 @@ class Chart:
         return program.chart
 
     def _columns(self) -> np.ndarray:
-        program, n = self.program, len(self.rows)
+        """By a pivoted QR of the Jacobian, which prefers the components' own coordinates."""
+        program = self.program
+        n = len(self.rows)
         if not n:
             return self.rows
         jacobian = program.jacobian(program.generic, self.rows)
@@ -71,17 +79,18 @@ class Chart:
     ) -> tuple[newton.Summit, float]:
         """A step up joint - log_volume, and ln|d(parameters) / d(sites)| where it ends."""
         joint.coefficients.log_jacobian[self.slots] = 1
-        volume, slope = self._linearised(centre, 1e-4 * root.spread())
+        volume, slope = self._linearised(centre, 1e-4 * root.row_norms())
 
-        def tangent(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        def tangent(points: np.ndarray) -> newton.Evaluation:
             values, gradients, _ = joint(points)
-            return values - (points - centre) @ slope, gradients - slope
+            return newton.Evaluation(values - (points - centre) @ slope, gradients - slope)
 
         summit = newton.mode(tangent, centre, root)
         before = joint(centre[None]).values[0] - volume
         for size in (1, 0.4, 0.1, 0.01, 0):
             point = centre + size * (summit.centre - centre)
-            found, volume = joint(point[None]), self.log_volume(point)
+            found = joint(point[None])
+            volume = self.log_volume(point)
             if np.isfinite(volume) and found.values[0] - volume >= before:
                 break
         summit = newton.Summit(point, summit.root, found.values[0], found)

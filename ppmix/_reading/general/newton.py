@@ -10,10 +10,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-#: Maps (n, P) points to their values and gradients, and to whatever else the caller wants kept.
-Function = Callable[[np.ndarray], Any]
+from ppmix.families.records import Array, Namespace
 
-_MOST_STEPS, _MOST_TRIES = 200, 24
+
+class Evaluation(NamedTuple):
+    """A function at n points of P coordinates."""
+
+    values: np.ndarray  # (n,)
+    gradients: np.ndarray  # (n, P)
+    features: Any = None  # whatever else the caller wants kept
+
+
+Function = Callable[[np.ndarray], Evaluation]
+
+_MOST_STEPS = 200
+_MOST_TRIES = 24
+# How far from a mode, in standard deviations, gradients are taken to find the Hessian.
 _RADIUS = 1e-3
 # Another step is taken while the last one gained this many nats.
 _WORTH_A_STEP = 1e-2
@@ -35,12 +47,12 @@ class Arrow(NamedTuple):
         s = len(scale) - k * b
         return cls(np.diag(scale[:s]), np.zeros((k, b, s)), scale[s:].reshape(k, b, 1) * np.eye(b))
 
-    def parts(self, vectors: Any) -> tuple[Any, Any]:
+    def parts(self, vectors: Array) -> tuple[Array, Array]:
         """(s, n) and (K, b, n)."""
         k, b, s = self.cross.shape
         return vectors.T[:s], vectors.T[s:].reshape(k, b, len(vectors))
 
-    def times(self, vectors: Any, xp: Any = np) -> Any:
+    def times(self, vectors: Array, xp: Namespace = np) -> Array:
         shared, own = self.parts(vectors)
         return _joined(xp, self.shared @ shared, self.cross @ shared + self.own @ own)
 
@@ -56,8 +68,8 @@ class Arrow(NamedTuple):
     def log_det(self) -> float:
         return float(np.linalg.slogdet(self.shared)[1] + np.linalg.slogdet(self.own)[1].sum())
 
-    def spread(self) -> np.ndarray:
-        """(P,) the length of each row."""
+    def row_norms(self) -> np.ndarray:
+        """(P,) the length of each row: of a root, the standard deviations."""
         own = (self.cross**2).sum(-1) + (self.own**2).sum(-1)
         return np.sqrt(np.append((self.shared**2).sum(-1), own))
 
@@ -76,12 +88,12 @@ class Arrow(NamedTuple):
 
         b, s = self.cross.shape[1:]
         own = of(share * self.own + (1 - share) * np.eye(b))
-        lean = own @ (share * self.cross)
-        shared = of(share * self.shared + (1 - share) * np.eye(s) - (lean.mT @ lean).sum(0))
-        return Arrow(shared, -own @ lean @ shared, own)
+        coupling = own @ (share * self.cross)
+        shared = of(share * self.shared + (1 - share) * np.eye(s) - (coupling.mT @ coupling).sum(0))
+        return Arrow(shared, -own @ coupling @ shared, own)
 
 
-def _joined(xp: Any, shared: Any, own: Any) -> Any:
+def _joined(xp: Namespace, shared: Array, own: Array) -> Array:
     return xp.concatenate([shared, own.reshape(own.shape[0] * own.shape[1], own.shape[2])]).T
 
 
@@ -91,7 +103,7 @@ class Summit(NamedTuple):
     centre: np.ndarray
     root: Arrow
     value: float
-    found: Any  # the function's answer at the centre, or at the draws
+    found: Evaluation  # the function's answer at the centre, or at the draws
 
 
 def mode(
@@ -102,63 +114,73 @@ def mode(
     least_gain: float = _WORTH_A_STEP**2,
 ) -> Summit:
     """Climb to a maximum. `root` is a rough root of minus the inverse Hessian."""
-    draws, found = _axes(*root.cross.shape), function(centre[None])
+    draws = _axes(*root.cross.shape)
+    found = function(centre[None])
     for _ in range(steps if len(centre) and _is_finite(found) else 0):
         near = function(centre + _RADIUS * root.times(draws))
         if _is_finite(near):
-            hessian = root.hessian(draws, (near[1] - found[1]) / _RADIUS)
+            hessian = root.hessian(draws, (near.gradients - found.gradients) / _RADIUS)
             root = root.then(hessian.inverse_root(_magnitude))
-        slope = root.transposed_times(found[1])
-        step, promised = root.times(slope)[0], (slope**2).sum()
-        if promised < 1e-14 * max(abs(found[0][0]), 1):
+        slope = root.transposed_times(found.gradients)
+        step = root.times(slope)[0]
+        promised = (slope**2).sum()
+        if promised < 1e-14 * max(abs(found.values[0]), 1):
             break
         for size in 0.4 ** np.arange(_MOST_TRIES):
             trial = function((centre + size * step)[None])
-            if _is_finite(trial) and (gain := trial[0][0] - found[0][0]) > 0.1 * size * promised:
+            if (
+                _is_finite(trial)
+                and (gain := trial.values[0] - found.values[0]) > 0.1 * size * promised
+            ):
                 break
         else:
             break
         centre, found = centre + size * step, trial
         if gain < least_gain:
             break
-    return Summit(centre, root, found[0][0], found)
+    return Summit(centre, root, found.values[0], found)
 
 
 def gaussian(function: Function, centre: np.ndarray, root: Arrow) -> Summit:
     """Climb the average over fixed draws of N(centre, root root'), plus ln|root|."""
     draws = whitened_draws(*root.cross.shape)
     for _ in range(_MOST_TRIES):
-        if _is_finite(found := function(points := centre + root.times(draws))):
+        points = centre + root.times(draws)
+        found = function(points)
+        if _is_finite(found):
             break
         root = Arrow(*(part / 4 for part in root))
     for _ in range(_MOST_STEPS if len(centre) and _is_finite(found) else 0):
-        hessian = root.hessian(draws, found[1] - (slope := found[1].mean(0, keepdims=True)))
+        slope = found.gradients.mean(0, keepdims=True)
+        hessian = root.hessian(draws, found.gradients - slope)
         newton = root.then(hessian.inverse_root(_magnitude))
         step = newton.times(newton.transposed_times(slope))[0]
         for size in 0.4 ** np.arange(_MOST_TRIES // 2):
             change = hessian.inverse_root(lambda values: np.maximum(values, 0.1), size)
-            moved = centre + size * step + (wider := root.then(change)).times(draws)
-            promised = (found[1] * (moved - points)).sum(1).mean() + change.log_det()
+            new_root = root.then(change)
+            moved = centre + size * step + new_root.times(draws)
+            promised = (found.gradients * (moved - points)).sum(1).mean() + change.log_det()
             if size == 1 and abs(promised) < 1e-9:
-                return Summit(centre, root, found[0].mean() + root.log_det(), found)
+                return Summit(centre, root, found.values.mean() + root.log_det(), found)
             trial = function(moved)
-            gain = trial[0].mean() - found[0].mean() + change.log_det()
+            gain = trial.values.mean() - found.values.mean() + change.log_det()
             if _is_finite(trial) and gain > 0.1 * abs(promised):
                 break
         else:
             break
-        centre, root, points, found = centre + size * step, wider, moved, trial
+        centre, root = centre + size * step, new_root
+        points, found = moved, trial
         if gain < _WORTH_A_STEP * size:
             break
-    return Summit(centre, root, found[0].mean() + root.log_det(), found)
+    return Summit(centre, root, found.values.mean() + root.log_det(), found)
 
 
-def _is_finite(found: Any) -> bool:
-    return bool((np.abs(found[0]) < 1e150).all() and (np.abs(found[1]) < 1e150).all())
+def _is_finite(found: Evaluation) -> bool:
+    return bool((np.abs(found.values) < 1e150).all() and (np.abs(found.gradients) < 1e150).all())
 
 
 def _magnitude(values: np.ndarray) -> np.ndarray:
-    """A saddle is left along its slope, and a direction with no curvature keeps its scale."""
+    """Eigenvalues made positive, so that a step leaves a saddle. A zero becomes 1."""
     values = np.abs(values)
     return np.where(values < 1e-14, 1, np.maximum(values, 1e-2))
 
@@ -166,7 +188,8 @@ def _magnitude(values: np.ndarray) -> np.ndarray:
 @lru_cache(maxsize=4)
 def whitened_draws(k: int, b: int, s: int) -> np.ndarray:
     """Antithetic draws with exactly the identity as covariance, over the shared and any block."""
-    n, rng = max(64, (b + s) * 5 // 4), np.random.default_rng(0)
+    n = max(64, (b + s) * 5 // 4)
+    rng = np.random.default_rng(0)
     shared = np.broadcast_to(rng.standard_normal((n, s)), (k, n, s))
     frames = np.linalg.qr(np.concatenate([shared, rng.standard_normal((k, n, b))], axis=2))[0]
     return _antithetic(frames, s)

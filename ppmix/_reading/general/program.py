@@ -11,6 +11,7 @@ import numpyro
 from numpyro.distributions import biject_to, constraints
 
 from ppmix._reading.general.features import Features, Source, compiled, of_roles
+from ppmix._reading.general.newton import Evaluation
 from ppmix._reading.general.sites import (
     Placed,
     Slot,
@@ -24,20 +25,13 @@ from ppmix._reading.general.symmetry import Symmetry
 from ppmix._reading.supports import base_constraint
 from ppmix._reading.tracing import ModelFn, Run, sites_of
 from ppmix._util.isolation import jax_settings, scoped
+from ppmix.families.records import Array
 
 #: The most entries in the Hessian's blocks. A step holds about ten copies: 1.6 GB.
 MOST_ENTRIES = 20_000_000
 # Up to this many coordinates, every pair may be correlated.
 _MOST_DENSE = 48
 _LINEAR = (constraints.real, constraints.positive_definite, constraints.lower_cholesky)
-
-
-class Evaluation(NamedTuple):
-    """At n points."""
-
-    values: np.ndarray  # (n,) the sum of the features times their coefficients
-    gradients: np.ndarray  # (n, P)
-    features: Features  # averaged over the points
 
 
 class Layout(NamedTuple):
@@ -67,10 +61,17 @@ class Program:
     def __init__(
         self, model: ModelFn, x: np.ndarray, run: Run, names: set[str], roles: tuple[str, ...]
     ) -> None:
-        self.model, self.x, self.run, self.names, self.roles = model, x, run, names, roles
+        self.model = model
+        self.x = x
+        self.run = run
+        self.names = names
+        self.roles = roles
         self.k, self.d = run.trace.means.shape
         self.slots = slots_for(names, model, x, self.k, run)
         self.is_latent = np.array([not slot.is_param for slot in self.slots], dtype=bool)
+        self._base_supports = {
+            slot.site.name: base_constraint(run.supports[slot.site.name]) for slot in self.slots
+        }
         self.size = sum(prod(slot.free_shape) for slot in self.slots)
         self._check_size(self.size // self.k)
         self.no_origin = np.zeros((self.k, self.d))
@@ -79,16 +80,22 @@ class Program:
         self.index = self._place = np.arange(self.size)  # of a point's entries among the slots'
         self._lay_out()
 
-    def __call__(self, points: np.ndarray, coefficients: np.ndarray, origin: Any) -> Evaluation:
-        """At (n, P) points, with flat coefficients for all the points or for each."""
+    def __call__(self, points: np.ndarray, coefficients: np.ndarray, origin: Array) -> Evaluation:
+        """The features times their coefficients at (n, P) points, and the mean of the features.
+
+        The coefficients are flat, and serve all the points or have a row for each.
+        """
         n, batch = len(points), self._batch
         points = points[:, self._place]
         coefficients = np.broadcast_to(coefficients, (n, self.n_features))
-        values, gradients, total = np.empty(n), np.empty(points.shape), np.zeros(self.n_features)
+        values = np.empty(n)
+        gradients = np.empty(points.shape)
+        total = np.zeros(self.n_features)
         buffers = np.empty((batch, self.size)), np.empty((batch, self.n_features))
         with jax_settings(), np.errstate(all="ignore"):
             for start in range(0, n, batch):
-                rows, used = slice(start, start + batch), min(batch, n - start)
+                used = min(batch, n - start)
+                rows = slice(start, start + used)
                 buffers[0][:used], buffers[1][:used] = points[rows], coefficients[rows]
                 value, gradient, summed = map(np.asarray, self._loop(*buffers, origin, used))
                 values[rows], gradients[rows] = value[:used], gradient[:used]
@@ -103,7 +110,7 @@ class Program:
         flat = np.zeros((*leading, self.n_features))
         return flat, self.view(flat)
 
-    def features(self, point: np.ndarray, origin: Any = None) -> Features:
+    def features(self, point: np.ndarray, origin: Array = None) -> Features:
         origin = self.no_origin if origin is None else origin
         return self(point[None], self.zeros()[0], origin).features
 
@@ -122,7 +129,7 @@ class Program:
         pieces = split(features.values, (slot.site.shape for slot in self.slots))
         return {slot.site.name: piece for slot, piece in zip(self.slots, pieces)}
 
-    def each_coordinate(self, per_slot: list[Any]) -> np.ndarray:
+    def each_coordinate(self, per_slot: list[Array]) -> np.ndarray:
         """A point filled with a number or an array for each slot."""
         full = [np.broadcast_to(v, s.free_shape).ravel() for v, s in zip(per_slot, self.slots)]
         return np.concatenate([np.zeros(0), *full])[self.index]
@@ -133,7 +140,7 @@ class Program:
         given = numpyro.handlers.substitute(data=jax.tree.map(np.asarray, values))
         with scoped():
             sites = sites_of(self.model, self.x, self.k, given)
-            densities = log_densities({name: sites[name] for name in sites if name in self.names})
+            densities = log_densities(sites, self.names)
         for name, density in densities.items():
             if not np.isfinite(density):
                 return (
@@ -149,11 +156,11 @@ class Program:
             "root or a norm of zero, such as the distance from a mean to itself."
         )
 
-    def _features(self, point: Any, origin: Any) -> Features:
+    def _features(self, point: Array, origin: Array) -> Features:
         placed = Placed(self.slots, point, self.run.values)
         sites = sites_of(self.model, self.x, self.k, placed)
-        densities = log_densities({name: sites[name] for name in sites if name in self.names})
-        mixture, empty = mixture_of(sites), jnp.zeros(0)
+        densities = log_densities(sites, self.names)
+        empty = jnp.zeros(0)
         found = {
             "log_prior": sum(densities.values(), jnp.zeros(1)),
             "log_jacobian": jnp.array([placed.log_jacobians[s.site.name] for s in self.slots]),
@@ -161,7 +168,7 @@ class Program:
                 [empty, *(jnp.ravel(placed.values[s.site.name]) for s in self.slots)]
             ),
         }
-        found |= of_roles(mixture, self.roles, origin, self.run.observation.block_size)
+        found |= of_roles(mixture_of(sites), self.roles, origin, self.run.observation.block_size)
         return Features(*(jnp.asarray(found.get(name, empty), float) for name in Features._fields))
 
     def _compile(self) -> None:
@@ -170,6 +177,7 @@ class Program:
             lowered = function.lower(np.zeros(self.size), self.no_origin)
             self._shapes = [info.shape for info in lowered.out_info]
             self.n_features = sum(map(prod, self._shapes))
+            self.positions = self.view(np.arange(self.n_features))  # of each among them all
             self._batch = int(np.clip(2**17 // self.n_features, 1, 64))
             # The text holds every constant, so a model that was edited is compiled again.
             digest = sha256(lowered.as_text().encode()).digest()
@@ -177,6 +185,7 @@ class Program:
             self._loop = compiled(Source(digest, shapes, [function]))
 
     def _lay_out(self) -> None:
+        """Find what each coordinate moves, from gradients at a generic point, and order them."""
         rng = np.random.default_rng(0)
         is_param = self.each_coordinate([slot.is_param for slot in self.slots]) > 0
         start = self._coordinates({name: p.value for name, p in self.run.params.items()})
@@ -192,17 +201,18 @@ class Program:
         start = np.where(by_mean.any(0) & is_own, generic / 10, start)
         n_free = self.k * self.d + self.run.elliptical.n_precision_parameters(self.k)
         n_moving = int(((by_mean | by_precision).any(0) & ~is_param).sum())
-        n_tied = max(n_free - n_moving, 0) * ("components" in self.roles)
+        n_tied = max(n_free - n_moving, 0) if "components" in self.roles else 0
         owned = [np.flatnonzero(row & is_own) for row in reached]
         self.n_params = int(is_param.sum())
-        self.n_own = min(map(len, owned)) * (self.size > _MOST_DENSE)
+        self.n_own = min(map(len, owned)) if self.size > _MOST_DENSE else 0
         own = np.concatenate([columns[: self.n_own] for columns in owned])
         shared = np.setdiff1d(np.flatnonzero(~is_param), own)
         self._check_size(self.n_own, len(shared))
         self.index = np.concatenate([np.flatnonzero(is_param), shared, own])
         self._place = np.argsort(self.index)
         self.start, self.generic, self.is_own = (v[self.index] for v in (start, generic, is_own))
-        self.width, self.is_hyper = width[self.index], ~reached.any(0)[self.index]
+        self.width = width[self.index]
+        self.is_hyper = ~reached.any(0)[self.index]
         self.reaches_tails = (by_tails & ~by_mean.any(0) & ~by_precision.any(0))[:, self.index]
         symmetry = Symmetry(
             self.slots,
@@ -230,10 +240,9 @@ class Program:
         return np.abs(self.gradients(point, flat)) > 0
 
     def _start(self, params: np.ndarray, is_reached: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """With what the clusters do not settle where its prior puts it; and a width for that."""
+        """A point and its (P,) widths, from the priors of the sites that no cluster determines."""
         pieces = split(is_reached, (slot.free_shape for slot in self.slots))
-        supports = (base_constraint(self.run.supports[slot.site.name]) for slot in self.slots)
-        bases = {slot.site.name: base for slot, base in zip(self.slots, supports)}
+        bases = self._base_supports
         names = {
             slot.site.name
             for slot, reached in zip(self.slots, pieces)
@@ -243,7 +252,7 @@ class Program:
         found = typical(names, self.model, self.x, self.k, self.run)
         start = params + self._coordinates({name: centre for name, (centre, _) in found.items()})
         widths = [found[n][1] if n in found and bases[n] is constraints.real else 0 for n in bases]
-        width = self.each_coordinate(widths) + self.has_units * abs(params) / 10
+        width = self.each_coordinate(widths) + np.where(self.has_units, abs(params) / 10, 0)
         return start, np.where(width > 0, width / 3, 0.3)
 
     def _coordinates(self, values: dict[str, np.ndarray]) -> np.ndarray:
@@ -263,8 +272,7 @@ class Program:
     @property
     def has_units(self) -> np.ndarray:
         """Which coordinates may be on the data's scale, as a logarithm or a logit is not."""
-        supports = (base_constraint(self.run.supports[slot.site.name]) for slot in self.slots)
-        return self.each_coordinate([support in _LINEAR for support in supports]) > 0
+        return self.each_coordinate([base in _LINEAR for base in self._base_supports.values()]) > 0
 
     def _check_size(self, own: int, shared: int = 0) -> None:
         if self.k * own * (own + shared) + shared**2 > MOST_ENTRIES:

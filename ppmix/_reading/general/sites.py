@@ -1,6 +1,6 @@
 """A model's sites under a JAX trace: their coordinates, their densities and their parents."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from math import prod
 from typing import Any, NamedTuple
@@ -9,14 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-from numpyro.distributions import biject_to
+from numpyro.distributions import Distribution, biject_to
+from numpyro.distributions.util import scale_and_mask
 from numpyro.ops.provenance import eval_provenance
 from numpyro.primitives import Messenger
 
 from ppmix._reading.supports import base_constraint, support_of
-from ppmix._reading.tracing import ModelFn, Run, is_likelihood, sites_of
+from ppmix._reading.tracing import Message, ModelFn, Run, is_likelihood, sites_of
 from ppmix._util.isolation import scoped
 from ppmix.distributions import Mixture, as_mixture, unwrap
+from ppmix.families.records import Array
 from ppmix.guides import Site
 
 
@@ -28,14 +30,16 @@ class Slot(NamedTuple):
     is_param: bool
     axes: tuple[int, ...]  # of the site's value, along which the components lie
 
-    def reordered(self, value: Any, order: np.ndarray) -> Any:
-        """With the components in another order. A noise component stays last."""
+    def reordered(self, value: Array, order: np.ndarray | None) -> Array:
+        """With the components in another order, if one is given. A noise component stays last."""
+        if order is None:
+            return value
         for axis in self.axes:
             value = value.take(np.r_[order, len(order) : value.shape[axis]], axis)
         return value
 
 
-def split(flat: Any, shapes: Iterable[tuple[int, ...]]) -> list[Any]:
+def split(flat: Array, shapes: Iterable[tuple[int, ...]]) -> list[Array]:
     """Views of the pieces that lie end to end along the last axis."""
     pieces, start = [], 0
     for shape in shapes:
@@ -47,14 +51,15 @@ def split(flat: Any, shapes: Iterable[tuple[int, ...]]) -> list[Any]:
 class Placed(Messenger):
     """Give the slots' sites the values at a point of their coordinates, and others `held` ones."""
 
-    def __init__(self, slots: tuple[Slot, ...], point: Any, held: dict[str, Any]) -> None:
+    def __init__(self, slots: tuple[Slot, ...], point: Array, held: dict[str, Any]) -> None:
         pieces = split(point, (slot.free_shape for slot in slots))
-        self.free, self.held = {s.site.name: piece for s, piece in zip(slots, pieces)}, held
-        self.values: dict[str, Any] = {}
-        self.log_jacobians: dict[str, Any] = {}
+        self.free = {slot.site.name: piece for slot, piece in zip(slots, pieces)}
+        self.held = held
+        self.values: dict[str, Array] = {}
+        self.log_jacobians: dict[str, Array] = {}
         super().__init__()
 
-    def process_message(self, msg: Any) -> None:
+    def process_message(self, msg: Message) -> None:
         if msg["type"] not in ("sample", "param"):
             return
         if (name := msg["name"]) in self.free:
@@ -67,20 +72,16 @@ class Placed(Messenger):
             msg["value"] = jnp.asarray(self.held[name])
 
 
-def log_densities(sites: dict[str, Any]) -> dict[str, Any]:
-    """Of each latent site and each factor."""
+def log_densities(sites: dict[str, Message], names: Container[str]) -> dict[str, Array]:
+    """Of each latent site and each factor that has one of these names."""
     return {
-        name: jnp.sum(site["fn"].log_prob(site["value"]) * _scale(site))
+        name: jnp.sum(scale_and_mask(site["fn"].log_prob(site["value"]), site["scale"]))
         for name, site in sites.items()
-        if site["type"] == "sample" and not is_likelihood(site)
+        if name in names and site["type"] == "sample"
     }
 
 
-def _scale(site: dict[str, Any]) -> Any:
-    return 1.0 if site["scale"] is None else site["scale"]
-
-
-def mixture_of(sites: dict[str, Any]) -> Mixture:
+def mixture_of(sites: dict[str, Message]) -> Mixture:
     mixture = as_mixture(next(site["fn"] for site in sites.values() if is_likelihood(site)))
     assert mixture is not None
     return mixture
@@ -126,7 +127,8 @@ def dependencies(model: ModelFn, x: np.ndarray, k: int, run: Run) -> Dependencie
             "components": [mixture.means, mixture.precisions],
             "tails": [part for part in (mixture.df, mixture.rate) if part is not None],
         }
-        return log_densities(sites), {role: sum(map(jnp.sum, roles[role])) for role in run.roles}
+        densities = log_densities(sites, {*run.sites, *run.others})
+        return densities, {role: sum(map(jnp.sum, roles[role])) for role in run.roles}
 
     with scoped():
         return Dependencies(*eval_provenance(outputs, **run.values))
@@ -138,11 +140,12 @@ def typical(
     """A central value and a width for each of these latents, by its prior, parents first."""
     found = {}
 
-    def value(msg: Any) -> Any:
+    def value(msg: Message) -> Any:
         name = msg["name"]
         if name not in names or msg["type"] != "sample":
             return jax.device_put(run.values[name]) if name in run.values else None
-        prior, shape = unwrap(msg["fn"]), run.sites[name].shape
+        prior = unwrap(msg["fn"])
+        shape = run.sites[name].shape
         # Not every prior has moments.
         centre = _first_finite(prior, "mean", "loc", "scale", "rate")
         if centre is None or not np.all(base_constraint(prior.support)(centre)):
@@ -159,7 +162,7 @@ def typical(
     return found
 
 
-def _first_finite(prior: Any, *attributes: str) -> np.ndarray | None:
+def _first_finite(prior: Distribution, *attributes: str) -> np.ndarray | None:
     for attribute in attributes:
         with suppress(AttributeError, NotImplementedError):
             if np.isfinite(values := np.asarray(getattr(prior, attribute), dtype=float)).all():
@@ -170,7 +173,7 @@ def _first_finite(prior: Any, *attributes: str) -> np.ndarray | None:
 def slots_for(names: set[str], model: ModelFn, x: np.ndarray, k: int, run: Run) -> tuple[Slot, ...]:
     """The slots of these sites, in the model's order."""
     try:
-        grown = _shapes(lambda handler: sites_of(model, x, k + 1, handler))
+        grown = _shapes(model, x, k + 1)
     except Exception:
         grown = {}  # a prior written out for each of its components runs at no other K
     slots = []
@@ -187,13 +190,15 @@ def slots_for(names: set[str], model: ModelFn, x: np.ndarray, k: int, run: Run) 
     return tuple(slots)
 
 
-def _shapes(trace: Callable[[Messenger], dict[str, Any]]) -> dict[str, tuple[int, ...]]:
-    def values(one: Any) -> dict[str, Any]:
-        def fill(msg: Any) -> Any:
+def _shapes(model: ModelFn, x: np.ndarray, k: int) -> dict[str, tuple[int, ...]]:
+    """Of the sites at k components, without computing anything."""
+
+    def values(one: Array) -> dict[str, Array]:
+        def fill(msg: Message) -> Any:
             if msg["type"] == "sample" and not msg["is_observed"]:
                 return jnp.broadcast_to(one, msg["fn"].shape(msg["kwargs"]["sample_shape"]))
 
-        sites = trace(numpyro.handlers.substitute(substitute_fn=fill))
+        sites = sites_of(model, x, k, numpyro.handlers.substitute(substitute_fn=fill))
         return {name: s["value"] for name, s in sites.items() if not is_likelihood(s)}
 
     with scoped():

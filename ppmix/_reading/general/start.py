@@ -26,8 +26,8 @@ class Start(NamedTuple):
 
 def matched(program: Program, stats: Statistics) -> Start:
     """A point with the clusters' means and variances, wherever the columns' units put it."""
-    pull = np.maximum(stats.pull, 0)[:, None] + 1e-6
-    shift = stats.first / pull
+    weight = np.maximum(stats.pull, 0)[:, None] + 1e-6
+    shift = stats.first / weight
     scatter = np.maximum(blocks.diagonal(stats.second) - shift * stats.first, 0)
     rows = np.maximum(stats.mass, 0) + 1
     variance = (scatter + blocks.diagonal(blocks.inverse(stats.at.precision))) / rows[:, None]
@@ -39,29 +39,34 @@ def matched(program: Program, stats: Statistics) -> Start:
 
 
 def _with_hyper_parameters(program: Program, stats: Statistics, start: Start) -> Start:
-    """Moved until they allow the clusters, which a joint step might give up instead."""
-    joint, free, centre = Joint(program, stats, with_jacobian=True), program.is_hyper, start.centre
+    """With the hyper-parameters fitted to the clusters: a joint step might dissolve those."""
+    free = program.is_hyper
     if not free.any():
         return start
+    joint = Joint(program, stats, with_jacobian=True)
+    centre, scale = start.centre.copy(), start.scale.copy()
 
-    def function(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def function(points: np.ndarray) -> newton.Evaluation:
         full = np.tile(centre, (len(points), 1))
         full[:, free] = points
         values, gradients, _ = joint(full)
-        return values, gradients[:, free]
+        return newton.Evaluation(values, gradients[:, free])
 
     root = newton.Arrow.diagonal(start.scale[free])
     # Small gains would lead on to where a scale is zero.
     summit = newton.mode(function, centre[free], root, least_gain=program.k + 1)
-    centre, scale = centre.copy(), start.scale.copy()
-    centre[free], spread = summit.centre, summit.root.spread()
-    scale[free] = np.where(program.has_units[free], spread, np.minimum(spread, 0.5))
+    centre[free] = summit.centre
+    sd = summit.root.row_norms()
+    scale[free] = np.where(program.has_units[free], sd, np.minimum(sd, 0.5))
     return Start(centre, scale)
 
 
 def _gauss_newton(program: Program, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
-    """Means and log precisions are nearly linear in most coordinates; the likelihood is not."""
-    where = program.view(np.arange(program.n_features))
+    """The point whose means and log precisions are nearest to these, both (K, d).
+
+    They are nearly linear in most coordinates, which the likelihood is not.
+    """
+    where = program.positions
     positions = np.append(where.offset, blocks.diagonal(where.precision))
 
     def misfit(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -93,7 +98,8 @@ def _gauss_newton(program: Program, mean: np.ndarray, variance: np.ndarray) -> n
                 break
         else:
             break
-        point, (residuals, slopes) = point + size * step, trial
+        point = point + size * step
+        residuals, slopes = trial
         if np.abs(residuals).max() < 0.05 or residuals @ residuals > (1 - 0.05 * size) * before:
             break
     return point
@@ -104,7 +110,8 @@ def _scale(
 ) -> np.ndarray:
     """From the diagonal of the Fisher information, estimated with random signs."""
     flat, probe = program.zeros(_N_PROBES)
-    root, sd = np.sqrt(rows), np.sqrt(variance)
+    root = np.sqrt(rows)
+    sd = np.sqrt(variance)
     if "weights" in program.roles:
         probe.log_weight[:, : program.k] = root
     if "components" in program.roles:
@@ -175,6 +182,6 @@ def _cost(slots: Features, stats: Statistics) -> np.ndarray:
         offsets = stats.at.mean - stats.count @ stats.at.mean / stats.count.sum()
         typical = slots.precision.mean(0, keepdims=True)
         cost += np.array([blocks.quadratic(typical, offsets - one) for one in slots.offset])
-        spread = blocks.inverse(stats.at.precision)
-        cost += slots.precision.reshape(k, -1) @ spread.reshape(k, -1).T
+        covariance = blocks.inverse(stats.at.precision)
+        cost += slots.precision.reshape(k, -1) @ covariance.reshape(k, -1).T
     return cost

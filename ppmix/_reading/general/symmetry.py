@@ -54,10 +54,12 @@ class Symmetry:
 
     def kinds(self) -> np.ndarray:
         """(K,) for each component, the first that it can change places with."""
-        seats = [self._seats(s) for s in range(len(self.slots))]
+        positions = [self._positions(s) for s in range(len(self.slots))]
 
         def are_alike(i: int, j: int) -> bool:
-            moved = {s: self._moved(s, self._exchange(*at[[i, j]])) for s, at in enumerate(seats)}
+            moved = {
+                s: self._moved(s, self._exchange(*at[[i, j]])) for s, at in enumerate(positions)
+            }
             return self._gives(self._exchange(i, j), moved)
 
         kinds = self.unmoved.copy()
@@ -102,14 +104,14 @@ class Symmetry:
             numbers = np.arange(np.prod(shape)).reshape(shape)
             yield from (numbers == number for number in range(numbers.size))
 
-    def _seats(self, s: int) -> np.ndarray:
+    def _positions(self, s: int) -> np.ndarray:
         """(K,) where in a site each component lies, which differs if the model reverses it."""
         slot = self.slots[s]
         if len(slot.axes) != 1 or not self._moves_by_entry(s):
             return self.unmoved
         sets = np.moveaxis(self.sets[s], slot.axes[0] + 1, 1)
-        seats = sets.any(axis=tuple(range(2, sets.ndim))).argmax(1)
-        return seats if np.array_equal(np.sort(seats), self.unmoved) else self.unmoved
+        positions = sets.any(axis=tuple(range(2, sets.ndim))).argmax(1)
+        return positions if np.array_equal(np.sort(positions), self.unmoved) else self.unmoved
 
     def _moves_by_entry(self, s: int) -> bool:
         """Whether the coordinates have the components' axes, as those of a simplex do not."""

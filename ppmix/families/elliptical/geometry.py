@@ -2,35 +2,46 @@
 
 Every form gives the same answer; they differ in speed and in how many digits they keep.
 `xp` is numpy or its like for JAX. `incomplete` has the forms for missing cells.
+
+A form has four steps. With e a row's offset from a mean, w its weight and z its latent scale:
+
+    prepare   the (K, d) means and (K, B, b, b) precisions T, as the arrays that `measure` takes
+    measure   the (K, rows) squared distances e' T e of a chunk
+    moments   sums over the chunk, from the (K, rows) weights `pull` = w z and `mass` = w
+    collect   their totals over all chunks as (K,) sum w z, (K, d) sum w z e and sum w z e e'
 """
 
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ppmix._util import blocks
 from ppmix.families.elliptical.records import shift_moments
-from ppmix.families.records import MOST_COMPILED_BLOCK, WIDE_BLOCK
+from ppmix.families.records import MOST_COMPILED_BLOCK, WIDE_BLOCK, Array, Namespace
 
 Moments = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 # Expanded squares lose about this factor of the 16 digits.
 _MOST_CANCELLATION = 1e6
 _MOST_KEPT_FEATURES = 600
-_BAND, _NEGLIGIBLE = 64, 1e-18
+# A triangular root is multiplied in bands of this many columns.
+_BAND = 64
+# A row with this share of the largest weight adds nothing in float64.
+_NEGLIGIBLE = 1e-18
 
 
 class Cells:
     """A chunk's rows, with what follows from them alone. An eager pass keeps it between sweeps."""
 
-    def __init__(self, xp: Any, x: Any, holes: Any = None) -> None:
-        self.xp, self.holes = xp, holes
+    def __init__(self, xp: Namespace, x: Array, holes: Array = None) -> None:
+        self.xp = xp
+        self.holes = holes
         self.x = x  # (d, rows), less a common origin
-        self._features: Any = None
+        self._features: Array = None
 
-    def features(self, size: int) -> Any:
+    def features(self, size: int) -> Array:
         """(P, rows): 1, x and the products within blocks of this size."""
         if self._features is not None:
             return self._features
@@ -41,11 +52,11 @@ class Cells:
         return features
 
     @cached_property
-    def missing(self) -> Any:
+    def missing(self) -> Array:
         return self.xp.isnan(self.x)
 
     @cached_property
-    def n_seen(self) -> Any:
+    def n_observed(self) -> Array:
         return len(self.x) - self.missing.sum(0)
 
     @cached_property
@@ -54,13 +65,13 @@ class Cells:
 
 
 class Measured(NamedTuple):
-    """A chunk, seen from each component."""
+    """A chunk's distances from each component, and what its moments reuse."""
 
-    distance: Any  # (K, rows)
-    basis: Any  # what the moments are sums of: features, or (K, d, rows) offsets
-    seen: Any = None  # (rows,) the number of observed cells; None if all are
-    log_volume: Any = None  # (K, rows) half the log determinant of the missing cells' covariance
-    unknown: Any = None  # that covariance, in the form that `moments` wants
+    distance: Array  # (K, rows)
+    basis: Array  # what the moments are sums of: features, or (K, d, rows) offsets
+    seen: Array = None  # (rows,) the number of observed cells; None if all are
+    log_volume: Array = None  # (K, rows) half the log determinant of the missing cells' covariance
+    unknown: Array = None  # that covariance, in the form that `moments` wants
 
 
 @cache
@@ -78,7 +89,7 @@ def _entries(d: int, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     position = left * size + right % size
     product = np.empty(d * size, int)
     product[position] = product[right * size + left % size] = np.arange(len(left))
-    return position, 2.0 - (left == right), product + d + 1
+    return position, np.where(left == right, 1.0, 2.0), product + d + 1
 
 
 @dataclass(frozen=True)
@@ -87,17 +98,19 @@ class Expanded:
 
     size: int
 
-    def prepare(self, xp: Any, mean: Any, precision: Any) -> tuple[Any, ...]:
+    def prepare(self, xp: Namespace, mean: Array, precision: Array) -> tuple[Array, ...]:
         position, multiplicity, _ = _entries(mean.shape[1], self.size)
         linear = blocks.apply(precision, mean)
         squares = precision.reshape(len(mean), -1)[:, position] * multiplicity
         return (xp.concatenate([xp.vecdot(linear, mean)[:, None], -2 * linear, squares], axis=1),)
 
-    def measure(self, xp: Any, terms: tuple[Any, ...], cells: Cells) -> Measured:
+    def measure(self, xp: Namespace, terms: tuple[Array, ...], cells: Cells) -> Measured:
         features = cells.features(self.size)
         return Measured(terms[0] @ features, features)
 
-    def moments(self, xp: Any, measured: Measured, pull: Any, mass: Any) -> tuple[Any, ...]:
+    def moments(
+        self, xp: Namespace, measured: Measured, pull: Array, mass: Array
+    ) -> tuple[Array, ...]:
         if xp is not np:
             pull = xp.pad(pull, ((0, -len(pull) % xp.TILE), (0, 0)))
         return (measured.basis @ pull.T,)
@@ -119,15 +132,18 @@ class Centred:
 
     size: int
 
-    def prepare(self, xp: Any, mean: Any, precision: Any) -> tuple[Any, ...]:
+    def prepare(self, xp: Namespace, mean: Array, precision: Array) -> tuple[Array, ...]:
         return mean[:, :, None], precision[:, :, 0] if self.size == 1 else precision[:, 0]
 
-    def measure(self, xp: Any, terms: tuple[Any, ...], cells: Cells) -> Measured:
+    def measure(self, xp: Namespace, terms: tuple[Array, ...], cells: Cells) -> Measured:
         mean, precision = terms
         offset = cells.x - mean
-        return Measured((offset * self._times(precision, offset)).sum(1), offset)
+        weighted = precision * offset if self.size == 1 else precision @ offset
+        return Measured((offset * weighted).sum(1), offset)
 
-    def moments(self, xp: Any, measured: Measured, pull: Any, mass: Any) -> tuple[Any, ...]:
+    def moments(
+        self, xp: Namespace, measured: Measured, pull: Array, mass: Array
+    ) -> tuple[Array, ...]:
         offset = measured.basis
         weighted = offset * pull[:, None]
         second = (weighted * offset).sum(2) if self.size == 1 else weighted @ offset.mT
@@ -138,28 +154,27 @@ class Centred:
         second = second.reshape(len(mean), -1, self.size, self.size)
         return pull, first, (second + second.mT) / 2
 
-    def offsets(self, measured: Measured, cells: Cells) -> Any:
+    def offsets(self, measured: Measured, cells: Cells) -> Array:
         """(K, d, rows) from each mean, with the expected ones in missing cells."""
         return measured.basis
 
     def scratch(self, k: int, d: int, n_holes: int) -> int:
         return k * d
 
-    def _times(self, precision: Any, offset: Any) -> Any:
-        return precision * offset if self.size == 1 else precision @ offset
-
 
 @dataclass(frozen=True)
 class Wide(Centred):
     """For large full matrices, on NumPy. It skips a triangle's zeros, and rows without weight."""
 
-    def prepare(self, xp: Any, mean: Any, precision: Any) -> tuple[Any, ...]:
+    def prepare(self, xp: Namespace, mean: Array, precision: Array) -> tuple[Array, ...]:
         root = np.linalg.cholesky(precision[:, 0])
         return mean, [root[:, j:, j : j + _BAND].copy() for j in range(0, self.size, _BAND)]
 
-    def measure(self, xp: Any, terms: tuple[Any, ...], cells: Cells) -> Measured:
-        (means, bands), x = terms, np.ascontiguousarray(cells.x.T)
-        distance, (offset, white) = np.empty((len(means), len(x))), np.empty((2, *x.shape))
+    def measure(self, xp: Namespace, terms: tuple[Array, ...], cells: Cells) -> Measured:
+        means, bands = terms
+        x = np.ascontiguousarray(cells.x.T)
+        distance = np.empty((len(means), len(x)))
+        offset, white = np.empty((2, *x.shape))
         for k, mean in enumerate(means):
             np.subtract(x, mean, out=offset)
             for j, band in zip(range(0, self.size, _BAND), bands):
@@ -167,11 +182,15 @@ class Wide(Centred):
             distance[k] = np.vecdot(white, white)
         return Measured(distance, (x, means))
 
-    def moments(self, xp: Any, measured: Measured, pull: Any, mass: Any) -> tuple[Any, ...]:
+    def moments(
+        self, xp: Namespace, measured: Measured, pull: Array, mass: Array
+    ) -> tuple[Array, ...]:
         x, means = measured.basis
-        first, second = np.zeros(means.shape), np.zeros((*means.shape, self.size))
+        first = np.zeros(means.shape)
+        second = np.zeros((*means.shape, self.size))
         for k, counted in enumerate(np.abs(mass) > _NEGLIGIBLE * np.abs(mass).max()):
-            offset, weight = x[counted] - means[k], pull[k, counted]
+            offset = x[counted] - means[k]
+            weight = pull[k, counted]
             first[k] = weight @ offset
             offset *= np.sqrt(np.abs(weight))[:, None]
             # NumPy computes only one triangle of a matrix times its own transpose.

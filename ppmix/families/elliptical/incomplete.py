@@ -1,32 +1,38 @@
 """The forms of the data pass for rows with missing cells.
 
-A missing cell takes its conditional mean, and adds its conditional covariance to the moments.
+A missing cell takes its conditional mean, and adds its conditional covariance to the moments. With
+o the observed cells, m the missing ones, e the offset from a mean and T the precision:
+
+    E e_m = -T_mm^-1 T_mo e_o        Cov e_m = T_mm^-1        T_oo - T_om T_mm^-1 T_mo
+
+The last is the precision of the observed cells alone.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
 
 from ppmix.families.elliptical.geometry import Cells, Centred, Geometry, Measured, Wide
-from ppmix.families.records import Holes
+from ppmix.families.records import Array, Holes, Namespace
 
 
 @dataclass(frozen=True)
 class IncompleteDiagonal(Centred):
     """Independent cells: a missing one drops out."""
 
-    def measure(self, xp: Any, terms: tuple[Any, ...], cells: Cells) -> Measured:
+    def measure(self, xp: Namespace, terms: tuple[Array, ...], cells: Cells) -> Measured:
         mean, precision = terms
         offset = xp.where(cells.missing, 0, cells.x - mean)
         absent = cells.missing.astype(offset.dtype)
         log_volume = xp.log(precision[:, :, 0]) @ absent / -2
         distance = (offset * offset * precision).sum(1)
-        return Measured(distance, offset, cells.n_seen, log_volume, (absent, precision))
+        return Measured(distance, offset, cells.n_observed, log_volume, (absent, precision))
 
-    def moments(self, xp: Any, measured: Measured, pull: Any, mass: Any) -> tuple[Any, ...]:
+    def moments(
+        self, xp: Namespace, measured: Measured, pull: Array, mass: Array
+    ) -> tuple[Array, ...]:
         total, first, second = super().moments(xp, measured, pull, mass)
         absent, precision = measured.unknown
         return total, first, second + mass @ absent.T / precision[:, :, 0]
@@ -42,15 +48,16 @@ class OnePattern(Centred):
 
     inner: Geometry
 
-    def measure(self, xp: Any, terms: tuple[Any, ...], cells: Cells) -> Measured:
-        mean, precision, d = terms[0][:, :, 0], terms[1], self.size
+    def measure(self, xp: Namespace, terms: tuple[Array, ...], cells: Cells) -> Measured:
+        mean, precision = terms[0][:, :, 0], terms[1]
+        d = self.size
         n_holes = (cells.holes < d).sum()
-        gone = (cells.holes[:, None] == xp.arange(d)).any(0)
+        is_hole = (cells.holes[:, None] == xp.arange(d)).any(0)
         swept, log_det = _sweep(xp, precision.transpose(1, 2, 0), cells.holes, n_holes)
         swept = swept.transpose(2, 0, 1)
-        marginal = xp.where(gone[:, None] | gone, 0, swept)
-        completion = xp.where(gone, 0, xp.where(gone[:, None], -swept, xp.eye(d)))
-        covariance = xp.where(gone[:, None] & gone, -swept, 0)
+        marginal = xp.where(is_hole[:, None] | is_hole, 0, swept)
+        completion = xp.where(is_hole, 0, xp.where(is_hole[:, None], -swept, xp.eye(d)))
+        covariance = xp.where(is_hole[:, None] & is_hole, -swept, 0)
         inner_terms = self.inner.prepare(xp, mean, marginal[:, None])
         return self.inner.measure(xp, inner_terms, cells.zero_filled)._replace(
             seen=(d - n_holes)[None],
@@ -58,20 +65,22 @@ class OnePattern(Centred):
             unknown=(mean, completion, covariance),
         )
 
-    def moments(self, xp: Any, measured: Measured, pull: Any, mass: Any) -> tuple[Any, ...]:
+    def moments(
+        self, xp: Namespace, measured: Measured, pull: Array, mass: Array
+    ) -> tuple[Array, ...]:
         mean, completion, covariance = measured.unknown
         total, first, second = self.inner.collect(
             self.inner.moments(xp, measured, pull, mass), mean
         )
         second = completion @ second[:, 0] @ completion.mT
-        held = total if mass is pull else mass.sum(1)
+        total_mass = total if mass is pull else mass.sum(1)
         return (
             total,
             (completion * first[:, None]).sum(2),
-            second + held[:, None, None] * covariance,
+            second + total_mass[:, None, None] * covariance,
         )
 
-    def offsets(self, measured: Measured, cells: Cells) -> Any:
+    def offsets(self, measured: Measured, cells: Cells) -> Array:
         mean, completion, _ = measured.unknown
         return completion @ (cells.zero_filled.x - mean[:, :, None])
 
@@ -88,40 +97,50 @@ class ManyPatterns(Centred):
     and adding them back each move K adjacent numbers.
     """
 
-    def prepare(self, xp: Any, mean: Any, precision: Any) -> tuple[Any, ...]:
+    def prepare(self, xp: Namespace, mean: Array, precision: Array) -> tuple[Array, ...]:
         # Two more entries, 0 and 1, make an identity matrix of the padding.
         entries = np.r_[
             precision.reshape(len(mean), -1).T, np.arange(2.0).repeat(len(mean)).reshape(2, -1)
         ]
         return *super().prepare(xp, mean, precision), entries
 
-    def measure(self, xp: Any, terms: tuple[Any, ...], cells: Cells) -> Measured:
+    def measure(self, xp: Namespace, terms: tuple[Array, ...], cells: Cells) -> Measured:
         mean, precision, entries = terms
-        holes, k, d = cells.holes.T, len(mean), self.size
-        (h, rows), real = holes.shape, holes < d
-        each, most = xp.arange(rows), real.any(1).sum()
+        k, d = len(mean), self.size
+        holes = cells.holes.T
+        h, rows = holes.shape
+        real = holes < d  # not padding
+        each = xp.arange(rows)
+        most = real.any(1).sum()  # holes in one row
         offset = xp.where(cells.missing, 0, cells.x - mean)
-        force = precision @ offset
+        weighted = precision @ offset
 
+        # T_mm and (T e)_m for each row, and from them E e_m.
         padding = d * d + xp.eye(h, dtype=holes.dtype)[:, :, None]
         entry = xp.where(real[:, None] & real, holes[:, None] * d + holes, padding)
         inner = _fetch(xp, entries, entry).reshape(h, h, -1)
         swept, log_det = _sweep(xp, inner, xp.arange(h), most)
-        on_holes = force.transpose(1, 2, 0).reshape(-1, k)
+        on_holes = weighted.transpose(1, 2, 0).reshape(-1, k)
         on_holes = _fetch(xp, on_holes, xp.minimum(holes, d - 1) * rows + each) * real[:, :, None]
         on_holes = on_holes.reshape(h, -1)
-        guess = _repeat(xp, most, lambda j, g: g + swept[j] * on_holes[j], xp.zeros_like(on_holes))
-        distance = (offset * force).sum(1) + (guess * on_holes).sum(0).reshape(rows, k).T
+        imputed = _repeat(
+            xp, most, lambda j, g: g + swept[j] * on_holes[j], xp.zeros_like(on_holes)
+        )
+        distance = (offset * weighted).sum(1) + (imputed * on_holes).sum(0).reshape(rows, k).T
 
+        # Back from the list of holes to the columns.
         slot = xp.minimum((holes[:, None] < xp.arange(d)[:, None]).sum(0), h - 1)
-        guess = _fetch(xp, guess.reshape(-1, k), slot * rows + each).transpose(2, 0, 1)
-        offset = xp.where(cells.missing, guess, offset)
+        imputed = _fetch(xp, imputed.reshape(-1, k), slot * rows + each).transpose(2, 0, 1)
+        offset = xp.where(cells.missing, imputed, offset)
         log_volume = log_det.reshape(rows, k).T / -2
         return Measured(distance, offset, d - real.sum(0), log_volume, (entry, swept))
 
-    def moments(self, xp: Any, measured: Measured, pull: Any, mass: Any) -> tuple[Any, ...]:
+    def moments(
+        self, xp: Namespace, measured: Measured, pull: Array, mass: Array
+    ) -> tuple[Array, ...]:
         total, first, second = super().moments(xp, measured, pull, mass)
-        (entry, swept), d = measured.unknown, self.size
+        entry, swept = measured.unknown
+        d = self.size
         # The matrices are symmetric, so the entries above the diagonal stand for those below.
         upper = np.triu_indices(len(entry))
         weighted = (swept[upper] * mass.T.ravel()).reshape(-1, len(mass))
@@ -141,7 +160,7 @@ def choose(complete: Geometry, holes: Holes) -> Geometry:
     return IncompleteDiagonal(1) if size == 1 else ManyPatterns(size)
 
 
-def _sweep(xp: Any, matrices: Any, pivots: Any, n: Any) -> tuple[Any, Any]:
+def _sweep(xp: Namespace, matrices: Array, pivots: Array, n: Array) -> tuple[Array, Array]:
     """Sweep (h, h, G) positive definite matrices on the first n pivots.
 
     That leaves minus the inverse in the pivots' block, whose log determinant is also returned, the
@@ -149,14 +168,14 @@ def _sweep(xp: Any, matrices: Any, pivots: Any, n: Any) -> tuple[Any, Any]:
     call for each tiny matrix would cost far more than this arithmetic across them all.
     """
 
-    def pivot_column(matrices: Any, i: Any) -> tuple[Any, ...]:
+    def pivot_column(matrices: Array, i: Array) -> tuple[Array, ...]:
         j = pivots[xp.minimum(i, n - 1)]
         column = matrices[j]
         edge = xp.where((xp.arange(len(matrices)) == j)[:, None], -1.0, column) / column[j]
         return j, column, edge
 
     # The next column travels with the state, which lets XLA vectorise the update, in place.
-    def step(i: Any, state: tuple[Any, ...]) -> tuple[Any, ...]:
+    def step(i: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         matrices, log_det, j, column, edge = state
         matrices = matrices - column[:, None] * edge
         if xp is np:
@@ -169,7 +188,7 @@ def _sweep(xp: Any, matrices: Any, pivots: Any, n: Any) -> tuple[Any, Any]:
     return _repeat(xp, n, step, start)[:2]
 
 
-def _repeat(xp: Any, n: Any, step: Callable[[Any, Any], Any], state: Any) -> Any:
+def _repeat(xp: Namespace, n: Array, step: Callable[[Array, Array], Array], state: Array) -> Array:
     if xp is not np:
         return jax.lax.fori_loop(0, n, step, state)
     for i in range(n):
@@ -177,11 +196,11 @@ def _repeat(xp: Any, n: Any, step: Callable[[Any, Any], Any], state: Any) -> Any
     return state
 
 
-def _fetch(xp: Any, table: Any, index: Any) -> Any:
+def _fetch(xp: Namespace, table: Array, index: Array) -> Array:
     return xp.take(table, index, axis=0, mode="clip")
 
 
-def _add_at(xp: Any, length: int, index: Any, rows: Any) -> Any:
+def _add_at(xp: Namespace, length: int, index: Array, rows: Array) -> Array:
     """(length, K) sums of the rows that have each index."""
     k = rows.shape[1]
     if xp is not np:

@@ -3,12 +3,13 @@
 Matrices are (K, B, b, b) blocks; see `ppmix._util.blocks`. Everything is in the data's units.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import zeta
 
 from ppmix._util import blocks
+from ppmix.families.records import Array
 
 
 class Components(NamedTuple):
@@ -20,11 +21,11 @@ class Components(NamedTuple):
     precision: np.ndarray  # (K, B, b, b) E T
     log_det: np.ndarray  # (K,) E ln|T|
     excess: np.ndarray  # (K,) what the mean's uncertainty adds to a squared distance
-    dof: Any = None  # (K,) of the Student-t that T's uncertainty makes of a Gaussian
-    log_noise: Any = None  # E ln weight of the noise component
-    shape: Any = None  # (K,) of the Gamma prior on the latent scales; None for Gaussians
-    rate: Any = None  # (K,)
-    slack: Any = None  # (K,) what uncertainty in that Gamma takes from each row's log density
+    dof: Array = None  # (K,) of the Student-t that T's uncertainty makes of a Gaussian
+    log_noise: Array = None  # E ln weight of the noise component
+    shape: Array = None  # (K,) of the Gamma prior on the latent scales; None for Gaussians
+    rate: Array = None  # (K,)
+    slack: Array = None  # (K,) what uncertainty in that Gamma takes from each row's log density
 
     @classmethod
     def gaussian(cls, weight: np.ndarray, mean: np.ndarray, precision: np.ndarray) -> "Components":
@@ -57,8 +58,8 @@ class Statistics(NamedTuple):
     second: np.ndarray  # (K, B, b, b) sum w z e e'
     value: float  # the sum of the objective's row values
     total: float  # N
-    log_scale: Any = None  # (K,) sum w E ln z; None leaves the tails as they are
-    curvature: Any = None  # (K,) the rows' part of the second derivative in ln shape
+    log_scale: Array = None  # (K,) sum w E ln z; None leaves the tails as they are
+    curvature: Array = None  # (K,) the rows' part of the second derivative in ln shape
 
     def take(self, order: np.ndarray) -> "Statistics":
         """With the components in another order."""
@@ -80,6 +81,9 @@ class Statistics(NamedTuple):
 def shift_moments(
     pull: np.ndarray, first: np.ndarray, second: np.ndarray, shift: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The first and second moments after the origin has moved by `shift`."""
+    """The first and second moments after the origin has moved by the (K, d) `shift` s:
+
+    first - pull s        second - first s' - s first' + pull s s'
+    """
     cross = blocks.outer(first - pull[:, None] / 2 * shift, shift, second.shape[-1])
     return first - pull[:, None] * shift, second - cross - cross.mT

@@ -1,7 +1,7 @@
 """Harmony learning with a Dirichlet posterior on the weights: Eq 30 of Shi, Tu and Xu (2011)."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import digamma, zeta
@@ -9,8 +9,8 @@ from scipy.special import digamma, zeta
 from ppmix._util.arguments import check_choice
 from ppmix.guides import Dirichlet, Guide, Statistics
 from ppmix.guides.weights import Simplex
-from ppmix.objectives.base import State, Sweep, soft_assign
-from ppmix.objectives.byy import BYY, advanced
+from ppmix.objectives.base import State, Sweep
+from ppmix.objectives.byy import BYY, advanced, harmony_assign
 
 # Where a starved component's weight would make the harmony infinite, it counts as this many rows.
 _FEWEST_ROWS = 1e-3
@@ -50,22 +50,25 @@ class YingYangWeights(NamedTuple):
         return -self.posterior._replace(concentration=None).penalty(self.strength * self.yang)
 
     def stepped(
-        self, count: np.ndarray, rivalry: np.ndarray, size: float, learn: bool
+        self, count: np.ndarray, in_log_yang: np.ndarray, size: float, learn: bool
     ) -> "YingYangWeights":
-        """A step up the harmony, whose rows have the gradient `rivalry` in ln yang."""
+        """A step up the harmony, given the rows' part of its gradient in ln yang."""
         yang, strength, ying, total = self
-        prior, evidence = strength * yang, strength + total
+        prior = strength * yang
+        concentration = strength + total
         powers = np.maximum(count + prior - 1, _FEWEST_ROWS)
         # The best posterior makes powers * trigamma the same for every weight.
-        best = 0.5 / evidence + powers / powers.sum()
+        best = 0.5 / concentration + powers / powers.sum()
         for _ in range(5):
-            best *= powers * zeta(2, evidence * best / best.sum())
+            best *= powers * zeta(2, concentration * best / best.sum())
         moved = self._replace(ying=ying + size * (best / best.sum() - ying))
         if not learn:
             return moved
         slope = digamma(strength) - digamma(prior) + self.posterior.log
-        step = (rivalry + prior * (slope - yang @ slope)) / (count + prior)
-        growth = yang @ slope + powers @ (ying * zeta(2, evidence * ying) - zeta(2, evidence))
+        step = (in_log_yang + prior * (slope - yang @ slope)) / (count + prior)
+        growth = yang @ slope + powers @ (
+            ying * zeta(2, concentration * ying) - zeta(2, concentration)
+        )
         yang = yang * np.exp(size * np.clip(step, -1, 1))
         strength *= np.exp(size * np.clip(growth * strength / len(yang), -1, 1))
         return moved._replace(yang=yang / yang.sum(), strength=min(strength, total))
@@ -78,14 +81,6 @@ class YingYangWeights(NamedTuple):
         return replace(guide, factors=tuple(factors))
 
 
-def ying_yang_assign(xp: Any, logits: Any, gap: Any) -> tuple[Any, Any, Any]:
-    """`harmony_assign`, where the log densities that score a row are `gap` above the logits."""
-    responsibility, _, log_density = soft_assign(xp, logits)
-    merit = xp.maximum(logits - log_density, -300.0) + gap[:, None]
-    mean = (responsibility * merit).sum(0)
-    return responsibility, responsibility * (1 + merit - mean), log_density + mean
-
-
 @dataclass(frozen=True)
 class DirichletBYY(BYY):
     """BYY in which the prior's mean weights assign the rows, and a Dirichlet posterior scores them.
@@ -94,6 +89,7 @@ class DirichletBYY(BYY):
         learn: fit that prior too, in place of the model's, up to the weight of N rows.
     """
 
+    name = "dirichlet-byy"
     learn: bool = False
 
     def attempt(self, state: State, size: float | None, sweep: Sweep) -> State:
@@ -104,17 +100,14 @@ class DirichletBYY(BYY):
             count = np.append(stats.count, stats.total - stats.count.sum())[: len(stats.share)]
             weights = state.memo.stepped(count, stats.share - count, size, self.learn)
         guide = weights.placed_in(advanced(state.guide, stats, size))
-        at, log_yang = guide.components(), np.log(weights.yang)
+        at = guide.components()
+        log_yang = np.log(weights.yang)
         noise = None if at.log_noise is None else log_yang[-1]
         yang = at._replace(log_weight=log_yang[: len(at.mean)], log_noise=noise)
-        stats = sweep(yang, ying_yang_assign, weights.posterior.log - log_yang)
+        stats = sweep(yang, harmony_assign, weights.posterior.log - log_yang)
         penalty = sum(f.penalty() for f in guide.factors if "weights" not in f.roles)
         value = stats.value + weights.log_prior - penalty
         return State(guide, stats._replace(at=at), value, weights)
 
     def __post_init__(self) -> None:
         check_choice("learn", self.learn, (True, False))
-
-    @property
-    def name(self) -> str:
-        return "dirichlet-byy"

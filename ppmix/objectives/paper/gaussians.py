@@ -6,8 +6,8 @@ from ppmix.guides import Guide, NormalWishart
 
 def plain_gaussians(guide: Guide) -> NormalWishart | None:
     """The conjugate factor of Gaussians with their own full covariances and no noise, or None."""
-    factor, seen = guide.factor("components"), guide.elliptical
-    full = seen.structure is FULL
-    gaussian = not any("tails" in other.roles for other in guide.factors)
-    plain = full and gaussian and seen.noise is None
-    return factor if plain and isinstance(factor, NormalWishart) else None
+    factor, family = guide.factor("components"), guide.elliptical
+    has_tails = any("tails" in other.roles for other in guide.factors)
+    if has_tails or family.structure is not FULL or family.noise is not None:
+        return None
+    return factor if isinstance(factor, NormalWishart) else None

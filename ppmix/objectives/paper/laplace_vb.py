@@ -17,13 +17,15 @@ class LaplaceVB(Objective):
     It is neither a guide nor a bound, and its objective may fall: the M-step maximises another.
     """
 
+    name = "laplace-vb"
     needs = (Ellipsoids,)
 
     def step(self, state: State, sweep: Sweep) -> State:
         weights, components = _jeffreys_factors(state.guide)
-        guide, d, full = state.guide.mode(state.stats), components.size, not components.is_flat
+        guide = state.guide.mode(state.stats)
+        d = 0 if components.is_flat else components.size  # the columns that have a prior
         # The correction is -(1/2) sum_j power_j ln(count + shift_j) for each component.
-        power = np.array([1, d * full, d * (d + 1) / 2 * full])
+        power = np.array([1, d, d * (d + 1) / 2])
         shift = np.array([weights.concentration[0] - 1, 0, -d])
 
         def curvature(count: np.ndarray) -> np.ndarray:
@@ -33,24 +35,19 @@ class LaplaceVB(Objective):
         slope = (power / curvature(state.stats.count)).sum(1) / -2
         stats = sweep(at._replace(log_weight=at.log_weight + slope))
         value = stats.value - slope @ stats.count - guide.penalty()
-        value += at.log_weight.sum() + full * d / 2 * at.log_det.sum()
+        value += at.log_weight.sum() + d / 2 * at.log_det.sum()
         return State(guide, stats, value - (power * np.log(curvature(stats.count))).sum() / 2)
 
     def score(self, state: State, sweep: Sweep, n_classes: int) -> float:
         return bic(state, sweep(state.guide.components()).value)
 
-    @property
-    def name(self) -> str:
-        return "laplace-vb"
-
 
 def _jeffreys_factors(guide: Guide) -> tuple[Dirichlet, NormalWishart]:
     weights, components = guide.factor("weights"), plain_gaussians(guide)
-    if isinstance(weights, Dirichlet) and components and not weights.normalised:
-        d, full = components.size, not components.is_flat
-        wanted = (1 + full * (d + d * (d + 1) / 2)) / 2
-        jeffreys = not components.normalised and not np.any(components.dof)
-        if (weights.concentration == wanted).all() and (jeffreys or not full):
+    if isinstance(weights, Dirichlet) and components:
+        d = 0 if components.is_flat else components.size
+        has_jeffreys_blocks = not components.normalised and not np.any(components.dof)
+        if weights.is_jeffreys(d + d * (d + 1) / 2) and (components.is_flat or has_jeffreys_blocks):
             return weights, components
     raise ValueError(
         "LaplaceVB is derived for Jeffreys' prior alone: use model=ppmix.models.jeffreys(), with "

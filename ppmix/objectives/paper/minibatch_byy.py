@@ -15,7 +15,7 @@ _PATIENCE = 5
 
 
 class _Walk(NamedTuple):
-    """Where the noisy steps have got to."""
+    """The end of the noisy steps so far, which may be worse than the best point."""
 
     guide: Guide
     rng: np.random.Generator
@@ -36,6 +36,7 @@ class MinibatchBYY(BYY):
         seed: of the order of the rows.
     """
 
+    name = "minibatch-byy"
     batch_size: int = 32
     step_size: float | None = None
     seed: int = 0
@@ -66,7 +67,3 @@ class MinibatchBYY(BYY):
             check_numbers("step_size", self.step_size, low=0)
             if np.ndim(self.step_size) or self.step_size > 1:
                 raise ValueError(f"step_size must be one number up to 1, not {self.step_size!r}.")
-
-    @property
-    def name(self) -> str:
-        return "minibatch-byy"

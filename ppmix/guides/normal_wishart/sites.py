@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 import numpyro.distributions as dist
+from numpy.typing import ArrayLike
 from numpyro.distributions import constraints
 
 from ppmix._util import blocks
 from ppmix.distributions import ImproperNormal, ImproperWishart, MultivariateNormal, Wishart
-from ppmix.guides.trace import Latent, Site, Trace, inverse_of_square, normal_parameters, shared
+from ppmix.guides.trace import Latent, Site, Trace, shared
 
 _GAMMAS = (dist.Gamma, dist.InverseGamma)
 _WISHARTS = (Wishart, ImproperWishart, dist.Wishart, dist.InverseWishart)
@@ -37,13 +38,14 @@ def read(trace: Trace) -> dict[str, Any] | None:
     }
 
 
-def block_guide(site: Site, dof: np.ndarray, scatter: np.ndarray, inverted: bool) -> Any:
+def block_guide(
+    site: Site, dof: np.ndarray, scatter: np.ndarray, inverted: bool
+) -> dist.Distribution:
     """The distribution of (K', B') Wishart blocks, in the shape and coordinates of a site."""
     scatter = scatter.reshape(site.shape)
     if scatter.size == dof.size:
-        return (dist.InverseGamma if inverted else dist.Gamma)(
-            dof.reshape(site.shape) / 2, scatter / 2
-        )
+        gamma = dist.InverseGamma if inverted else dist.Gamma
+        return gamma(dof.reshape(site.shape) / 2, scatter / 2)
     if inverted:
         return dist.InverseWishart(dof.reshape(site.shape[:-2]), scale_matrix=scatter)
     return Wishart(dof.reshape(site.shape[:-2]), rate_matrix=scatter)
@@ -66,6 +68,7 @@ def _find_precisions(trace: Trace) -> tuple[Latent, tuple[int, ...], tuple[int, 
 
 
 def _read_precisions(latent: Latent, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """The (K', B') dof and the scatter of the prior on blocks of this shape."""
     prior, site = latent.prior, latent.site
     if type(prior) in _GAMMAS:
         dof = np.broadcast_to(2 * latent.parameter("concentration"), site.shape)
@@ -73,7 +76,7 @@ def _read_precisions(latent: Latent, shape: tuple[int, ...]) -> tuple[np.ndarray
     else:
         dof = np.broadcast_to(np.asarray(prior.concentration, dtype=float), site.shape[:-2])
         if type(prior) is dist.Wishart:
-            scatter = inverse_of_square(prior.scale_tril)
+            scatter = _inverse_of_square(prior.scale_tril)
         elif type(prior) is dist.InverseWishart:
             scatter = np.asarray(prior.scale_matrix, dtype=float)
         else:
@@ -94,32 +97,38 @@ def _read_precisions(latent: Latent, shape: tuple[int, ...]) -> tuple[np.ndarray
 
 
 def _read_means(trace: Trace, latent: Latent) -> dict[str, Any] | None:
+    """The prior's `mean` and `mean_precision`, if it is flat or has a multiple of each T."""
     k, d = trace.means.shape
-    if type(latent.prior) is dist.ImproperUniform:
-        everywhere = latent.prior.support.base_constraint in (
-            constraints.real,
-            constraints.real_vector,
-        )
-        return {"mean": np.zeros((1, d)), "mean_precision": None} if everywhere else None
-    if type(latent.prior) is dist.Normal:
+    prior = latent.prior
+    if type(prior) is dist.ImproperUniform:
+        is_flat = prior.support.base_constraint in (constraints.real, constraints.real_vector)
+        return {"mean": np.zeros((1, d)), "mean_precision": None} if is_flat else None
+
+    def per_cell(name: str) -> np.ndarray:
+        return np.broadcast_to(latent.parameter(name), latent.site.shape).reshape(k, d)
+
+    if type(prior) is dist.Normal:
         # As blocks, so that K diagonal precisions take no K x d x d entries.
-        loc, scale = (
-            np.broadcast_to(latent.parameter(name), latent.site.shape).reshape(k, d)
-            for name in ("loc", "scale")
-        )
-        precision = blocks.from_diagonal(scale**-2, 1)
-    elif type(latent.prior) is ImproperNormal:
-        loc, precision = (
-            np.zeros((k, d)),
-            np.asarray(latent.prior.precision_matrix)[..., None, :, :],
-        )
+        precision = blocks.from_diagonal(per_cell("scale") ** -2, 1)
+    elif prior.event_shape != (d,):
+        return None
+    elif type(prior) is dist.MultivariateNormal:
+        precision = _inverse_of_square(prior.scale_tril).reshape(-1, 1, d, d)
     else:
-        loc, matrices = normal_parameters(latent, k, d)
-        precision = matrices[:, None]
+        precision = np.asarray(prior.precision_matrix, dtype=float).reshape(-1, 1, d, d)
     size = max(precision.shape[-1], trace.precisions.shape[-1])
-    precision, observed = blocks.resized(precision, size), blocks.resized(trace.precisions, size)
-    ratio = precision[..., 0, 0, 0] / observed[:, 0, 0, 0]
+    precision = blocks.resized(precision, size)
+    observed = blocks.resized(trace.precisions, size)
+    ratio = precision[:, 0, 0, 0] / observed[:, 0, 0, 0]
     if not trace.close(precision, ratio[:, None, None, None] * observed):
         return None
-    ratio = np.zeros(1) if type(latent.prior) is ImproperNormal else shared(ratio)
-    return {"mean": loc[:1] if (loc == loc[0]).all() else loc, "mean_precision": ratio}
+    if type(prior) is ImproperNormal:
+        return {"mean": np.zeros((1, d)), "mean_precision": np.zeros(1)}
+    loc = per_cell("loc")
+    return {"mean": loc[:1] if (loc == loc[0]).all() else loc, "mean_precision": shared(ratio)}
+
+
+def _inverse_of_square(tril: ArrayLike) -> np.ndarray:
+    """(L L')^-1."""
+    root = np.asarray(tril, dtype=float)
+    return blocks.inverse(root @ root.mT)
