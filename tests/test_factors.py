@@ -140,3 +140,13 @@ def test_mml_takes_at_most_half_of_a_class_s_labelled_rows():
     labels = np.where(np.isin(np.arange(60), [0, 1, 2, 3, 20, 21, 22, 23]), z, -1)
     fit = ppmix.fit(x, ppmix.models.dnw(1.0), "mml", labels=labels, unlabelled=-1, n_components=2)
     np.testing.assert_allclose(fit.weights, (sizes - 2) / (sizes - 2).sum(), atol=1e-6)
+
+
+@pytest.mark.parametrize("first", [30, 40, 70])
+def test_mml_keeps_the_weight_of_a_cluster_that_starts_too_large(first):
+    z = np.repeat([0, 1], [14, 106])
+    x = 30 * np.eye(2, 10)[z] + np.random.default_rng(3).standard_normal((120, 10))
+    fit = ppmix.fit(x, objective="mml", n_components=2, init=(np.arange(120) >= first).astype(int))
+    np.testing.assert_allclose(np.sort(fit.counts), [14, 106], atol=1e-3)
+    assert fit.converged
+    assert fit.weights.min() > 7 / 120 / 2

@@ -10,6 +10,8 @@ from ppmix.objectives.base import Objective, State, Sweep, ascend, bic, half_log
 
 # Under a proper prior, a component with more rows than this is left for the score to judge.
 _ENOUGH_ROWS = 10
+# A component that falls below this share of the rows that it is charged for is charged anew.
+_SHRUNK = 2 / 3
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class MML(Objective):
     The Fisher term takes half a row from a component's weight for each of its rho parameters, as
     if the rows alone had to determine them. Where a prior does that instead, a component of n < rho
     rows is spared: it gives up n / 2, and its score counts the prior's information with the rows'.
-    That n is its count as the ascent begins.
+    That n is its count as the ascent begins, or after it has shrunk by a third.
     """
 
     extrapolates = True
@@ -32,8 +34,14 @@ class MML(Objective):
     def step(self, state: State, sweep: Sweep) -> State:
         k, guide = state.n_components, state.guide
         n_classes = len(sweep.labelled)
-        # Decided as the ascent begins, so that one objective rises throughout.
-        spared = _spared(guide, state.stats.count, n_classes) if state.memo is None else state.memo
+        spared = _spared(guide, state.stats.count, n_classes)
+        is_new_objective = False
+        if state.memo is not None:
+            # Held through the ascent, so that one objective rises, unless a weight would starve.
+            charged = np.where(state.memo > 0, state.memo, _rho(guide, k))
+            has_shrunk = (spared > 0) & (spared < _SHRUNK * charged)
+            spared = np.where(has_shrunk, spared, state.memo)
+            is_new_objective = bool(has_shrunk.any())
         tilt = _tilt(guide, k)
         power = tilt.log_weight[:k]  # a view
         power[spared > 0] = -spared[spared > 0] / 2
@@ -52,7 +60,8 @@ class MML(Objective):
                 term -= guide.n_parameters(k) * half_log_rows(state)
             return term
 
-        return ascend(state, guide.mode(state.stats, tilt), sweep, fisher)._replace(memo=spared)
+        stepped = ascend(state, guide.mode(state.stats, tilt), sweep, fisher)
+        return stepped._replace(memo=spared, pending=is_new_objective)
 
     def min_count(self, guide: Guide, k: int) -> float:
         charged = 1 - _concentration(guide) - _tilt(guide, k).log_weight[0]
