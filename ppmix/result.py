@@ -63,7 +63,7 @@ class Fit(Fitted):
             means=columns.widen(means),
             covariances=columns.widen_covariances(covariances),
             df=family.degrees_of_freedom(at),
-            classes=(*classes, *_new_names(classes, n_named), *noise) if classes else None,
+            classes=(*classes, *_new_names(classes, int(n_named)), *noise) if classes else None,
             counts=estimate.counts,
             density=Density.predictive(family, at, columns, estimate.cell),
             posterior_factors=None if is_declared else posterior.guide.factors,

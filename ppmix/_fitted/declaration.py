@@ -155,9 +155,9 @@ class Labelled(dist.Distribution):
 
     def log_prob(self, value: Array, intermediates: None = None) -> Array:
         joint = self.mixture.component_log_probs(value)
-        return logsumexp(
-            jnp.where(allowed(self.label, self.owner, joint.shape[-1]), joint, -jnp.inf), -1
-        )
+        owner = None if self.owner is None else np.array(self.owner)
+        possible = allowed(self.label, owner, joint.shape[-1])
+        return logsumexp(jnp.where(possible, joint, -jnp.inf), -1)
 
     def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> Array:
         return self.mixture.sample(key, sample_shape + self.batch_shape)
