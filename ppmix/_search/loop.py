@@ -12,7 +12,7 @@ from ppmix._search.ordering import arranged
 from ppmix._search.secants import Secants
 from ppmix._search.settings import SETTINGS
 from ppmix._search.starts import Start
-from ppmix.families.abilities import Extrapolates
+from ppmix.families.abilities import Ellipsoids, Extrapolates
 from ppmix.families.records import OwnStatistics
 from ppmix.guides import Guide
 from ppmix.objectives.base import Objective, State, Sweep
@@ -42,7 +42,10 @@ class Loop:
         stats = start if hasattr(start, "at") else self.sweep(start)
         guide = like or self.reading.any_guide
         while (weakest := self._starved(stats, guide)) is not None:
-            stats = self.sweep(stats.at.take(np.delete(np.arange(len(stats.count)), weakest)))
+            kept = np.delete(np.arange(len(stats.count)), weakest)
+            # Other families have no densities at a start, and a sweep would blend their clusters.
+            can_sweep = isinstance(guide.observation, Ellipsoids)
+            stats = self.sweep(stats.at.take(kept)) if can_sweep else stats.take(kept)
         guide = self.reading.guide(len(stats.count), like)
         if self.n_classes == 0:
             stats = arranged(stats, guide, compare=not self.reading.one_fits_all)
