@@ -85,7 +85,12 @@ class Starts:
     def at_means(self, means: np.ndarray) -> Start:
         if isinstance(self.family, Ellipsoids):
             return self.family.at_means(means, self.summary)
-        x, centres = (self.standardised(at) for at in (self.embedded[0], self.family.embed(means)))
+        with np.errstate(invalid="ignore", divide="ignore"):
+            centres = self.family.embed(means)
+        if not np.isfinite(centres).all():
+            name = type(self.family).__name__
+            raise ValueError(f"init holds means that {name} components cannot have.")
+        x, centres = (self.standardised(at) for at in (self.embedded[0], centres))
         label = self._labels()
         label = np.where(label < 0, cdist(x, centres).argmin(1), label)
         return self.from_labels(replace(self.sample, label=label), len(means))
