@@ -73,6 +73,7 @@ class Declaration:
         for factor in self.guide.factors:
             factor.bound(self._run).sample()
         if explicit:
+            required(self.guide.observation, Ellipsoids, "explicit=True")
             if x is None or isinstance(x, jax.core.Tracer):
                 raise ValueError(
                     "The explicit guide needs the rows x as an array, outside any jit."

@@ -49,7 +49,7 @@ def intervals(fit: Fitted, level: float) -> Intervals:
         raise ValueError(f"level must be one number between 0 and 1, such as 0.9, not {level!r}.")
     posterior, k = fit.posterior, fit.n_components
     guide, counts = posterior.guide, posterior.counts
-    required(guide.elliptical, Ellipsoids, "An interval")
+    required(guide.observation, Ellipsoids, "An interval")
     if not has_known_prior(guide):
         raise ValueError(NEEDS_ROWS)
     if (size := guide.n_parameters(k)) > MOST_PARAMETERS:
