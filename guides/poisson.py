@@ -1,7 +1,7 @@
 """A family of one's own: independent Poisson counts, with a conjugate Gamma factor.
 
     weights  ~ Dirichlet(1)
-    rate_kj  ~ Gamma(shape, decay)
+    rate_kj  ~ Gamma(shape_j, decay_j)
     x_nj | k ~ Poisson(rate_kj)
 
 The two classes are all that ppmix needs to find K, and to take labels, weights and streamed rows.
@@ -84,25 +84,27 @@ class Belief(NamedTuple):
 @guides.register
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GammaRates(guides.Factor):
-    """rate_kj ~ Gamma(shape, decay), and so is q."""
+    """rate_kj ~ Gamma(shape_j, decay_j), the same for every component. q is Gamma too."""
 
     roles = ("rates",)
-    shape: float
-    decay: float
+    shape: np.ndarray  # (d,)
+    decay: np.ndarray  # (d,)
 
     @classmethod
     def recognise(cls, trace):
         latent = trace.find(trace.parameters["rate"], dist.Gamma)
         if latent is None:
             return None
-        shape, decay = latent.parameter("concentration"), latent.parameter("rate")
-        if shape.ndim or decay.ndim:
+        ones = np.ones(latent.site.shape)
+        shape = (ones * latent.parameter("concentration")).reshape(trace.n_components, -1)
+        decay = (ones * latent.parameter("rate")).reshape(trace.n_components, -1)
+        if (shape != shape[0]).any() or (decay != decay[0]).any():
             return None
-        return cls(sites=(latent.site,), shape=shape, decay=decay)
+        return cls(sites=(latent.site,), shape=shape[0], decay=decay[0])
 
     def posterior(self, stats):
         shape = self.shape + stats.sums["counts"]
-        decay = self.decay + stats.mass[:, None] * np.ones_like(shape)
+        decay = self.decay + stats.mass[:, None]
         return replace(self, q=Belief(shape, decay))
 
     def expected(self):

@@ -64,7 +64,7 @@ class PlainFamily(Family):
             if len(impossible):
                 row, column = impossible[0]
                 raise ValueError(
-                    f"x is {batch.x[row, column]:g} in row {batch.start + row}, column {column}, "
+                    f"x is {batch.x[row, column]} in row {batch.start + row}, column {column}, "
                     f"which {type(self).__name__} components cannot give."
                 )
 
