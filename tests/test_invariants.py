@@ -1,9 +1,15 @@
 """What holds for every model and objective. A new one joins by adding a line to a table."""
 
 from functools import cache
+from itertools import product
 
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import own_family
+import own_models
 import pytest
+from scipy.spatial.distance import cdist
 from support import MANY, blobs
 
 import ppmix
@@ -28,52 +34,111 @@ MODELS = {
     "dirichlet": dirichlet(),
 }
 OBJECTIVES = ["vb", "map", "mml", "byy"]
+# The paper's own forms, each with models that it is derived for.
+PAPER_CELLS = [
+    ("jeffreys", "laplace-vb"),
+    ("jeffreys weights", "laplace-vb"),
+    ("dnw", "dirichlet-byy"),
+    ("dirichlet", "dirichlet-byy"),
+    ("free mean", "predictive-byy"),
+    ("dnw", "minibatch-byy"),
+]
+OWN_CELLS = [*product(["own conjugate"], OBJECTIVES), ("own general", "vb"), ("own family", "vb")]
+CELLS = [*product(MODELS, OBJECTIVES), *PAPER_CELLS, *OWN_CELLS]
 
 X, Z = blobs(150, seed=3)
 X[:, 1] += 0.3 * X[:, 0]
 OVERLAPPING = blobs(240, [[0, 0], [3, 0.5], [1, 3.5]], seed=4, df=8)[0]
+COUNTS = np.random.default_rng(3).poisson(np.array([[3, 30], [30, 3], [40, 40]])[Z])
+OVERLAPPING_COUNTS = np.random.default_rng(4).poisson(np.array([[3, 8], [8, 3], [9, 9]])[Z])
+
+pytestmark = pytest.mark.usefixtures("poisson_family")
 
 
-def every_cell(test):
-    return pytest.mark.parametrize("objective", OBJECTIVES)(
-        pytest.mark.parametrize("name", MODELS)(test)
-    )
+@pytest.fixture(scope="module")
+def poisson_family():
+    with own_family.registered():
+        yield
+
+
+def normal_wishart(rows, is_conjugate):
+    """A user's model whose prior is on the scale of `rows`, whichever rows it is fitted to."""
+    centre, scatter = rows.mean(0), np.diag(rows.var(0)) / 4
+
+    def model(x, n_components):
+        weights = own_models.dirichlet(n_components)
+        with numpyro.plate("components", n_components):
+            precisions = numpyro.sample("precisions", dist.Wishart(4.0, rate_matrix=scatter))
+            held = 0.05 * (precisions if is_conjugate else np.linalg.inv(scatter))
+            means = numpyro.sample("means", dist.MultivariateNormal(centre, precision_matrix=held))
+        own_models.observe(x, weights, dist.MultivariateNormal(means, precision_matrix=precisions))
+
+    return model
+
+
+def model_for(name, rows):
+    if name == "own family":
+        return own_family.example()["model"]
+    if name in ("own conjugate", "own general"):
+        return normal_wishart(rows.astype(float), is_conjugate=name == "own conjugate")
+    return MODELS[name]
+
+
+def clear_rows(name):
+    return COUNTS if name == "own family" else X
+
+
+def every_cell(but=()):
+    """Run a test on each pair of a model and an objective, but for those named."""
+    cells = [cell for cell in CELLS if not set(cell) & set(but)]
+    return pytest.mark.parametrize(("name", "objective"), cells)
+
+
+def limit(name):
+    """The general route compiles for each K, so it is given the right one."""
+    return {"n_components": 3} if name == "own general" else {"max_components": 4}
 
 
 @cache
 def reference(name, objective):
-    return ppmix.fit(X, MODELS[name], objective, max_components=4)
+    x = clear_rows(name)
+    return ppmix.fit(x, model_for(name, x), objective, **limit(name))
 
 
-@every_cell
+# Laplace VB's M-step maximises another objective, and minibatches take a noisy walk.
+@every_cell(but=["laplace-vb", "minibatch-byy"])
 def test_the_objective_never_falls_and_converged_means_converged(name, objective):
-    options = {"n_components": 3, "init": OVERLAPPING[:3]}
-    fit = ppmix.fit(OVERLAPPING, MODELS[name], objective, **options)
-    long = ppmix.fit(OVERLAPPING, MODELS[name], objective, **options, tol=0, max_iter=250)
+    x = OVERLAPPING_COUNTS if name == "own family" else OVERLAPPING
+    model, options = model_for(name, x), {"n_components": 3, "init": x[:3]}
+    fit = ppmix.fit(x, model, objective, **options)
+    long = ppmix.fit(x, model, objective, **options, tol=0, max_iter=250)
     assert len(long.history) == long.n_iter == 250
     assert np.diff(long.history).min() > -1e-8
     assert np.diff(fit.history).min() > -1e-8
     assert fit.converged and fit.history[-1] > long.history[-1] - 1
 
 
-@every_cell
+@every_cell()
 def test_clear_clusters_are_found(name, objective):
-    fit = reference(name, objective)
+    x, fit = clear_rows(name), reference(name, objective)
     assert fit.n_components == 3
-    assert len(set(zip(Z, fit.predict(X)))) <= 4
+    centres = np.array([x[j == Z].mean(0) for j in range(3)])
+    place = cdist(centres, fit.means).argmin(1)
+    np.testing.assert_array_equal(fit.predict(x), place[Z])
+    np.testing.assert_allclose(fit.means[place], centres, atol=0.2)
+    np.testing.assert_allclose(fit.weights, 1 / 3, atol=0.02)
     assert fit.weights.sum() + fit.noise_weight == pytest.approx(1)
-    assert np.isfinite(fit.means).all() and np.linalg.eigvalsh(fit.covariances).min() > 0.1
+    assert np.linalg.eigvalsh(fit.covariances).min() > 0.1
     assert max(fit.path, key=fit.path.get) == 3
 
 
-@every_cell
+# Counts have no units.
+@every_cell(but=["own family"])
 def test_units_offsets_and_float32_do_not_matter(name, objective):
     unit = np.array([1e-6, 1e-6 if name == "spherical" else 1e4])
     moved = ((X + np.array([100, -30])) * unit).astype(np.float32)
-    fit, same = (
-        ppmix.fit(moved, MODELS[name], objective, max_components=4),
-        reference(name, objective),
-    )
+    fit = ppmix.fit(moved, model_for(name, moved), objective, **limit(name))
+    same = reference(name, objective)
     np.testing.assert_array_equal(fit.predict(moved), same.predict(X))
     np.testing.assert_allclose(fit.covariances / np.outer(unit, unit), same.covariances, atol=0.01)
     assert fit.means.dtype == np.float64
@@ -81,15 +146,21 @@ def test_units_offsets_and_float32_do_not_matter(name, objective):
         assert fit.elbo + len(X) * np.log(unit).sum() == pytest.approx(same.elbo, abs=0.02)
 
 
-@every_cell
+@every_cell()
 def test_weights_equal_repeats_in_any_order_on_every_run(name, objective, rng):
-    weight = rng.integers(0, 4, len(X))
-    repeated = rng.permutation(np.repeat(X, weight, axis=0))
-    one = ppmix.fit(X, MODELS[name], objective, sample_weight=weight, max_components=4)
-    other = ppmix.fit(repeated, MODELS[name], objective, max_components=4)
+    x = clear_rows(name)
+    model, weight = model_for(name, x), rng.integers(0, 4, len(x))
+    repeated = rng.permutation(np.repeat(x, weight, axis=0))
+    one = ppmix.fit(x, model, objective, sample_weight=weight, **limit(name))
+    other = ppmix.fit(repeated, model, objective, **limit(name))
     assert one.history[-1] == pytest.approx(other.history[-1], abs=1e-6)
     np.testing.assert_allclose(one.means, other.means, atol=1e-6)
     np.testing.assert_allclose(one.weights, other.weights, atol=1e-6)
+
+
+def test_the_users_models_take_the_routes_that_they_stand_for():
+    assert own_models.routes(reference("own conjugate", "vb"))["components"] == "closed form"
+    assert own_models.routes(reference("own general", "vb"))["components"] != "closed form"
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)

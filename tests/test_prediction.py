@@ -75,11 +75,17 @@ def test_columns_are_matched_by_name():
     assert fit.columns == ("a", "b")
     shuffled = table[["b", "a"]].assign(note="text")
     np.testing.assert_array_equal(fit.predict(shuffled), fit.predict(table.to_numpy()))
-    shuffled.loc[4, "a"] = np.nan
+    # At b = 7 there is one cluster, and at b = 0 there are two to average.
+    holes = [(table.b - 7).abs().idxmin(), table.b.abs().idxmin()]
+    shuffled.loc[holes, "a"] = np.nan
     filled = fit.impute(shuffled)
-    assert list(filled.columns) == ["b", "a", "note"] and np.isnan(shuffled.loc[4, "a"])
-    assert abs(filled.loc[4, "a"] - table.loc[4, "a"]) < 8
-    pd.testing.assert_frame_equal(filled.drop(4), shuffled.drop(4))
+    assert list(filled.columns) == ["b", "a", "note"] and shuffled.loc[holes, "a"].isna().all()
+    assert filled.loc[holes[0], "a"] == pytest.approx(table.a[table.b > 3.5].mean(), abs=0.05)
+    for row in holes:
+        joint = np.exp(fit.score_samples(pd.DataFrame({"a": GRID, "b": table.b[row]})))
+        mean = np.trapezoid(GRID * joint, GRID) / np.trapezoid(joint, GRID)
+        assert filled.loc[row, "a"] == pytest.approx(mean, abs=1e-3)
+    pd.testing.assert_frame_equal(filled.drop(holes), shuffled.drop(holes))
 
 
 def test_a_series_is_matched_by_name():

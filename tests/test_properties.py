@@ -1,6 +1,7 @@
 """The invariants again, on drawn shapes, units, ties, weights and missing cells."""
 
 import numpy as np
+import own_family
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -67,3 +68,26 @@ def test_weights_order_and_units_change_nothing(table, name, objective, power):
     other = ppmix.fit(np.repeat(x, weight, axis=0)[::-1] * unit, MODELS[name], objective, **options)
     assert one.n_components == other.n_components
     np.testing.assert_allclose(np.sort(one.weights), np.sort(other.weights), atol=0.02)
+
+
+@st.composite
+def count_tables(draw):
+    """Counts from nearly all zeros to hundreds of thousands, and integer weights for them."""
+    n, d = draw(st.sampled_from([1, 2, 3, 7, 20, 60])), draw(st.sampled_from([1, 2, 8, 30]))
+    rng = np.random.default_rng(draw(st.integers(0, 2**16)))
+    rates = draw(st.sampled_from([0.05, 5, 1e5])) * rng.exponential(size=(3, d))
+    weight = rng.integers(0, 4, n)
+    weight[0] += 1
+    return rng.poisson(rates[rng.integers(3, size=n)]), weight
+
+
+@settings(max_examples=30)
+@given(count_tables())
+def test_any_counts_give_a_sound_fit_of_a_users_family(table):
+    x, weight = table
+    with own_family.registered():
+        fit = ppmix.fit(x, own_family.example()["model"], sample_weight=weight, max_iter=100)
+    assert np.isfinite(fit.means).all() and fit.means.shape == (fit.n_components, x.shape[1])
+    assert np.isfinite(fit.score_samples(x)).all() and fit.score_samples(x).max() < 0
+    np.testing.assert_allclose(fit.predict_proba(x).sum(1), 1)
+    assert np.diff(fit.history).min(initial=0) > -1e-4
