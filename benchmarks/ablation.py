@@ -22,7 +22,6 @@ import table7
 from sklearn.datasets import load_digits, load_iris, load_wine
 
 import ppmix
-from ppmix._search.secants import Secants
 from ppmix._search.settings import SETTINGS
 from ppmix._sweep.data_pass import DataPass
 from ppmix.guides import Factor, GammaTails, NormalWishart
@@ -75,16 +74,6 @@ def setting(**values):
     return partial(patch.multiple, SETTINGS, **values)
 
 
-def no_doubling():
-    """Where the slope does not ease, take a plain step."""
-    proposal = Secants.proposal
-
-    def unless_at_saddle(self, reach):
-        return proposal(self, reach) if self.downhill is None else None
-
-    return patch.object(Secants, "proposal", unless_at_saddle)
-
-
 def no_newton_step():
     """The leap still rescales T, and the df is left to plain updates."""
     leap = GammaTails.leap
@@ -115,14 +104,11 @@ SWITCHES = {
     "starts_by_cuts": Switch(setting(starts_by_cuts=False)),
     # k-means then starts just above the fewest components allowed.
     "first_k": Switch(setting(first_k=0)),
-    "trimmed_share": Switch(setting(trimmed_share=0.0), ("noise", "t")),
     "apart": Switch(setting(apart=np.inf), needs_given_k=True),
     "patience": Switch(setting(patience=1e12)),
     "blind_splits": Switch(setting(blind_splits=0)),
     "clear_splits": Switch(setting(clear_splits=0)),
-    "quick_steps": Switch(setting(quick_steps=np.inf)),
     "secants": Switch(setting(crawl=0.0)),
-    "doubling at a saddle": Switch(no_doubling),
     "leap of the Wishart prior": Switch(partial(patch.object, NormalWishart, "leap", Factor.leap)),
     "Newton step on df": Switch(no_newton_step, ("t",)),
     "rescaling of T": Switch(no_rescaling, ("t",)),

@@ -56,11 +56,8 @@ class Driver:
 
     def fit(self, readings: list[Reading], init: Init | None = None) -> Outcome:
         problem, guide = self.problem, readings[0].any_guide
-        robust = guide.observation.noise is not None or any(
-            "tails" in f.roles for f in guide.factors
-        )
         starts = Starts(
-            problem.sample, problem.summary, guide.observation, problem.n_classes, robust, self.rng
+            problem.sample, problem.summary, guide.observation, problem.n_classes, self.rng
         )
         start = None if init is None else init(starts)
         if self.moves:

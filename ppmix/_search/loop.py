@@ -57,8 +57,7 @@ class Loop:
     def run(self, ascent: Ascent, tol: float, max_iter: int, rival: float | None = None) -> Ascent:
         """Step until a window gains less than `tol`, or the score cannot reach `rival`.
 
-        Without a rival, a slow ascent must gain up to ten times less. A `tol` of 0 takes plain
-        steps until the history holds `max_iter`.
+        A `tol` of 0 takes plain steps until the history holds `max_iter`.
         """
         state, history = ascent.state, list(ascent.history)
         family = state.guide.observation
@@ -85,9 +84,7 @@ class Loop:
             if state.pending or not tol:
                 continue
             accepted.append(state.value)
-            # A slow ascent may be on a plateau, with more to come than its last steps show.
-            slowness = np.clip(len(history) / SETTINGS.quick_steps, 1, 10) if rival is None else 1
-            if _settled(accepted, tol / slowness):
+            if _settled(accepted, tol):
                 return Ascent(state, tuple(history), True)
             if len(accepted) > 2 and rival is not None and rival > -np.inf:
                 target = rival - self.score(state) + state.value if target is None else target
@@ -118,9 +115,8 @@ class Loop:
 
     def _extrapolated(self, state: State, secants: Secants) -> State:
         """A step from where the last ones point to, unless it loses."""
-        plain = secants.n_seen < 2 or (
-            secants.frame.holds_some and secants.n_seen % SETTINGS.window == 0
-        )
+        is_due = secants.frame.holds_some and secants.n_seen % SETTINGS.window == 0
+        plain = is_due or not secants.is_concave
         for reach in () if plain else (1, 0.25):
             stats = secants.proposal(reach)
             if stats is None:

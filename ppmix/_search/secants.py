@@ -33,7 +33,7 @@ class Secants:
         n_pairs = int(np.clip(_MOST_NUMBERS // frame.size, 1, _MOST_PAIRS))
         self.pairs: deque[_Pair] = deque(maxlen=n_pairs)
         self.point = self.gradient = np.zeros(0)
-        self.downhill: np.ndarray | None = None  # the last move, if the slope did not ease along it
+        self.is_concave = False  # whether the slope eased along the last move
 
     def observe(self, start: OwnStatistics, reached: State) -> None:
         """Take in a step."""
@@ -43,8 +43,8 @@ class Secants:
             move = point - self.point
             change = self.gradient - gradient
             bend = self._inner(move, change)
-            self.downhill = None if bend > _FLAT * self._inner(move, move) else move
-            if self.downhill is None:
+            self.is_concave = bend > _FLAT * self._inner(move, move)
+            if self.is_concave:
                 self.pairs.append(_Pair(move, change, bend))
         self.point, self.gradient = point, gradient
         self.n_seen += 1
@@ -54,9 +54,7 @@ class Secants:
         return self.frame.beyond(reach * self._beyond())
 
     def _beyond(self) -> np.ndarray:
-        """The L-BFGS step less the plain one. Away from a saddle, each move doubles the last."""
-        if self.downhill is not None:
-            return 2 * self.downhill
+        """The L-BFGS step less the plain one."""
         direction, shares = self.gradient.copy(), []
         for move, change, bend in reversed(self.pairs):
             shares.append(self._inner(move, direction) / bend)

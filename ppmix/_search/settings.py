@@ -21,8 +21,6 @@ class Settings:
     starts_by_cuts: bool = True
     #: k-means finds those that overlap. It starts well above the usual K, and descends.
     first_k: int = 25
-    #: Under noise or heavy tails, this share of isolated rows cannot capture a k-means seed.
-    trimmed_share: float = 0.15
     #: A given K needs no search if its first start has clusters so many standard deviations apart.
     apart: float = 4.5
     #: Rows are searched in samples that grow by this factor, so that few sweeps read them all.
@@ -75,8 +73,6 @@ class Settings:
     # The loop
     #: Progress is judged over this many accepted steps.
     window: int = 3
-    #: Beyond so many steps an ascent may be on a plateau, and must gain less and less to stop.
-    quick_steps: float = 8
     #: Extrapolating steps that gain more than this a row may jump to another optimum.
     crawl: float = 3e-4
     #: An extrapolation starts afresh this often, since its metric is that of where it began.

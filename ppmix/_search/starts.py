@@ -6,10 +6,9 @@ from functools import cached_property
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from ppmix._search.settings import SETTINGS
 from ppmix._sweep.data_pass import DataPass
 from ppmix.data.cuts import partition
-from ppmix.data.kmeans import isolation, kmeans
+from ppmix.data.kmeans import kmeans
 from ppmix.data.rows import Rows
 from ppmix.data.summary import Summary, filled, summarise
 from ppmix.families import Family
@@ -30,7 +29,6 @@ class Starts:
     summary: Summary
     family: Family
     n_classes: int
-    robust: bool  # keep outliers from capturing the seeds
     rng: np.random.Generator
 
     @cached_property
@@ -65,14 +63,6 @@ class Starts:
         sample, n_classes, label = self.sample, self.n_classes, self._labels()
         x = self.standardised(self.embedded[0])
         free = np.flatnonzero(label < 0)
-        kept_share = 1 - SETTINGS.trimmed_share
-        if self.robust and len(free) * kept_share > max(k, 20):
-            distance = isolation(x[free], rank=5)
-            crowded = distance <= np.quantile(distance, kept_share)
-            # Only rows that are far from any crowd start as noise; the rest join a cluster.
-            if self.family.noise is not None:
-                label[free[~crowded & (distance > 6 * np.median(distance))]] = k
-            free = free[crowded]
         if k > n_classes and free.size:
             label[free] = n_classes + kmeans(x[free], sample.weights[free], k - n_classes, self.rng)
         return self.from_labels(replace(sample, label=label), k)

@@ -1,4 +1,4 @@
-"""Weighted k-means and nearest neighbours, for samples of a few thousand rows."""
+"""Weighted k-means, for samples of a few thousand rows."""
 
 import numpy as np
 from scipy.spatial.distance import cdist
@@ -38,10 +38,3 @@ def centres(x: np.ndarray, weight: np.ndarray, label: np.ndarray) -> np.ndarray:
 def anchors(n_rows: int) -> np.ndarray:
     """Evenly spaced row numbers, few enough to compare every row with."""
     return np.linspace(0, n_rows - 1, min(n_rows, _ANCHORS)).astype(int)
-
-
-def isolation(x: np.ndarray, rank: int) -> np.ndarray:
-    """Each row's squared distance to its `rank`-th nearest anchor."""
-    distances = cdist(x, x[anchors(len(x))], "sqeuclidean")
-    rank = min(rank, distances.shape[1] - 1)
-    return np.partition(distances, rank, axis=1)[:, rank]
