@@ -119,8 +119,10 @@ def _component_table(
     interval = [] if ends is None else [f"{100 * level:g}% interval"]
     table = [["cluster", "component", "rows", "", "estimate", *interval]]
     if clusters is None:
+        component_names = fit.component_names  # which then tell the classes
         cluster_of = dict.fromkeys(range(fit.n_components), "")
     else:
+        component_names = list(range(fit.n_components))
         named = zip(clusters.names, clusters.members)
         cluster_of = {j: printable(name) for name, group in named for j in group}
     for j, cluster in cluster_of.items():
@@ -132,7 +134,7 @@ def _component_table(
             cells.append((f"mean {name}", fit.means[j, i], ends and ends.means[j, i]))
         for i, name in enumerate(names):
             cells.append((f"{spread} {name}", sds[i], ends and ends.sds[j, i]))
-        table += _block(cluster, str(j), fit.counts[j], cells)
+        table += _block(cluster, printable(component_names[j]), fit.counts[j], cells)
     if fit.density.noise:
         cells = [("weight", fit.noise_weight, ends and ends.noise_weight)]
         table += _block("", "noise", max(fit.data.total - fit.counts.sum(), 0), cells)

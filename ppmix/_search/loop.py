@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from ppmix._search.ordering import arranged
 from ppmix._search.secants import Secants
 from ppmix._search.settings import SETTINGS
 from ppmix._search.starts import Start
-from ppmix.families.abilities import Extrapolates
+from ppmix.families.abilities import Ellipsoids, Extrapolates
 from ppmix.families.records import OwnStatistics
 from ppmix.guides import Guide
 from ppmix.objectives.base import Objective, State, Sweep
@@ -42,8 +42,14 @@ class Loop:
         stats = start if hasattr(start, "at") else self.sweep(start)
         guide = like or self.reading.any_guide
         while (weakest := self._starved(stats, guide)) is not None:
-            stats = self.sweep(stats.at.take(np.delete(np.arange(len(stats.count)), weakest)))
+            kept = np.delete(np.arange(len(stats.count)), weakest)
+            # Other families have no densities at a start, and a sweep would blend their clusters.
+            can_sweep = isinstance(guide.observation, Ellipsoids)
+            stats = self.sweep(stats.at.take(kept)) if can_sweep else stats.take(kept)
         guide = self.reading.guide(len(stats.count), like)
+        owner = stats.at.owner
+        has_more = owner is not None and owner[self.n_classes :].max(initial=-1) >= 0
+        guide = replace(guide, owner=owner if has_more else None)
         if self.n_classes == 0:
             stats = arranged(stats, guide, compare=not self.reading.one_fits_all)
         return Ascent(self._step(State(guide, stats)))
@@ -51,8 +57,7 @@ class Loop:
     def run(self, ascent: Ascent, tol: float, max_iter: int, rival: float | None = None) -> Ascent:
         """Step until a window gains less than `tol`, or the score cannot reach `rival`.
 
-        Without a rival, a slow ascent must gain up to ten times less. A `tol` of 0 takes plain
-        steps until the history holds `max_iter`.
+        A `tol` of 0 takes plain steps until the history holds `max_iter`.
         """
         state, history = ascent.state, list(ascent.history)
         family = state.guide.observation
@@ -72,13 +77,14 @@ class Loop:
             loss = before.value - state.value if tol and self.objective.extrapolates else 0
             if 1e-6 < loss < family.rounding_error(state.stats):
                 return Ascent(before, (*history, before.value), True)
+            if state.pending and self.objective.extrapolates:
+                # An objective that never loses has changed its terms, so a new ascent begins.
+                return self.run(Ascent(state._replace(pending=False)), tol, max_iter, rival)
             history.append(state.value)
             if state.pending or not tol:
                 continue
             accepted.append(state.value)
-            # A slow ascent may be on a plateau, with more to come than its last steps show.
-            slowness = np.clip(len(history) / SETTINGS.quick_steps, 1, 10) if rival is None else 1
-            if _settled(accepted, tol / slowness):
+            if _settled(accepted, tol):
                 return Ascent(state, tuple(history), True)
             if len(accepted) > 2 and rival is not None and rival > -np.inf:
                 target = rival - self.score(state) + state.value if target is None else target
@@ -109,9 +115,8 @@ class Loop:
 
     def _extrapolated(self, state: State, secants: Secants) -> State:
         """A step from where the last ones point to, unless it loses."""
-        plain = secants.n_seen < 2 or (
-            secants.frame.holds_some and secants.n_seen % SETTINGS.window == 0
-        )
+        is_due = secants.frame.holds_some and secants.n_seen % SETTINGS.window == 0
+        plain = is_due or not secants.is_concave
         for reach in () if plain else (1, 0.25):
             stats = secants.proposal(reach)
             if stats is None:
