@@ -64,6 +64,16 @@ def test_classes_need_no_pairs(no_pairs, monkeypatch):
     )
 
 
+def test_a_class_of_two_components_is_one_cluster(ax):
+    labels = np.array(list("aba"))[Z]
+    labelled = ppmix.fit(X, labels=labels)
+    assert repr(labelled).startswith("Fit(2 clusters, of 3 ")
+    assert [cluster for cluster, _ in owners(labelled.summary())] == ["a", "a", "b"]
+    np.testing.assert_array_equal(labelled.clusters().predict(X), labelled.predict(X))
+    plots.mixture(labelled, X, ax=ax)
+    assert [text.get_text()[0] for text in ax.get_legend().get_texts()[:2]] == ["a", "b"]
+
+
 def test_a_huge_fit_prints_without_its_clusters(fit, no_pairs, monkeypatch):
     for k, d in [(2000, 2), (30, 300)]:
         huge = replace(fit, density=mixture([9] * k, np.zeros((k, d))), weights=np.ones(k))
@@ -154,6 +164,7 @@ def test_the_estimator_offers_both():
     model = MixtureModel(3, clusters="auto").fit(X)
     assert ari(Z == 2, model.predict(X)) == 1
     assert model.predict_proba(X).shape == (900, 2)
+    assert model.predict_proba(X).max() <= 1
     rows, cluster = model.sample(50)
     np.testing.assert_array_equal(cluster, rows[:, 0] > 11)
     assert set(MixtureModel(3, clusters=1).fit_predict(X)) == {0}

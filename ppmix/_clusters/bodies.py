@@ -17,7 +17,8 @@ class Probabilities:
 
     def __call__(self, xp: Namespace, plan: Plan, terms: Terms, chunk: Chunk) -> Array:
         is_member = np.equal.outer(self.cluster_of, np.arange(max(self.cluster_of) + 1))
-        return bodies.probabilities(xp, plan, terms, chunk) @ is_member.astype(float)
+        sums = bodies.probabilities(xp, plan, terms, chunk) @ is_member.astype(float)
+        return xp.minimum(sums, 1.0)  # rounding can carry a sum past 1
 
 
 class MostProbable(Probabilities):

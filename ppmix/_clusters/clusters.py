@@ -143,8 +143,8 @@ def find_clusters(
 def is_quick(fit: Fitted) -> bool:
     """Whether the clusters are found within about a second, so that printing may wait for them."""
     k = fit.n_components
-    n_named = len(fit.classes or ()) - (fit.density.noise is not None)
-    if k == 1 or (fit.classes is not None and n_named == len(fit.census.labelled)):
+    classes = fit.component_classes
+    if k == 1 or (classes is not None and classes.max() < len(fit.census.labelled)):
         return True
     family = fit.density.family
     d = family.n_columns
