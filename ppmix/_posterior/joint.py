@@ -151,7 +151,8 @@ class Joint:
         )
         (mixture,) = mixtures
         block_size = self.declaration.guide.observation.block_size
-        precisions = blocks.from_dense(mixture.precision_matrices, block_size)
+        matrices: Array = mixture.precision_matrices
+        precisions = blocks.from_dense(matrices, block_size)
         if self.free_scatter is not None:
             log_prior += self.free_scatter.log_factor(jnp, precisions)
         df = None
