@@ -1,0 +1,1 @@
+"""Factor analysers: Gaussians whose covariances are of low rank plus a diagonal."""
