@@ -51,6 +51,7 @@ def test_the_reference_has_every_public_name():
         ppmix.models,
         ppmix.objectives,
         ppmix.guides,
+        ppmix.families,
         ppmix.distributions,
         ppmix.plots,
     ]
