@@ -31,15 +31,14 @@ from ppmix.data.summary import summarise
 from ppmix.data.table import Table, as_table, as_weights
 from ppmix.data.weighting import WEIGHTINGS, Weighed, weigh
 from ppmix.families.abilities import Ellipsoids, required
-from ppmix.objectives import Objective, as_objective
+from ppmix.objectives import VB, Objective, as_objective
 from ppmix.report import notes_on
 from ppmix.result import Fit
+from ppmix.structures import best_structure, is_wide
 from ppmix.warm_start import as_init
 
 #: The most entries in the K covariance matrices. A sweep holds about ten copies: 4 GB.
 MOST_STATE = 50_000_000
-# Diagonal ones are matrices only in the result, of which two copies are made.
-_DIAGONAL_SAVING = 5
 
 
 class ConvergenceWarning(UserWarning):
@@ -72,7 +71,8 @@ def fit(
             rows that do not fit in memory: a memmap, Parquet or .npy files, or batches that can be
             read again (an iterable, or a function that returns an iterator).
         model: one of `ppmix.models`, or a NumPyro function `model(x, n_components)`. The default
-            is `ppmix.models.dnw()`.
+            is `ppmix.models.dnw()`. Where the columns are many for the rows, "vb" chooses its
+            `covariance` by the evidence.
         objective: "vb", "byy", "mml", "map", or an `Objective`.
         n_components: fixes K. A component that gets no rows is kept, and reported.
         max_components: a ceiling on K. There is none by default.
@@ -95,7 +95,8 @@ def fit(
         distributed: x, `labels` and `sample_weight` are this process's share of the rows. Every
             process of `jax.distributed` makes the same call, and gets the same fit.
     """
-    model, objective = _checked_model(model), as_objective(objective)
+    _check_model(model)
+    objective = as_objective(objective)
     check_count("max_iter", max_iter)
     check_numbers("tol", tol, low=0, inclusive=True)
     if np.ndim(tol):
@@ -108,16 +109,18 @@ def fit(
         table = as_table(x)
         check_index({"x": x, "labels": labels, "sample_weight": sample_weight, "init": init})
     rows, classes = _rows(table, sample_weight, labels, unlabelled)
-    # Only reading a model of the user's shows whether it has matrices.
-    has_matrices = getattr(model, "covariance", None) in ("full", "tied")
-    has_matrices |= isinstance(model, models.Improper)
-    most_tried = _memory_limit(rows.n_columns, n_components or 2, diagonal=not has_matrices)
+    if model is not None:
+        _memory_limit(rows.n_columns, n_components or 2, _has_matrices(model))
     missing = rows.refuse_extremes(table.names)
 
-    with one_blas_thread(), reporting(progress) as on_step:
-        rows = rows.without_empty() if missing else rows
-        weighed = weigh(rows, weighting)
-        problem, columns = _problem(weighed.rows, table.names, model, len(classes), missing)
+    def fitted(
+        model: ModelFn,
+        init: Any = init,
+        n_components: int | None = n_components,
+        max_components: int | None = max_components,
+    ) -> Fit:
+        """One model's fit to the problem below."""
+        most_tried = _memory_limit(rows.n_columns, n_components or 2, _has_matrices(model))
         bounds = _bounds(problem, n_components, max_components, most_tried)
         fixed = bounds.fewest == bounds.most
         moves = search == "moves" and not (fixed and (tol == 0 or init is not None))
@@ -131,7 +134,7 @@ def fit(
         for ability in objective.needs:
             required(family, ability, f"objective={objective.name!r}")
         if family.block_size > 1:
-            most_tried = _memory_limit(rows.n_columns, bounds.fewest, diagonal=False)
+            most_tried = _memory_limit(rows.n_columns, bounds.fewest, has_matrices=True)
             bounds = _bounds(problem, n_components, max_components, most_tried)
         if search == "prune" and max_components is None:
             bounds = bounds._replace(most=max(min(bounds.most, SETTINGS.first_k), bounds.fewest))
@@ -139,17 +142,29 @@ def fit(
         escapes = search == "moves" and tol > 0
         driver = Driver(problem, objective, bounds, tol, max_iter, moves, rng, on_step, escapes)
         outcome = _run(driver, readings, start)
-
-    result = _result(outcome, driver, columns, classes, rows, weighed, missing, max_components)
-    if n_components is None and result.n_components == most_tried:
+        result = _result(outcome, driver, columns, classes, rows, weighed, missing, max_components)
+        if n_components is not None or result.n_components < most_tried:
+            return result
         note = f"K is at {most_tried}, the most that fit in memory; more components may fit better."
-        result = replace(result, notes=(*result.notes, note))
+        return replace(result, notes=(*result.notes, note))
+
+    with one_blas_thread(), reporting(progress) as on_step:
+        rows = rows.without_empty() if missing else rows
+        weighed = weigh(rows, weighting)
+        usual = models.dnw() if model is None else model
+        problem, columns = _problem(weighed.rows, table.names, usual, len(classes), missing)
+        if model is None and isinstance(objective, VB) and is_wide(problem.summary):
+            may_cap = search == "moves" and n_components is None and max_components is None
+            result = best_structure(fitted, problem.summary, may_cap=may_cap)
+        else:
+            result = fitted(usual)
+
     if tol and not result.converged:
         warnings.warn(f"The fit {result.stop_reason}.", ConvergenceWarning, stacklevel=2)
     return result
 
 
-def _checked_model(model: Any) -> ModelFn:
+def _check_model(model: Any) -> None:
     if any(model is getattr(models, name) for name in models.__all__):
         raise TypeError(f"Call the model's factory: model=ppmix.models.{model.__name__}().")
     if model is not None and not callable(model):
@@ -157,7 +172,12 @@ def _checked_model(model: Any) -> ModelFn:
             "model must be one of ppmix.models, such as ppmix.models.dnw(), or a NumPyro function "
             f"model(x, n_components), not {model!r}."
         )
-    return models.dnw() if model is None else model
+
+
+def _has_matrices(model: ModelFn) -> bool:
+    """Only reading a model of the user's shows whether it has them."""
+    covariance = getattr(model, "covariance", None)
+    return covariance in ("full", "tied") or isinstance(model, models.Improper)
 
 
 def _rows(
@@ -170,17 +190,18 @@ def _rows(
     return replace(rows, label=label if classes else None), classes
 
 
-def _memory_limit(d: int, k: Any, diagonal: bool) -> int:
+def _memory_limit(d: int, k: Any, has_matrices: bool) -> int:
     """The largest K whose state fits, which must be at least `k`."""
     check_count("n_components", k)
-    most = MOST_STATE * (_DIAGONAL_SAVING if diagonal else 1)
-    if k * d * d > most:
-        advice = "" if diagonal else " Diagonal covariances may have five times as many."
+    if not has_matrices:
+        return max(MOST_STATE // d, k)
+    if k * d * d > MOST_STATE:
         raise ValueError(
             f"{k} covariance matrices of {d} x {d} would not fit in memory: the limit is "
-            f"K x d x d <= {most:,}. Reduce the columns, for example by PCA, or lower K.{advice}"
+            f"K x d x d <= {MOST_STATE:,}. Use ppmix.models.dnw(covariance='factor') or 'diag', "
+            "reduce the columns, for example by PCA, or lower K."
         )
-    return most // (d * d)
+    return MOST_STATE // (d * d)
 
 
 def _problem(

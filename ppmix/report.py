@@ -87,8 +87,7 @@ def summary(fit: Fitted, level: float) -> Text:
     spread = "sd" if fit.df is None else "scale"
     interval = f"{100 * level:g}% interval"
     table = [["component", "rows", "", "estimate", *[interval] * (ends is not None)]]
-    for j in range(fit.n_components):
-        sds = np.sqrt(fit.covariances[j].diagonal())
+    for j, sds in enumerate(np.sqrt(fit.variances)):
         cells = [("weight", fit.weights[j], ends and ends.weights[j])]
         if fit.df is not None:
             cells.append(("df", fit.df[j], None if not ends or ends.df is None else ends.df[j]))

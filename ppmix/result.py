@@ -31,7 +31,8 @@ class Fit(Fitted):
         weights: (K,), summing to 1 with `noise_weight`.
         means: (K, d). Labelled classes come first, then clusters by their means.
         covariances: (K, d, d), the inverse of the expected precision. For Student-t components
-            these are scale matrices; the covariance is df / (df - 2) times as large.
+            these are scale matrices; the covariance is df / (df - 2) times as large. They are
+            built when first asked for; `variances` has their (K, d) diagonals.
         df: (K,) for Student-t components, otherwise None.
         counts: (K,) the rows that each component holds.
         classes: with labels, the name of each column of `predict_proba`.
@@ -52,13 +53,13 @@ class Fit(Fitted):
         estimate, posterior = settled
         at, columns = estimate.components(), declaration.columns
         family = estimate.guide.observation
-        means, covariances = family.moments(family.terms(at))
+        means = family.locations(at)[0]
         is_declared = posterior.guide is declaration.guide
         noise = [None] * (at.log_noise is not None)
         return cls(
             weights=at.weight.copy(),
             means=columns.widen(means),
-            covariances=columns.widen_covariances(covariances),
+            compact_covariances=family.covariances(family.terms(at)),
             df=family.degrees_of_freedom(at),
             classes=(*classes, *_new_names(classes, len(means)), *noise) if classes else None,
             counts=estimate.counts,

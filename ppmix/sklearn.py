@@ -51,10 +51,15 @@ class _Mixture(BaseEstimator):
         options["sample_weight"] = as_weights(sample_weight, len(rows))
         options |= {"max_iter": self.max_iter, "tol": self.tol, "seed": self._seed()}
         fit = self.fit_ = fitting.fit(rows, self._model(), self.objective, **options)
-        self.weights_, self.means_, self.covariances_ = fit.weights, fit.means, fit.covariances
+        self.weights_, self.means_ = fit.weights, fit.means
         self.n_components_, self.n_iter_ = fit.n_components, fit.n_iter
         self.converged_, self.lower_bound_ = fit.converged, fit.elbo
         return self
+
+    @property
+    def covariances_(self) -> np.ndarray:
+        check_is_fitted(self)
+        return self.fit_.covariances
 
     def _model(self) -> Callable[..., Any]:
         if self.model is None or isinstance(self.model, str):
@@ -88,7 +93,7 @@ class MixtureModel(DensityMixin, _Mixture):
         n_components: fixes K. None finds it.
         max_components: a ceiling on K.
         model: the name of one of `ppmix.models`, or any model that `ppmix.fit` takes.
-        covariance_type: "full", "diag", "spherical" or "tied", for a model given by name.
+        covariance_type: "full", "diag", "spherical", "tied" or "factor", for a named model.
         noise: adds a uniform component to a model given by name. Its rows are predicted as -1.
         objective, max_iter, tol: as for `ppmix.fit`.
         random_state: the seed of the starts and of `sample`.

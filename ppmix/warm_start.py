@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from ppmix._search.driver import Init, Problem
+from ppmix._search.starts import Start, Starts
 from ppmix.data.columns import Columns
 from ppmix.data.labels import as_classes, recoded
 from ppmix.data.table import matched
+from ppmix.families.abilities import Ellipsoids
 from ppmix.result import Fit
 
 
@@ -57,17 +59,31 @@ def _from_fit(fit: Fit, problem: Problem, columns: Columns, classes: list[Hashab
             f"init was fitted to the columns {list(theirs or range(fit.means.shape[1]))}, "
             f"but x has {list(columns.labels())}."
         )
-    place = columns.kept
+    position = np.arange(len(columns))
     if theirs and columns.names:
-        place = np.array([theirs.index(name) for name in columns.names])[place]
+        position = np.array([theirs.index(name) for name in columns.names])
+    place = position[columns.kept]
     order = list(range(fit.n_components))
     if fit.classes is not None and all(name in fit.classes for name in classes):
         first = [fit.classes.index(name) for name in classes]
         order = first + [j for j in order if j not in first]
+    weights, means = fit.weights[order], fit.means[order][:, place]
     # The earlier fit may have set aside a column that now varies.
-    covariances = fit.covariances[order][:, place][:, :, place] + np.diag(problem.summary.floor)
-    means = fit.means[order][:, place]
-    return lambda starts: starts.like(fit.weights[order], means, covariances[:, None])
+    floor = problem.summary.floor
+
+    def start(starts: Starts) -> Start:
+        if not isinstance(starts.family, Ellipsoids):
+            # Components that differ only in shape would be lost by starting from their means.
+            x = np.empty((len(starts.sample), len(columns)))
+            x[:, position] = columns.widen(starts.sample.x)
+            return starts.from_clusters(fit.predict_proba(x)[:, order].argmax(1), len(order))
+        if starts.family.block_size == 1:
+            covariances = (fit.variances[order][:, place] + floor)[..., None, None]
+        else:
+            covariances = (fit.covariances[order][:, place][:, :, place] + np.diag(floor))[:, None]
+        return starts.like(weights, means, covariances)
+
+    return start
 
 
 def _from_clusters(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from ppmix._fitted.recorded import Recorded
 from ppmix._util.frozen import ReadOnly
 from ppmix.data.census import Census
 from ppmix.data.summary import Summary
+from ppmix.families.covariances import Covariances
 from ppmix.guides import Factor, Guide
 from ppmix.models import Model
 
@@ -21,7 +23,7 @@ class Fitted(ReadOnly):
 
     weights: np.ndarray
     means: np.ndarray
-    covariances: np.ndarray
+    compact_covariances: Covariances  # over the fitted columns
     df: np.ndarray | None
     counts: np.ndarray
     classes: tuple[Hashable, ...] | None
@@ -42,6 +44,17 @@ class Fitted(ReadOnly):
     posterior_counts: np.ndarray | None = None
     observed: np.ndarray | None = None
     dither: np.ndarray | None = None
+
+    @cached_property
+    def covariances(self) -> np.ndarray:
+        matrices = self.density.columns.widen_covariances(self.compact_covariances.dense())
+        matrices.flags.writeable = False
+        return matrices
+
+    @property
+    def variances(self) -> np.ndarray:
+        """(K, d) the diagonals of `covariances`, which it does not build."""
+        return self.compact_covariances.variances(self.density.columns)
 
     @property
     def n_components(self) -> int:

@@ -23,6 +23,7 @@ from ppmix._util.isolation import one_blas_thread
 from ppmix.data.rows import Rows
 from ppmix.data.summary import SAMPLE_SIZE
 from ppmix.distributions.dither import CELL_VARIANCE
+from ppmix.families.abilities import Ellipsoids
 from ppmix.guides import Guide
 from ppmix.objectives import VB
 from ppmix.objectives.base import Objective, State
@@ -109,7 +110,10 @@ def _ascended(guide: Guide, objective: Objective, outcome: Outcome, driver: Driv
 
 
 def _recorded(state: State, observed: np.ndarray | None) -> Recorded:
-    return Recorded(state.guide, state.stats.count, observed, state.guide.observation.resolution)
+    family = state.guide.observation
+    # Any other family takes its own dither out of what it reports.
+    steps = family.resolution if isinstance(family, Ellipsoids) else None
+    return Recorded(state.guide, state.stats.count, observed, steps)
 
 
 def _observed(guide: Guide, problem: Problem) -> np.ndarray | None:

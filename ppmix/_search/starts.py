@@ -86,9 +86,12 @@ class Starts:
         if isinstance(self.family, Ellipsoids):
             return self.family.at_means(means, self.summary)
         x, centres = (self.standardised(at) for at in (self.embedded[0], self.family.embed(means)))
+        return self.from_clusters(cdist(x, centres).argmin(1), len(means))
+
+    def from_clusters(self, cluster: np.ndarray, k: int) -> OwnStatistics:
+        """From a cluster for each row of the sample. A labelled row stays in its class."""
         label = self._labels()
-        label = np.where(label < 0, cdist(x, centres).argmin(1), label)
-        return self.from_labels(replace(self.sample, label=label), len(means))
+        return self.from_labels(replace(self.sample, label=np.where(label < 0, cluster, label)), k)
 
     def like(self, weight: np.ndarray, means: np.ndarray, covariances: np.ndarray) -> Start:
         """From the components of another fit."""

@@ -9,6 +9,7 @@ from ppmix._fitted.density import Density
 from ppmix.data.columns import Columns
 from ppmix.distributions import NoiseBox
 from ppmix.families import Elliptical
+from ppmix.families.covariances import Covariances
 from ppmix.guides import Components
 
 
@@ -32,4 +33,7 @@ def upgraded(content: dict[str, Any]) -> dict[str, Any]:
     density = replace(density, columns=replace(density.columns, tolerance=tolerance))
     # Every weight and every copy counted in full, which is the default of `Weighting`.
     declaration = content["declaration"] | {"weighting": {}}
-    return {"fit": facts | {"density": density}, "declaration": declaration}
+    kept = density.columns.kept
+    covariances = Covariances(facts.pop("covariances")[:, None, kept[:, None], kept])
+    facts |= {"density": density, "compact_covariances": covariances}
+    return {"fit": facts, "declaration": declaration}

@@ -16,18 +16,24 @@ from ppmix.data.census import Census
 from ppmix.data.columns import Columns
 from ppmix.data.summary import Summary
 from ppmix.distributions import NoiseBox
-from ppmix.families import Expectations
+from ppmix.families import Expectations, LowRank
+from ppmix.families.covariances import Covariances
+from ppmix.families.low_rank.records import Analysers
 from ppmix.guides.factor import Learned
 from ppmix.guides.normal_wishart import Belief
+from ppmix.guides.regressions import Regressions
 from ppmix.guides.tails import Tails
 from ppmix.guides.weights import Simplex
 
 RECORDS: dict[str, type] = {
+    "analysers": Analysers,
     "census": Census,
     "columns": Columns,
     "components": guides.Components,
+    "covariances": Covariances,
     "density": Density,
     "expectations": Expectations,
+    "low rank": LowRank,
     "noise box": NoiseBox,
     "observation": guides.Observation,
     "summary": Summary,
@@ -39,6 +45,7 @@ RECORDS: dict[str, type] = {
     # Factors
     "dirichlet factor": guides.Dirichlet,
     "equal weights factor": guides.EqualWeights,
+    "factor analysers factor": guides.FactorAnalysers,
     "fixed tails factor": guides.FixedTails,
     "gamma tails factor": guides.GammaTails,
     "general factor": General,
@@ -51,6 +58,7 @@ RECORDS: dict[str, type] = {
     "belief": Belief,
     "layout": Layout,
     "learned": Learned,
+    "regressions": Regressions,
     "simplex": Simplex,
     "site": guides.Site,
     "slot": Slot,

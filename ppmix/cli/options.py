@@ -26,7 +26,9 @@ def add_model_arguments(parser: ArgumentParser, objective: str | None = "vb") ->
         help="vb (the default) counts density components; byy counts separate clusters",
     )
     group.add_argument(
-        "--covariance", choices=("full", "diag", "spherical", "tied"), help="the default is full"
+        "--covariance",
+        choices=("full", "diag", "spherical", "tied", "factor"),
+        help="the default is full, or the best where the columns are many for the rows",
     )
     group.add_argument("--noise", action="store_true", help="add a uniform background component")
     group.add_argument("--seed", type=seed, default=0, help="of the starts; the default is 0")
@@ -39,9 +41,11 @@ def seed(text: str) -> int:
 
 
 def chosen_model(arguments: Namespace) -> Any:
-    """The model that `add_model_arguments` asked for."""
+    """The model that `add_model_arguments` asked for; None leaves it to the fit."""
     from ppmix.models.named import named_model
 
+    if not (arguments.model or arguments.covariance or arguments.noise):
+        return None
     return named_model(arguments.model or "dnw", arguments.covariance or "full", arguments.noise)
 
 

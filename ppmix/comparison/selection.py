@@ -1,6 +1,7 @@
 """`ppmix.select`: fit the built-in families and structures, and rank them."""
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 from ppmix import models
@@ -10,11 +11,12 @@ from ppmix.comparison.table import Comparison
 from ppmix.data.table import as_table
 from ppmix.fitting import fit
 from ppmix.result import Fit
+from ppmix.structures import challenger, evidence
 
 _FAMILIES: dict[str, Any] = {"gaussian": models.dnw, "student_t": models.student_t}
-_STRUCTURES = ("full", "tied", "diag", "spherical")
-_SPARE_COMPONENTS = 10
-_HOPELESS_PER_ROW = 0.1
+_STRUCTURES = ("full", "tied", "diag", "spherical", "factor")
+# In fewer columns, one factor and a diagonal make any covariance matrix.
+_FEWEST_FACTOR_COLUMNS = 4
 
 
 def select(
@@ -34,7 +36,8 @@ def select(
     Args:
         x: the rows, as for `fit`.
         family: "gaussian", "student_t", or both.
-        covariance: any of "full", "tied", "diag" and "spherical".
+        covariance: any of "full", "tied", "diag", "spherical" and "factor". The last is for
+            Gaussians, and beside others it is tried only in four columns or more.
         noise: False, True, or both.
         held_out: rows whose mean log density the table is to show too.
         **options: those of `fit`, such as `labels`, `sample_weight`, `max_components` and `seed`.
@@ -47,46 +50,29 @@ def select(
     families = _choices("family", family, tuple(_FAMILIES))
     noises = _choices("noise", noise, (False, True))
     structures = _choices("covariance", covariance, _STRUCTURES)
-    if as_table(x).values.shape[1] == 1:
+    d = as_table(x).values.shape[1]
+    if len(structures) > 1 and (d < _FEWEST_FACTOR_COLUMNS or "gaussian" not in families):
+        structures = [structure for structure in structures if structure != "factor"]
+    if d == 1:
         # In one column, only tied variances differ from the rest.
         free = [structure for structure in structures if structure != "tied"]
         structures = [structure for structure in structures if structure not in free[1:]]
 
+    may_cap = not (options.get("n_components") or options.get("max_components"))
     fits: dict[Hashable, Fit] = {}
     for structure in structures:
         leader = None
         for noisy in noises:
-            for name in families:
+            for name in families[:1] if structure == "factor" else families:
                 model = _FAMILIES[name](covariance=structure, noise=noisy)
                 given: dict[str, Any] = options | ({"init": leader} if leader else {})
-                found = _candidate(x, model, given, max(fits.values(), key=_evidence, default=None))
+                best = max(fits.values(), key=evidence, default=None) if may_cap else None
+                found = challenger(partial(fit, x, **given), model, best)
                 fits[f"{name} {structure}{' noise' * noisy}"] = found
-                leader = max(leader or found, found, key=_evidence)
+                leader = max(leader or found, found, key=evidence)
                 if held_out is not None and len(fits) == 1:
                     found.density.rows(held_out)  # refuse wrong rows before the long part
     return compare(fits, held_out=held_out)
-
-
-def _candidate(x: Any, model: Any, options: dict[str, Any], best: Fit | None) -> Fit:
-    """A structure that does not suit the rows would tile them with hundreds of components.
-
-    So K is capped at first, and the cap is lifted only for a candidate that could still win.
-    """
-    if best is None or options.get("n_components") or options.get("max_components"):
-        return fit(x, model, **options)
-    cap = 2 * best.n_components + _SPARE_COMPONENTS
-    capped: dict[str, Any] = options | {"max_components": cap}
-    found = fit(x, model, **capped)
-    behind = _evidence(best) - _evidence(found)
-    if found.n_components < cap or behind > _HOPELESS_PER_ROW * found.data.total:
-        return found
-    resumed: dict[str, Any] = options | {"init": found}
-    return fit(x, model, **resumed)
-
-
-def _evidence(found: Fit) -> float:
-    assert found.log_evidence is not None
-    return found.log_evidence
 
 
 def _choices(name: str, given: Any, allowed: tuple[Any, ...]) -> list[Any]:

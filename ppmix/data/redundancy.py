@@ -17,6 +17,8 @@ _SUSPECT = 1e-2
 _FINELY_PRINTED = 1e-4
 # The covariance matrix of anything thinner is singular in float64.
 _THINNEST = 1e-7
+# Regressing each column on the others takes d x d numbers and d^3 operations.
+_MOST_REGRESSED = 1024
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,11 @@ class _Rounding:
         return stored + np.minimum(printed, 4 * _FINELY_PRINTED * sd) + _THINNEST * sd
 
 
+def can_regress(n: int, d: int) -> bool:
+    """Whether to regress d columns on each other. Few rows are near dependence whatever they hold."""
+    return n > 2 * d + 5 and d <= _MOST_REGRESSED
+
+
 def find_redundant(rows: Rows, sample: np.ndarray, names: tuple[Hashable, ...] | None) -> Columns:
     """Keep each column that varies and is no combination of earlier ones.
 
@@ -50,26 +57,32 @@ def find_redundant(rows: Rows, sample: np.ndarray, names: tuple[Hashable, ...] |
     low, high = np.fmin.reduce(sample), np.fmax.reduce(sample)
     varying, constant = np.flatnonzero(high > low), np.flatnonzero(high == low)
     complete = np.nan_to_num(sample[~np.isnan(sample[:, varying]).any(1)])
-    loading, intercept = np.zeros((d, d)), low.copy()
+    slopes: dict[int, np.ndarray] = {}
+    intercept = low.copy()
     rounding = None
-    # Fewer rows than this are close to dependent whatever they hold.
-    if varying.size > 1 and len(complete) > 2 * len(varying) + 5:
-        rounding = _regress(complete, varying, loading, intercept)
-    aside = np.union1d(constant, np.flatnonzero(loading.any(1)))
+    if varying.size > 1 and can_regress(len(complete), len(varying)):
+        rounding = _regress(complete, varying, slopes, intercept)
+    aside = np.union1d(constant, np.array(list(slopes), int))
     if not aside.size:
         return Columns.all(names, d)
-    check = partial(_largest_errors, rows, aside, loading[aside], intercept[aside], rounding)
+    loading = np.zeros((len(aside), d))
+    for j, row in slopes.items():
+        loading[aside == j] = row
+    check = partial(_largest_errors, rows, aside, loading, intercept[aside], rounding)
     error = np.max(rows.everywhere(check), axis=0)
-    aside, error = aside[np.isfinite(error)], error[np.isfinite(error)]
+    holds = np.isfinite(error)
+    aside = aside[holds]
     kept = np.setdiff1d(np.arange(d), aside)
     if not kept.size:
         return Columns.all(names, d)
     # New rows may be rounded a little more unluckily than any so far.
-    return Columns(names, kept, aside, loading[np.ix_(aside, kept)], intercept[aside], 3 * error)
+    return Columns(
+        names, kept, aside, loading[np.ix_(holds, kept)], intercept[aside], 3 * error[holds]
+    )
 
 
 def _regress(
-    x: np.ndarray, varying: np.ndarray, loading: np.ndarray, intercept: np.ndarray
+    x: np.ndarray, varying: np.ndarray, loading: dict[int, np.ndarray], intercept: np.ndarray
 ) -> _Rounding | None:
     """Fill in the loading and intercept of each column that earlier ones explain in `x`."""
     mean = x.mean(0)
@@ -97,7 +110,7 @@ def _regress(
         row[0, terms] = np.linalg.lstsq(scaled[:, terms], scaled[:, j])[0] * sd[j] / sd[terms]
         offset = mean[j] - row[0] @ mean
         if (np.abs(x[:, [j]] - x @ row.T - offset) <= rounding.allowed(x, target, row)).all():
-            loading[j] = row
+            loading[int(j)] = row
             intercept[j] = offset
             r = qr_delete(np.eye(len(r)), r, place, which="col")[1][:-1]
             free = np.delete(free, place)

@@ -10,6 +10,7 @@ from ppmix.data.cuts import partition
 from ppmix.data.heaps import heaped_columns
 from ppmix.data.kmeans import anchors
 from ppmix.data.moments import moments
+from ppmix.data.redundancy import can_regress
 from ppmix.data.rows import Rows
 from ppmix.data.table import column_name
 from ppmix.data.ties import rounding_steps
@@ -114,7 +115,7 @@ def _bulk(column: np.ndarray, low: float, high: float) -> tuple[float, float]:
 def _residual_variance(x: np.ndarray) -> np.ndarray:
     """Of each column given the others: all the width there is to an end time, given its start."""
     x = x[~np.isnan(x).any(1)]
-    if len(x) <= 2 * x.shape[1] + 5:
+    if not can_regress(*x.shape):
         return np.full(x.shape[1], np.inf)
     sd = np.where(np.ptp(x, axis=0) > 0, x.std(0), np.inf)
     scaled = (x - x.mean(0)) / sd

@@ -1,5 +1,6 @@
 """The NumPyro distributions that ppmix's models are declared with."""
 
+from ppmix.distributions.low_rank import LowRankMixture
 from ppmix.distributions.mixture import Mixture, as_mixture, unwrap
 from ppmix.distributions.noise import NoiseBox
 from ppmix.distributions.priors import (
@@ -16,6 +17,7 @@ __all__ = [
     "ImproperDirichlet",
     "ImproperNormal",
     "ImproperWishart",
+    "LowRankMixture",
     "Mixture",
     "MultivariateNormal",
     "NoiseBox",

@@ -2,7 +2,17 @@
 
 from ppmix.families.base import Family, register
 from ppmix.families.elliptical.family import Elliptical
+from ppmix.families.low_rank.family import LowRank
 from ppmix.families.plain import PlainFamily
 from ppmix.families.records import Chunk, Expectations, Totals
 
-__all__ = ["Chunk", "Elliptical", "Expectations", "Family", "PlainFamily", "Totals", "register"]
+__all__ = [
+    "Chunk",
+    "Elliptical",
+    "Expectations",
+    "Family",
+    "LowRank",
+    "PlainFamily",
+    "Totals",
+    "register",
+]

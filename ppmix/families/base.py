@@ -9,12 +9,14 @@ import numpyro.distributions as dist
 from ppmix.data.rows import Rows
 from ppmix.data.summary import Summary
 from ppmix.distributions import NoiseBox, unwrap
+from ppmix.families.covariances import Covariances
 from ppmix.families.records import (
     Counts,
     Kernel,
     OwnComponents,
     OwnStatistics,
     Request,
+    occupied,
 )
 
 
@@ -120,9 +122,13 @@ class Family(ABC):
     def guess(self, rows: Rows, k: int, summary: Summary) -> OwnComponents:
         """k components to take the first statistics at, from rows of which most have a label."""
 
-    @abstractmethod
     def n_distinct(self, stats: OwnStatistics, n_classes: int) -> int:
         """How many unlabelled components hold rows, if those that coincide count once."""
+        held = occupied(stats.count, n_classes)
+        means, widths = (part[held] for part in self.locations(stats.at))
+        gaps = ((means - means[:, None]) / widths) ** 2 + np.log(widths / widths[:, None]) ** 2
+        rows = np.minimum(stats.count[held], stats.count[held, None])
+        return len(held) - int(np.tril(gaps.sum(2) * rows < 1, -1).any(1).sum())
 
     def locations(self, at: OwnComponents) -> tuple[np.ndarray, np.ndarray]:
         """The (K, d) means, and a (K, d) width about each."""
@@ -146,6 +152,10 @@ class Family(ABC):
     def predictive(self, at: OwnComponents, cell: np.ndarray) -> tuple["Family", OwnComponents]:
         """The posterior predictive distribution. `cell` is (d,) steps of rounding, or 0."""
         return self, at
+
+    def covariances(self, terms: Any) -> Covariances:
+        """Those of `moments`. A family with a structure gives them without d x d matrices."""
+        return Covariances(self.moments(terms)[1][:, None])
 
     def degrees_of_freedom(self, at: OwnComponents) -> np.ndarray | None:
         """(K,) for components with heavy tails."""

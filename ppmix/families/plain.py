@@ -20,7 +20,6 @@ from ppmix.families.records import (
     Namespace,
     Request,
     Totals,
-    occupied,
 )
 
 
@@ -102,22 +101,12 @@ class PlainFamily(Family):
     def statistics(
         self, at: Expectations, prepared: tuple[Kernel, Any], counts: Counts, sums: Any
     ) -> Totals:
-        k = len(at.weight)
-        count = counts.share if counts.count is None else counts.count
-        sums = {name: values[:k] for name, values in sums.items()}
-        return Totals(at, count[:k], counts.share, sums, counts.value, counts.total)
+        return Totals.of(at, counts, sums)
 
     def guess(self, rows: Rows, k: int, summary: Summary) -> Expectations:
         weight = np.full(k, 1 / k)
         log_noise = None if self.noise is None else float(np.log(1 / k))
         return Expectations(weight, np.log(weight), {}, log_noise)
-
-    def n_distinct(self, stats: Totals, n_classes: int) -> int:
-        held = occupied(stats.count, n_classes)
-        means, widths = (part[held] for part in self.locations(stats.at))
-        gaps = ((means - means[:, None]) / widths) ** 2 + np.log(widths / widths[:, None]) ** 2
-        rows = np.minimum(stats.count[held], stats.count[held, None])
-        return len(held) - int(np.tril(gaps.sum(2) * rows < 1, -1).any(1).sum())
 
 
 @dataclass(frozen=True)

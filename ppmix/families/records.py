@@ -64,12 +64,20 @@ class Expectations(NamedTuple):
 class Totals(NamedTuple):
     """The statistics of a family that has no record of its own. Rows enter with their weights."""
 
-    at: Expectations
+    at: OwnComponents
     count: np.ndarray  # type: ignore[assignment]  # (K,) the sum of the responsibilities
     share: np.ndarray  # (K,) the sum of the objective's weights; (K + 1,) with noise
     sums: dict[str, np.ndarray]  # each (K, ...): what `Family.accumulate` returned, over all rows
     value: float  # the sum of the objective's row values
     total: float  # N
+
+    @classmethod
+    def of(cls, at: OwnComponents, counts: Counts, sums: dict[str, np.ndarray]) -> "Totals":
+        """From what a pass returns, without its spare slots."""
+        k = len(at.weight)
+        count = counts.share if counts.count is None else counts.count
+        sums = {name: values[:k] for name, values in sums.items()}
+        return cls(at, count[:k], counts.share, sums, counts.value, counts.total)
 
     @property
     def mass(self) -> np.ndarray:

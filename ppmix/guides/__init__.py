@@ -3,6 +3,7 @@
 from ppmix.families import Elliptical as Observation
 from ppmix.families.elliptical.records import Components, Statistics
 from ppmix.guides.factor import Factor, Tilt, emit, emit_point, register
+from ppmix.guides.factor_analysers import FactorAnalysers
 from ppmix.guides.guide import Guide
 from ppmix.guides.normal_wishart import NormalWishart
 from ppmix.guides.tails import FixedTails, GammaTails
@@ -14,6 +15,7 @@ __all__ = [
     "Dirichlet",
     "EqualWeights",
     "Factor",
+    "FactorAnalysers",
     "FixedTails",
     "GammaTails",
     "Guide",

@@ -92,11 +92,11 @@ class FactorAnalysers(Factor):
 
     def claim(self, name: str, learned: Learned) -> bool:
         if name == "relevance":
-            return learned.low == 0 and learned.high == np.inf
+            return learned.low == 0 and learned.high == np.inf and not np.any(learned.intercept)
         return name in ("dof", "scatter", "mean_precision")
 
     def params(self) -> dict[str, np.ndarray]:
-        how = self.learned["relevance"]._replace(shape=self.relevance.shape)
+        how = self.learned["relevance"]._replace(shape=self.relevance.shape, intercept=0.0)
         return Factor.params(replace(self, learned=self.learned | {"relevance": how}))
 
     @property

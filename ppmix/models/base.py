@@ -17,7 +17,7 @@ from ppmix._util.frozen import ReadOnly
 from ppmix.data.rows import Rows
 from ppmix.data.summary import Summary, summarise
 from ppmix.data.table import as_table
-from ppmix.distributions import Mixture, NoiseBox, as_mixture
+from ppmix.distributions import LowRankMixture, Mixture, NoiseBox, as_mixture
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -42,16 +42,18 @@ class Model(ReadOnly, ABC):
             numpyro.sample("x", mixture, obs=x[:, None] if x.ndim == 1 else x)
 
     @abstractmethod
-    def prior(self, summary: Summary, k: int) -> Mixture:
+    def prior(self, summary: Summary, k: int) -> Mixture | LowRankMixture:
         """Sample the parameters, and return the distribution of one row.
 
         The model's `noise` and `resolution` are added to it, unless it has its own. With noise,
         give K + 1 weights, or else K that share what a Beta(1, K) noise weight leaves.
         """
 
-    def _observed(self, declared: Mixture, summary: Summary) -> Mixture:
+    def _observed(
+        self, declared: Mixture | LowRankMixture, summary: Summary
+    ) -> Mixture | LowRankMixture:
         """With the noise component and the rounding that the model's options ask for."""
-        mixture = copy(as_mixture(declared))
+        mixture = copy(declared if isinstance(declared, LowRankMixture) else as_mixture(declared))
         if mixture is None:
             raise TypeError(f"prior must return a ppmix.Mixture, not {type(declared).__name__}.")
         for name, value in self.observation(summary).items():

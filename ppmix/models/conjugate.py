@@ -8,10 +8,11 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from ppmix._util.arguments import check_choice, check_numbers, is_option
+from ppmix._util.arguments import check_choice, check_count, check_numbers, is_option
 from ppmix.data.summary import Summary
-from ppmix.distributions import Beta, Mixture, MultivariateNormal, Wishart
+from ppmix.distributions import Beta, LowRankMixture, Mixture, MultivariateNormal, Wishart
 from ppmix.models.base import Model, per_column, per_weight
+from ppmix.models.low_rank import most_rank, sample_analysers
 
 # A learned prior counts the rows twice, so it may weigh no more than this many for each column.
 _MOST_PRIOR_ROWS = 30
@@ -34,9 +35,16 @@ class DNW(Model):
     learn: bool | str = True
     covariance: str = "full"
     weights: str = "dirichlet"
+    rank: int | None = None
 
-    def prior(self, summary: Summary, k: int) -> Mixture:
+    def prior(self, summary: Summary, k: int) -> Mixture | LowRankMixture:
         weights = self._sample_weights(k + self.noise)
+        if self.covariance == "factor":
+            d = len(summary.centre)
+            # As vague as any other structure's prior on a mean, so that their evidences compare.
+            vague = _most_mean_precision(summary.total, d)
+            analysers = sample_analysers(summary, k, most_rank(self.rank, d), vague, self._hyper)
+            return LowRankMixture(weights, *analysers)
         narrowing = self._narrowing(k)
         precisions = self._sample_precisions(summary, k, narrowing)
         means = self._sample_means(summary, k, precisions, narrowing)
@@ -171,7 +179,7 @@ class DNW(Model):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("covariance", self.covariance, ("full", "diag", "spherical", "tied"))
+        check_choice("covariance", self.covariance, ("full", "diag", "spherical", "tied", "factor"))
         check_choice("weights", self.weights, ("dirichlet", "stick_breaking"))
         check_choice("learn", self.learn, (True, False, "means", "diagonal", "full"))
         for name in ("concentration", "mean_precision", "dof"):
@@ -187,6 +195,12 @@ class DNW(Model):
             check_numbers("mean", self.mean)
         if self.scatter is not None:
             _check_scatter(self.scatter)
+        if self.rank is not None:
+            check_count("rank", self.rank)
+            if self.covariance != "factor":
+                raise ValueError(f"rank needs covariance='factor', not {self.covariance!r}.")
+        if self.covariance == "factor" and not (self.mean is None and self.scatter is None):
+            raise ValueError("covariance='factor' takes mean and scatter from the rows: drop them.")
 
     def __repr__(self) -> str:
         return self._call_text("dnw")
@@ -215,6 +229,8 @@ class StudentT(DNW):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.covariance == "factor":
+            raise ValueError("covariance='factor' is for Gaussians: use dnw, with noise=True.")
         if isinstance(self.df, str):
             check_choice("df", self.df, ("free",))
         elif np.ndim(self.df):
@@ -257,6 +273,7 @@ def dnw(
     noise: bool = False,
     resolution: Any = "auto",
     weights: str = "dirichlet",
+    rank: int | None = None,
 ) -> DNW:
     """A Gaussian mixture with a Dirichlet-Normal-Wishart prior.
 
@@ -275,12 +292,15 @@ def dnw(
         scatter: a number, a diagonal or a matrix.
         learn: False holds the starting values, and "means" all but `mean_precision`. "diagonal"
             and "full" set the form of a learned scatter, and True takes the better one.
-        covariance: "full", "diag", "spherical" or "tied". For "diag" and "spherical" each
-            precision is Gamma(dof / 2, scatter / 2).
+        covariance: "full", "diag", "spherical", "tied" or "factor". For "diag" and "spherical"
+            each precision is Gamma(dof / 2, scatter / 2). "factor" is W_k W_k' + diag(psi), with
+            the prior of `ppmix.models.low_rank`.
         noise: add a uniform background component, which K does not count.
         resolution: the steps to which the columns were rounded, or None. "auto" detects them,
             unless `scatter` is given.
         weights: "dirichlet", or "stick_breaking" for a truncated Dirichlet process.
+        rank: for "factor", the number of columns of each W_k. A component leaves at 0 those that
+            its rows do not support. By default there are d / 2, or 64 if that is less.
     """
     return DNW(**locals())
 

@@ -66,7 +66,7 @@ def _shown_columns(fit: Fit, columns: Sequence[Hashable] | None) -> list[int]:
         return shown
     kept, share = known.kept, fit.weights / fit.weights.sum()
     between = share @ (fit.means - share @ fit.means) ** 2
-    within = share @ fit.covariances.diagonal(axis1=1, axis2=2)
+    within = share @ fit.variances
     best = np.argsort(-between[kept] / within[kept], kind="stable")[:MOST_COLUMNS]
     return sorted(kept[best].tolist())
 
@@ -162,7 +162,7 @@ class _Picture:
 
     def density(self, ax: Axes, column: int, marks: bool = True) -> None:
         fit, points = self.fit, self.points
-        mean, scale = fit.means[:, column], np.sqrt(fit.covariances[:, column, column])
+        mean, scale = fit.means[:, column], np.sqrt(fit.variances[:, column])
         if not scale.all():
             raise ValueError(
                 f"Column {self.name(column)!r} is constant: it has no density to draw."

@@ -13,6 +13,7 @@ from ppmix.data.rows import Rows
 from ppmix.data.summary import Summary, filled
 from ppmix.distributions import Mixture, NoiseBox, as_mixture
 from ppmix.families.base import Family, Likelihood, register
+from ppmix.families.covariances import Covariances
 from ppmix.families.elliptical import kernel, predictive
 from ppmix.families.elliptical.frame import FisherFrame
 from ppmix.families.elliptical.records import Components, Statistics
@@ -287,7 +288,10 @@ class Elliptical(Family):
 
     def moments(self, terms: Components) -> tuple[np.ndarray, np.ndarray]:
         """A Student-t gives its scale matrix."""
-        return terms.mean.copy(), terms.scale_matrices()
+        return terms.mean.copy(), blocks.dense(terms.scale_blocks())
+
+    def covariances(self, terms: Components) -> Covariances:
+        return Covariances(terms.scale_blocks())
 
     def degrees_of_freedom(self, at: Components) -> np.ndarray | None:
         return None if at.shape is None else 2 * at.shape

@@ -32,10 +32,12 @@ class Components(NamedTuple):
         log_det = blocks.log_det(precision).sum(1)
         return cls(weight, np.log(weight), mean, precision, log_det, np.zeros(len(mean)))
 
-    def scale_matrices(self) -> np.ndarray:
-        """(K, d, d) covariances of Gaussians, or scales of Student-t's."""
-        scale = blocks.dense(blocks.inverse(self.precision))
-        return scale if self.shape is None else scale * (self.rate / self.shape)[:, None, None]
+    def scale_blocks(self) -> np.ndarray:
+        """(K, B, b, b) covariances of Gaussians, or scales of Student-t's."""
+        scale = blocks.inverse(self.precision)
+        if self.shape is None:
+            return scale
+        return scale * (self.rate / self.shape)[:, None, None, None]
 
     def take(self, index: np.ndarray) -> "Components":
         return Components(*(f[index] if isinstance(f, np.ndarray) else f for f in self))

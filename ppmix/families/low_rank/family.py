@@ -114,8 +114,7 @@ class LowRank(Family):
 
     def rounding_error(self, stats: Totals) -> float:
         """It grows with the rows' distances from the origin, in units of psi."""
-        precision = stats.at.precision  # type: ignore[attr-defined]
-        return float(1e-14 * (stats.sums["squares"] * precision).sum())
+        return float(1e-14 * (stats.sums["squares"] * stats.at.precision).sum())
 
     # A finished fit
 

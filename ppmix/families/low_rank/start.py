@@ -28,7 +28,6 @@ def principal_factors(
     d = rows.n_columns
     means = np.tile(summary.centre, (k, 1))
     clusters: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-    # One row's worth of the usual spread serves a column that the clusters leave nothing of.
     squares, free_rows = np.zeros(d), np.zeros(d)
     for j in range(k):
         members = (rows.label == j) & (rows.weights > 0)
@@ -51,6 +50,7 @@ def principal_factors(
         free_rows += np.maximum(weight @ ~holes - 1, 0)
 
     least = summary.floor + summary.resolution**2 / 12
+    # One row's worth of the last guess serves a column that the clusters leave nothing of.
     variance = np.maximum((squares + summary.spread) / (free_rows + 1), least)
     loadings = {j: np.zeros((0, d)) for j in clusters}
     for _ in range(_MOST_ROUNDS):
