@@ -7,6 +7,7 @@ import numpy as np
 from ppmix._fitted.density import Density
 from ppmix._util import blocks
 from ppmix.families.abilities import Ellipsoids
+from ppmix.families.covariances import Covariances
 
 _STEPS = 32  # points on each side of a valley
 _MOST_CELLS = 2**21  # in the matrices that are factorised at once
@@ -32,12 +33,25 @@ def measure_pairs(density: Density) -> Pairs:
     """The pairs of a predictive density. Other components than ellipsoids count as Gaussians."""
     family, at = density.family, density.components
     if not isinstance(family, Ellipsoids):
-        means, covariances = family.moments(family.terms(at))
-        return elliptical_pairs(at.weight, means, covariances[:, None])
+        means, covariances = family.locations(at)[0], family.covariances(family.terms(at))
+        if covariances.loadings is None:
+            return elliptical_pairs(at.weight, means, covariances.blocks)
+        return elliptical_pairs(at.weight, *_in_span(means, covariances))
     scales = blocks.inverse(at.precision)
     if at.shape is not None:
         scales = scales * (at.rate / at.shape)[:, None, None, None]
     return elliptical_pairs(at.weight, at.mean, scales)
+
+
+def _in_span(means: np.ndarray, covariances: Covariances) -> tuple[np.ndarray, np.ndarray]:
+    """Factor analysers in the span of their means and loadings, outside which they are alike."""
+    assert covariances.loadings is not None
+    sd = np.sqrt(blocks.diagonal(covariances.blocks).mean(0))
+    means = (means - means[0]) / sd
+    loadings = covariances.loadings / sd
+    basis = np.linalg.qr(np.concatenate([means, loadings[loadings.any(2)]]).T)[0]
+    loadings = loadings @ basis
+    return means @ basis, (np.eye(basis.shape[1]) + loadings.mT @ loadings)[:, None]
 
 
 def elliptical_pairs(weights: np.ndarray, means: np.ndarray, scales: np.ndarray) -> Pairs:

@@ -17,6 +17,8 @@ from ppmix.guides.trace import Latent, Trace
 
 # A factor that adds fewer nats than this is on its way out.
 _LEAST_WORTH = 1e-3
+# While a step changes ln psi by more than this, a weak factor may yet come to pay.
+_STEADY = 0.01
 # The ratios to its present value at which `mean_precision` is tried.
 _RATIOS = np.exp(np.r_[0, np.geomspace(1e-4, 10, 30), -np.geomspace(1e-4, 10, 30)])
 
@@ -51,7 +53,7 @@ class FactorAnalysers(Factor):
         scales = _of_shape(trace.of_type(dist.Gamma), precision.shape)
         centre = _of_shape(normals, precision.shape)
         unit = _of_shape(normals, loadings.shape)
-        means = trace.find(trace.parameters["means"], dist.Normal)
+        means = _of_shape(normals, trace.means.shape)
         if scales is None or centre is None or unit is None or means is None:
             return None
 
@@ -66,6 +68,7 @@ class FactorAnalysers(Factor):
             (ratio(centre), ratio(centre).flat[0]),
             (ratio(means), ratio(means).flat[0]),
             (ratio(unit), 1.0),
+            (means.value, trace.means),
             (means.prior.loc, centre.value),
             (loadings, np.sqrt(relevance)[..., None] * unit.value),
         ]
@@ -190,6 +193,8 @@ class FactorAnalysers(Factor):
 
     def leap(self, stats: OwnStatistics, factors: tuple[Factor, ...]) -> tuple[Factor, ...]:
         """Drop the factors that do not pay. Updates would shrink them for ever."""
+        if np.abs(np.log(self.q.precision / stats.at.precision[0])).mean() > _STEADY:
+            return factors
         kept = self.q.worth(stats.mass) > _LEAST_WORTH
         if np.array_equal(kept, self.q.in_use[:, 1:]):
             return factors

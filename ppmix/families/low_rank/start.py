@@ -76,16 +76,21 @@ def _loadings(
 ) -> np.ndarray:
     """(rank, d), from a cluster's centred rows. It looks at `n_axes`, and more if all stand out."""
     white, d = offsets / sd, len(sd)
+    total = np.vdot(white, white)
     while True:
         n_axes = min(n_axes, most_rank)
         axes = _scaled_axes(white, n_axes)
         squares = np.vecdot(axes, axes)
-        clear = squares > n + d + _EDGE * np.sqrt(n * d)
-        if clear.sum() < n_axes or n_axes == most_rank:
+        # Factors that are yet to be found inflate `sd`, so the noise is what the axes leave.
+        ranks = np.arange(1, len(axes) + 1)
+        noise = (total - np.cumsum(squares)) / np.maximum((n - 1 - ranks) * (d - ranks), 1)
+        noise = np.where(2 * ranks < n - 1, np.clip(noise, 1e-12, 1), 1)
+        rank = ranks[squares > noise * (n + d + _EDGE * np.sqrt(n * d))].max(initial=0)
+        if rank < n_axes or n_axes == most_rank:
             break
         n_axes *= 2
-    signal = 1 - (n + d) / squares[clear]
-    return axes[clear] * np.sqrt(signal / n)[:, None] * sd
+    signal = 1 - (n + d) * noise[rank - 1] / squares[:rank]
+    return axes[:rank] * np.sqrt(signal / n)[:, None] * sd
 
 
 def _scaled_axes(x: np.ndarray, m: int) -> np.ndarray:

@@ -1,0 +1,280 @@
+"""Mixtures of factor analysers, and the choice of a structure for wide tables."""
+
+import tracemalloc
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from numpyro import handlers
+from numpyro.infer import Predictive, Trace_ELBO
+from scipy.special import logsumexp
+from scipy.stats import multivariate_normal
+from sklearn.metrics import adjusted_rand_score as ari
+
+import ppmix
+from ppmix._sweep import programs, slabs
+from ppmix._sweep.data_pass import DataPass
+from ppmix.data.rows import Rows
+from ppmix.models import dnw
+from ppmix.sklearn import MixtureModel
+
+FACTOR = dnw(covariance="factor")
+
+
+def subspaces(seed, n, d, ranks, gap=0.0):
+    rng = np.random.default_rng(seed)
+    z = np.arange(n) % len(ranks)
+    x = 0.5 * rng.standard_normal((n, d))
+    for j, rank in enumerate(ranks):
+        factors = rng.standard_normal(((z == j).sum(), rank))
+        x[z == j] += factors @ rng.standard_normal((rank, d)) + gap * rng.standard_normal(d)
+    return x, z
+
+
+def embeddings(seed, n, d, k):
+    x, z = subspaces(seed, n, d, [0] * k, gap=0.3)
+    return x / np.linalg.norm(x, axis=1, keepdims=True), z
+
+
+def with_holes(x):
+    return np.where(np.random.default_rng(0).random(x.shape) < 0.1, np.nan, x)
+
+
+def ranks(fit):
+    return sorted(np.count_nonzero(fit.hyper_parameters["relevance"], axis=1))
+
+
+@pytest.fixture(scope="module")
+def small():
+    x, z = subspaces(1, 300, 8, [1, 2], gap=2)
+    return x, z, ppmix.fit(x, FACTOR)
+
+
+def test_finds_clusters_that_differ_only_in_their_subspace_and_each_rank():
+    x, z = subspaces(2, 600, 60, [1, 2, 5])
+    fit = ppmix.fit(x, FACTOR)
+    assert ranks(fit) == [1, 2, 5]
+    assert ari(z, fit.predict(x)) > 0.95
+    assert np.diff(fit.history).min() > -1e-7
+    assert fit.clusters().n_clusters == 3
+    again = ppmix.fit(x, FACTOR, init=fit, n_components=3)
+    assert again.log_evidence == pytest.approx(fit.log_evidence, abs=0.1)
+
+
+def test_one_gaussian_is_one_component_without_factors():
+    fit = ppmix.fit(np.random.default_rng(0).standard_normal((60, 200)), FACTOR)
+    assert ranks(fit) == [0]
+
+
+def test_covariances_are_near_those_of_the_rows(small):
+    x, _, fit = small
+    for j, covariance in enumerate(fit.covariances):
+        expected = np.cov(x[fit.predict(x) == j].T)
+        sd = np.sqrt(expected.diagonal())
+        assert np.abs((covariance - expected) / np.outer(sd, sd)).max() < 0.25
+    np.testing.assert_allclose(fit.variances, fit.covariances.diagonal(axis1=1, axis2=2))
+
+
+@pytest.mark.parametrize("awkward", [False, True])
+def test_elbo_against_numpyro(awkward):
+    """NumPyro gives the KL. The rows' bound is worked out from the moments of its draws."""
+    x, _ = subspaces(3, 60, 5, [1, 2], gap=3)
+    x = with_holes(x.round(1)) if awkward else x
+    fit = ppmix.fit(x, FACTOR, n_components=2)
+    assert ranks(fit) == [1, 2] and (fit.resolution is not None) == awkward
+    key = jax.random.PRNGKey(0)
+    with jax.enable_x64(True):
+        prior = handlers.block(fit.model, hide=["x"])
+        kl = jax.jit(lambda key: Trace_ELBO(20_000).loss(key, {}, prior, fit.guide, x))(key)
+        draws = jax.jit(Predictive(fit.guide, num_samples=200_000))(key)
+    penalty = fit.declaration.guide.penalty()
+    assert kl == pytest.approx(penalty, abs=0.15)
+
+    draws = {name: np.asarray(values) for name, values in draws.items()}
+    tau = draws["unit_precisions"] / fit.data.spread
+    loadings = np.sqrt(fit.hyper_parameters["relevance"])[..., None] * draws["unit_loadings"]
+    a = np.concatenate([draws["means"][:, :, None], loadings], axis=2)
+    first = np.einsum("sj,skaj->kaj", tau, a) / len(tau)
+    second = np.einsum("skaj,skbj->kab", tau[:, None, None] * a, a) / len(tau)
+    log_tau, tau = np.log(tau).mean(0), tau.mean(0)
+    dither = tau @ (0.1**2 / 12 * (~np.isnan(x)).mean(0)) if awkward else 0
+    bounds = np.zeros((len(x), 2))
+    for n, k in np.ndindex(bounds.shape):
+        # E ln p is a quadratic form in (1, factors, missing cells), which integrates exactly.
+        hole, row = np.isnan(x[n]), np.nan_to_num(x[n])
+        form = np.block([[second[k], -first[k]], [-first[k].T, np.diag(tau)]])
+        form[1:3, 1:3] += np.eye(2)
+        point, free = np.r_[1, 0, 0, row], np.r_[False, True, True, hole]
+        inner, pull = form[free][:, free], form[free] @ point
+        square = point @ form @ point - pull @ np.linalg.solve(inner, pull)
+        constant = log_tau.sum() - (~hole).sum() * np.log(2 * np.pi) - dither
+        bounds[n, k] = (constant - square - np.linalg.slogdet(inner)[1]) / 2
+    of_rows = logsumexp(bounds + np.log(draws["weights"]).mean(0), axis=1).sum()
+    assert fit.elbo == pytest.approx(of_rows - penalty, abs=0.1)
+
+
+def test_the_declared_model_gives_a_bound_a_little_above_the_elbo(small):
+    """It integrates the factors out."""
+    x, _, fit = small
+    with jax.enable_x64(True):
+        key = jax.random.PRNGKey(0)
+        loss = jax.jit(lambda key: Trace_ELBO(200).loss(key, {}, fit.model, fit.guide, x))(key)
+        rows = jax.jit(Predictive(fit.model, guide=fit.guide, num_samples=20))(key)["x"]
+    assert 0 < -loss - fit.elbo < 8
+    np.testing.assert_allclose(np.reshape(rows, (-1, 8)).std(0), x.std(0), rtol=0.1)
+
+
+def test_units_and_offsets_do_not_matter(small):
+    x, _, fit = small
+    unit = np.geomspace(1e-5, 1e6, 8)
+    moved = ppmix.fit((x + 1e5) * unit, FACTOR)
+    assert ari(fit.predict(x), moved.predict((x + 1e5) * unit)) == 1
+    assert moved.elbo + len(x) * np.log(unit).sum() == pytest.approx(fit.elbo, abs=0.01)
+
+
+def test_weights_batches_and_labels(small):
+    x, z, fit = small
+    counts = 1 + np.arange(len(x)) % 3
+    weighted = ppmix.fit(x, FACTOR, sample_weight=counts, weighting="counts")
+    repeated = ppmix.fit(x.repeat(counts, 0), FACTOR, weighting="counts")
+    assert weighted.elbo == pytest.approx(repeated.elbo)
+    assert ppmix.fit(lambda: iter([x[:99], x[99:]]), FACTOR).elbo == pytest.approx(fit.elbo)
+    labels = [f"class {j}" if n < 10 else None for n, j in enumerate(z)]
+    predicted = ppmix.fit(x, FACTOR, labels=labels).predict(x)
+    assert list(predicted) == [f"class {j}" for j in z]
+
+
+@pytest.mark.parametrize("holes", [False, True])
+def test_the_compiled_pass_agrees(small, holes):
+    x, _, fit = small
+    guide, rows = fit.declaration.guide, Rows(with_holes(x) if holes else x)
+    layouts = slabs.EAGER, programs.compiled_layout()._replace(eager_rows=0)
+    one, other = (DataPass(rows, guide.observation, how)(guide.components()) for how in layouts)
+    assert one.value == pytest.approx(other.value)
+    for name, sums in one.sums.items():
+        np.testing.assert_allclose(sums, other.sums[name], atol=1e-7)
+
+
+def test_prediction_against_dense_gaussians(small):
+    x, _, fit = small
+    parts = list(zip(fit.weights, fit.means, fit.density.covariances))
+
+    def joint(rows, seen):
+        return np.transpose(
+            [w * multivariate_normal(m[seen], c[seen, seen]).pdf(rows[:, seen]) for w, m, c in parts]
+        )
+
+    np.testing.assert_allclose(fit.score_samples(x), np.log(joint(x, slice(8)).sum(1)))
+    partial = np.where(np.arange(8) < 3, x, np.nan)
+    marginal = joint(x, slice(3))
+    np.testing.assert_allclose(fit.score_samples(partial), np.log(marginal.sum(1)))
+    guesses = [m[3:] + (x - m)[:, :3] @ np.linalg.solve(c[:3, :3], c[:3, 3:]) for _, m, c in parts]
+    expected = np.einsum("nk,knj->nj", marginal / marginal.sum(1, keepdims=True), guesses)
+    np.testing.assert_allclose(fit.impute(partial)[:, 3:], expected)
+    given = fit.condition(dict(enumerate(x[0, :3])))
+    conditional = fit.score_samples(x[:1]) - np.log(marginal[0].sum())
+    np.testing.assert_allclose(given.score_samples(x[:1, 3:]), conditional)
+    np.testing.assert_allclose(np.cov(fit.sample(50_000, seed=0).T), np.cov(x.T), atol=0.4)
+
+
+def test_missing_cells_and_noise(small):
+    x, z, _ = small
+    dirty = np.vstack([with_holes(x), np.random.default_rng(0).uniform(-15, 15, (15, 8))])
+    fit = ppmix.fit(dirty, dnw(covariance="factor", noise=True))
+    assert ranks(fit) == [1, 2]
+    assert ari(np.r_[z, [-1] * 15], fit.predict(dirty)) > 0.98
+    assert np.diff(fit.history).min() > -1e-7
+
+
+def test_rounding_is_taken_out_of_the_variances():
+    x = subspaces(4, 3000, 6, [1])[0].round()
+    fit = ppmix.fit(x, FACTOR, n_components=1)
+    np.testing.assert_allclose(fit.variances[0], x.var(0), rtol=0.01)
+
+
+def test_saving(small, tmp_path):
+    x, _, fit = small
+    fit.save(tmp_path / "fit")
+    loaded = ppmix.load(tmp_path / "fit")
+    np.testing.assert_array_equal(loaded.score_samples(x), fit.score_samples(x))
+    np.testing.assert_array_equal(loaded.covariances, fit.covariances)
+    assert loaded.summary() == fit.summary()
+    assert "unit_loadings" in handlers.trace(handlers.seed(loaded.declaration.mixture, 0)).get_trace()
+
+
+def test_a_fit_starts_another_with_its_columns_in_another_order(small):
+    x = pd.DataFrame(small[0], columns=list("abcdefgh")).assign(constant=1.0)
+    first = ppmix.fit(x, FACTOR)
+    for model in (FACTOR, dnw(covariance="diag")):
+        second = ppmix.fit(x.iloc[:, ::-1], model, init=first, n_components=2)
+        assert ari(first.predict(x), second.predict(x)) == 1
+
+
+def test_a_given_rank(small):
+    assert ranks(ppmix.fit(small[0], dnw(covariance="factor", rank=1), n_components=2)) == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda x, fit: ppmix.fit(x, dnw(covariance="factor", rank=8)), "below .* columns, 8"),
+        (lambda x, fit: dnw(covariance="factor", rank=0), "rank"),
+        (lambda x, fit: dnw(rank=2), "rank needs covariance='factor'"),
+        (lambda x, fit: dnw(covariance="factor", scatter=1), "from the rows"),
+        (lambda x, fit: ppmix.models.student_t(covariance="factor"), "for Gaussians"),
+        (lambda x, fit: ppmix.fit(x, FACTOR, "map"), "needs objective='vb'"),
+        (lambda x, fit: ppmix.fit(x, FACTOR, "byy"), "'byy' is not available"),
+        (lambda x, fit: ppmix.fit(x, FACTOR, "mml"), "'mml' is not available"),
+        (lambda x, fit: fit.intervals(), "not available"),
+        (lambda x, fit: fit.diagnose(x), "not available"),
+        (lambda x, fit: fit.to_arviz(x), "not available"),
+        (lambda x, fit: ppmix.compare([fit], x), "not available"),
+    ],
+)
+def test_what_it_cannot_do_is_an_error(small, call, message):
+    with pytest.raises(ValueError, match=message):
+        call(small[0], small[2])
+
+
+def test_select_and_the_estimator(small):
+    x, _, fit = small
+    table = ppmix.select(x, covariance=("diag", "factor"), noise=False, n_components=2)
+    assert list(table.fits) == ["gaussian factor", *(n for n in table.fits if "diag" in n)]
+    assert MixtureModel(covariance_type="factor").fit(x).covariances_.shape == (2, 8, 8)
+
+
+@pytest.mark.parametrize("n, d, k", [(200, 256, 4), (40, 1000, 2)])
+def test_a_wide_table_gets_its_structure_by_evidence(n, d, k):
+    x, z = embeddings(5, n, d, k)
+    fit = ppmix.fit(x)
+    assert ari(z, fit.predict(x)) == 1
+    assert "covariance='factor' was chosen" in fit.notes[-1]
+    for options in ({"n_components": k}, {"init": z}):
+        assert ppmix.fit(x, **options).log_evidence == pytest.approx(fit.log_evidence, abs=1)
+
+
+def test_the_choice_loses_no_evidence_to_full_covariances():
+    x, z = subspaces(6, 120, 32, [0, 0], gap=1)
+    x *= np.where(z, 1, 0.1)[:, None]
+    fit = ppmix.fit(x)
+    assert fit.log_evidence >= ppmix.fit(x, dnw()).log_evidence
+    assert "'factor' was chosen" not in fit.notes[-1]
+
+
+def test_a_long_table_keeps_full_covariances(small):
+    fit = ppmix.fit(small[0], n_components=2)
+    assert fit.density.family.structure_name == "full" and not fit.notes
+
+
+@pytest.mark.parametrize("covariance", ["factor", "diag"])
+def test_nothing_is_as_large_as_one_matrix(covariance, tmp_path):
+    x, _ = subspaces(7, 12, 3000, [1])
+    x[:, 0] = 1
+    tracemalloc.start()
+    fit = ppmix.fit(x, dnw(covariance=covariance), n_components=2, search="prune")
+    fit.summary(), fit.clusters(), fit.sample(2), fit.save(tmp_path / "fit")
+    ppmix.fit(x, dnw(covariance=covariance), init=ppmix.load(tmp_path / "fit"), n_components=2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * 3000**2 / 2
