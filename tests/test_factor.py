@@ -162,7 +162,10 @@ def test_prediction_against_dense_gaussians(small):
 
     def joint(rows, seen):
         return np.transpose(
-            [w * multivariate_normal(m[seen], c[seen, seen]).pdf(rows[:, seen]) for w, m, c in parts]
+            [
+                w * multivariate_normal(m[seen], c[seen, seen]).pdf(rows[:, seen])
+                for w, m, c in parts
+            ]
         )
 
     np.testing.assert_allclose(fit.score_samples(x), np.log(joint(x, slice(8)).sum(1)))
@@ -200,7 +203,9 @@ def test_saving(small, tmp_path):
     np.testing.assert_array_equal(loaded.score_samples(x), fit.score_samples(x))
     np.testing.assert_array_equal(loaded.covariances, fit.covariances)
     assert loaded.summary() == fit.summary()
-    assert "unit_loadings" in handlers.trace(handlers.seed(loaded.declaration.mixture, 0)).get_trace()
+    assert (
+        "unit_loadings" in handlers.trace(handlers.seed(loaded.declaration.mixture, 0)).get_trace()
+    )
 
 
 def test_a_fit_starts_another_with_its_columns_in_another_order(small):

@@ -29,7 +29,7 @@ class FactorAnalysers(Factor):
     """The prior below, with `Regressions` as its guide. Each component finds its own rank.
 
     tau_j unit_j ~ Gamma(dof / 2, scatter / 2)
-    c_j          ~ Normal(mean_j, 1 / (centre_precision tau_j))
+    c_j          ~ Normal(mean_j, 1 / (centre_precision scatter tau_j))
     mean_kj      ~ Normal(c_j, 1 / (mean_precision tau_j))
     W_kjr        ~ Normal(0, relevance_kr / tau_j)
     """
@@ -43,6 +43,11 @@ class FactorAnalysers(Factor):
     centre_precision: float
     mean_precision: float
     relevance: np.ndarray  # (K, the largest rank allowed), always learned
+
+    @property
+    def _centre_ratio(self) -> float:
+        """The prior precision of c over tau."""
+        return self.centre_precision * self.scatter
 
     # Reading a model
 
@@ -82,7 +87,7 @@ class FactorAnalysers(Factor):
             scatter=2 * float(rate),
             unit=scales.value / precision,
             mean=np.broadcast_to(centre.parameter("loc"), precision.shape),
-            centre_precision=float(ratio(centre).flat[0]),
+            centre_precision=float(ratio(centre).flat[0] / (2 * rate)),
             mean_precision=float(ratio(means).flat[0]),
             relevance=relevance,
         )
@@ -128,10 +133,10 @@ class FactorAnalysers(Factor):
         fitted = covariance @ cross  # where c is at the origin
         slope = beta * covariance[:, 0]
         mean = self.mean - origin
-        centre_variance = 1 / (self.centre_precision + np.vecdot(slope, design[:, 0]).sum())
-        centre = centre_variance * (self.centre_precision * mean + beta * fitted[:, 0].sum(0))
+        centre_variance = 1 / (self._centre_ratio + np.vecdot(slope, design[:, 0]).sum())
+        centre = centre_variance * (self._centre_ratio * mean + beta * fitted[:, 0].sum(0))
         residual = stats.sums["squares"].sum(0) - np.einsum("krj,krj->j", fitted, cross)
-        residual += self.centre_precision * mean**2 - centre**2 / centre_variance
+        residual += self._centre_ratio * mean**2 - centre**2 / centre_variance
         return Regressions(
             coefficients=moved(fitted + slope[..., None] * centre, origin),
             covariance=covariance,
@@ -146,7 +151,7 @@ class FactorAnalysers(Factor):
         """The beta with the highest bound once A and c have followed it, which EM only crawls to.
 
         With the loadings integrated out, mean k has the precision p_k and the linear term b_k.
-        With t = beta / (beta + p) and P = centre_precision + t'p, twice the bound is
+        With t = beta / (beta + p) and P = centre_precision scatter + t'p, twice the bound is
 
             sum_k (d ln t_k + |b_k|^2 / (beta + p_k)) - d ln P + |sum_k t_k b_k|^2 / P.
         """
@@ -159,7 +164,7 @@ class FactorAnalysers(Factor):
         gram, d = b * stats.at.precision[0] @ b.T, len(self.unit)
         beta = np.clip(self.mean_precision * _RATIOS, how.low, how.high)[:, None]
         t = beta / (beta + p)
-        pooled = self.centre_precision + t @ p
+        pooled = self._centre_ratio + t @ p
         bound = (d * np.log(t) + gram.diagonal() / (beta + p)).sum(1)
         bound += np.vecdot(t @ gram, t) / pooled - d * np.log(pooled)
         return float(beta[bound.argmax(), 0])
@@ -172,16 +177,19 @@ class FactorAnalysers(Factor):
         return replace(self, q=q, relevance=relevance)
 
     def learn(self) -> Self:
-        """The Gamma prior of the precisions."""
+        """The Gamma prior of the precisions, whose `scatter` is also in the prior of c."""
         dof, scatter = self.dof, self.scatter
-        mean = np.mean(self.q.precision * self.unit)
+        centre_squares = (
+            self.q.precision * (self.q.centre - self.mean) ** 2 + self.q.centre_variance
+        )
+        mean = np.mean(self.q.precision * self.unit + self.centre_precision * centre_squares)
         log_mean = np.mean(digamma(self.q.shape) - np.log(self.q.rate / self.unit))
         scatter_how = self.learned.get("scatter")
 
         def best_scatter(dof: float) -> float:
             if scatter_how is None:
                 return scatter
-            return float(np.clip(dof / mean, scatter_how.low, scatter_how.high))
+            return float(np.clip((dof + 1) / mean, scatter_how.low, scatter_how.high))
 
         def slope(dof: float) -> float:
             return float(np.log(best_scatter(dof) / 2) + log_mean - digamma(dof / 2))
@@ -229,9 +237,9 @@ class FactorAnalysers(Factor):
         of_tau = (q.shape - shape) * digamma(q.shape) - gammaln(q.shape) + gammaln(shape)
         of_tau += shape * np.log(q.rate / rate) + q.shape * (rate / q.rate - 1)
 
-        narrowing = self.centre_precision * q.centre_variance
+        narrowing = self._centre_ratio * q.centre_variance
         of_centre = d * (narrowing - 1 - np.log(narrowing))
-        of_centre += self.centre_precision * q.precision @ (q.centre - self.mean) ** 2
+        of_centre += self._centre_ratio * q.precision @ (q.centre - self.mean) ** 2
 
         squares = q.squares().diagonal(axis1=1, axis2=2)[q.in_use]
         log_det = np.linalg.slogdet(self._unit_covariance())[1]

@@ -42,7 +42,7 @@ class DNW(Model):
         if self.covariance == "factor":
             d = len(summary.centre)
             # As vague as any other structure's prior on a mean, so that their evidences compare.
-            vague = _most_mean_precision(summary.total, d)
+            vague = _most_mean_precision(summary.total, d) / 2
             analysers = sample_analysers(summary, k, most_rank(self.rank, d), vague, self._hyper)
             return LowRankMixture(weights, *analysers)
         narrowing = self._narrowing(k)

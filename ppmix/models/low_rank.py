@@ -37,12 +37,14 @@ def sample_analysers(
     """The (K, d) means, the (K, rank, d) loadings and the (d,) precisions tau = 1 / psi.
 
         tau_j spread_j ~ Gamma(dof / 2, scatter / 2)
-        centre_j       ~ Normal(the data's centre, 1 / (centre_precision tau_j))
+        centre_j       ~ Normal(the data's centre, 1 / (centre_precision scatter tau_j))
         mean_kj        ~ Normal(centre_j, 1 / (mean_precision tau_j))
         W_kjr          ~ Normal(0, relevance_kr / tau_j)
 
     With a common centre, the gap between two means costs what a factor along it does. Without it
-    one component would take the place of two. A factor whose relevance is 0 is out of use.
+    one component would take the place of two. The scatter keeps the centre's prior as wide however
+    small psi is, or a component for each row would gain by narrowing it. A factor whose relevance
+    is 0 is out of use.
     """
     d = len(summary.centre)
     dof = hyper("dof", _MOST_DOF / 2, constraints.interval(_LEAST_DOF, _MOST_DOF))
@@ -52,7 +54,7 @@ def sample_analysers(
     precisions = numpyro.sample("unit_precisions", prior.to_event(1)) / summary.spread
     sd = precisions**-0.5
 
-    about_data = dist.Normal(summary.centre, sd * centre_precision**-0.5)
+    about_data = dist.Normal(summary.centre, sd * (centre_precision * scatter) ** -0.5)
     centre = numpyro.sample("centre", about_data.to_event(1))
     beta = hyper("mean_precision", 0.5, constraints.interval(0.0, max(summary.total, 1.0)))
     means = numpyro.sample("means", dist.Normal(centre, sd * beta**-0.5).expand((k, d)).to_event(2))
