@@ -1,7 +1,7 @@
 """Choosing between covariance structures by their evidence, without searching each in full."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Protocol
 
 from ppmix import models
 from ppmix.data.summary import Summary
@@ -19,10 +19,8 @@ _SPARE_COMPONENTS = 10
 _HOPELESS_PER_ROW = 0.1
 
 
-class Fitter(Protocol):
-    """`ppmix.fit` on given rows. `options` replace those that the user gave."""
-
-    def __call__(self, model: Any, **options: Any) -> Fit: ...
+#: `ppmix.fit` on given rows. It takes a model, and options that replace those of the user.
+Fitter = Callable[..., Fit]
 
 
 def is_wide(summary: Summary) -> bool:

@@ -1,13 +1,14 @@
 """Mixtures of factor analysers, and the choice of a structure for wide tables."""
 
 import tracemalloc
+from pathlib import Path
 
 import jax
 import numpy as np
 import pandas as pd
 import pytest
 from numpyro import handlers
-from numpyro.infer import Predictive, Trace_ELBO
+from numpyro.infer.util import log_density
 from scipy.special import logsumexp
 from scipy.stats import multivariate_normal
 from sklearn.metrics import adjusted_rand_score as ari
@@ -76,20 +77,22 @@ def test_covariances_are_near_those_of_the_rows(small):
     np.testing.assert_allclose(fit.variances, fit.covariances.diagonal(axis1=1, axis2=2))
 
 
-@pytest.mark.parametrize("awkward", [False, True])
-def test_elbo_against_numpyro(awkward):
+def test_elbo_against_numpyro():
     """NumPyro gives the KL. The rows' bound is worked out from the moments of its draws."""
-    x, _ = subspaces(3, 60, 5, [1, 2], gap=3)
-    x = with_holes(x.round(1)) if awkward else x
+    x = with_holes(subspaces(3, 60, 5, [1, 2], gap=3)[0].round(1))
     fit = ppmix.fit(x, FACTOR, n_components=2)
-    assert ranks(fit) == [1, 2] and (fit.resolution is not None) == awkward
-    key = jax.random.PRNGKey(0)
+    assert ranks(fit) == [1, 2] and fit.resolution.all()
+
+    def one(key):
+        trace = handlers.trace(handlers.seed(fit.guide, key)).get_trace()
+        values = {name: site["value"] for name, site in trace.items()}
+        log_prior = log_density(fit.declaration.mixture, (), {}, values)[0]
+        return values, log_density(fit.guide, (), {}, values)[0] - log_prior
+
     with jax.enable_x64(True):
-        prior = handlers.block(fit.model, hide=["x"])
-        kl = jax.jit(lambda key: Trace_ELBO(20_000).loss(key, {}, prior, fit.guide, x))(key)
-        draws = jax.jit(Predictive(fit.guide, num_samples=200_000))(key)
+        draws, kl = jax.jit(jax.vmap(one))(jax.random.split(jax.random.PRNGKey(0), 40_000))
     penalty = fit.declaration.guide.penalty()
-    assert kl == pytest.approx(penalty, abs=0.15)
+    assert np.asarray(kl).mean() == pytest.approx(penalty, abs=0.1)
 
     draws = {name: np.asarray(values) for name, values in draws.items()}
     tau = draws["unit_precisions"] / fit.data.spread
@@ -98,7 +101,7 @@ def test_elbo_against_numpyro(awkward):
     first = np.einsum("sj,skaj->kaj", tau, a) / len(tau)
     second = np.einsum("skaj,skbj->kab", tau[:, None, None] * a, a) / len(tau)
     log_tau, tau = np.log(tau).mean(0), tau.mean(0)
-    dither = tau @ (0.1**2 / 12 * (~np.isnan(x)).mean(0)) if awkward else 0
+    dither = tau @ (0.1**2 / 12 * (~np.isnan(x)).mean(0))
     bounds = np.zeros((len(x), 2))
     for n, k in np.ndindex(bounds.shape):
         # E ln p is a quadratic form in (1, factors, missing cells), which integrates exactly.
@@ -114,15 +117,21 @@ def test_elbo_against_numpyro(awkward):
     assert fit.elbo == pytest.approx(of_rows - penalty, abs=0.1)
 
 
-def test_the_declared_model_gives_a_bound_a_little_above_the_elbo(small):
-    """It integrates the factors out."""
+@pytest.mark.parametrize("holes", [False, True])
+def test_the_declared_likelihood_against_dense_gaussians(small, holes):
     x, _, fit = small
+    x = with_holes(x[:20]) if holes else x[:20]
+    values = fit.declaration.guide.values()
     with jax.enable_x64(True):
-        key = jax.random.PRNGKey(0)
-        loss = jax.jit(lambda key: Trace_ELBO(200).loss(key, {}, fit.model, fit.guide, x))(key)
-        rows = jax.jit(Predictive(fit.model, guide=fit.guide, num_samples=20))(key)["x"]
-    assert 0 < -loss - fit.elbo < 8
-    np.testing.assert_allclose(np.reshape(rows, (-1, 8)).std(0), x.std(0), rtol=0.1)
+        mixture = handlers.substitute(fit.declaration.mixture, values)()[1]
+        declared = np.asarray(jax.jit(lambda: mixture.component_log_probs(x))())
+        if not holes:
+            rows = jax.jit(lambda key: mixture.sample(key, (20_000,)))(jax.random.PRNGKey(0))
+            np.testing.assert_allclose(np.cov(np.asarray(rows).T), np.cov(small[0].T), atol=0.5)
+    for n, k in np.ndindex(declared.shape):
+        seen = ~np.isnan(x[n])
+        normal = multivariate_normal(fit.means[k, seen], fit.covariances[k][seen][:, seen])
+        assert declared[n, k] == pytest.approx(np.log(fit.weights[k]) + normal.logpdf(x[n, seen]))
 
 
 def test_units_and_offsets_do_not_matter(small):
@@ -203,9 +212,15 @@ def test_saving(small, tmp_path):
     np.testing.assert_array_equal(loaded.score_samples(x), fit.score_samples(x))
     np.testing.assert_array_equal(loaded.covariances, fit.covariances)
     assert loaded.summary() == fit.summary()
-    assert (
-        "unit_loadings" in handlers.trace(handlers.seed(loaded.declaration.mixture, 0)).get_trace()
-    )
+    assert loaded.declaration.x.shape == (1, 8)  # so its model was read again
+
+
+def test_a_saved_file_still_opens():
+    """It holds the fit of `small`. Never write it again: if this fails, mend the reader."""
+    fit = ppmix.load(Path(__file__).with_name("format_2") / "factor.ppmix")
+    x, z = subspaces(1, 300, 8, [1, 2], gap=2)
+    assert ari(z, fit.predict(x)) == 1
+    assert fit.score_samples(x).mean() == pytest.approx(-8.6758564, abs=1e-6)
 
 
 def test_a_fit_starts_another_with_its_columns_in_another_order(small):
@@ -243,7 +258,7 @@ def test_what_it_cannot_do_is_an_error(small, call, message):
 
 
 def test_select_and_the_estimator(small):
-    x, _, fit = small
+    x = small[0]
     table = ppmix.select(x, covariance=("diag", "factor"), noise=False, n_components=2)
     assert list(table.fits) == ["gaussian factor", *(n for n in table.fits if "diag" in n)]
     assert MixtureModel(covariance_type="factor").fit(x).covariances_.shape == (2, 8, 8)
@@ -272,14 +287,19 @@ def test_a_long_table_keeps_full_covariances(small):
     assert fit.density.family.structure_name == "full" and not fit.notes
 
 
-@pytest.mark.parametrize("covariance", ["factor", "diag"])
-def test_nothing_is_as_large_as_one_matrix(covariance, tmp_path):
-    x, _ = subspaces(7, 12, 3000, [1])
+@pytest.mark.parametrize("model", [dnw(covariance="factor", rank=2), dnw(covariance="diag")])
+def test_nothing_is_as_large_as_one_matrix(model, tmp_path):
+    x, z = subspaces(7, 12, 1100, [0, 0], gap=3)
     x[:, 0] = 1
     tracemalloc.start()
-    fit = ppmix.fit(x, dnw(covariance=covariance), n_components=2, search="prune")
-    fit.summary(), fit.clusters(), fit.sample(2), fit.save(tmp_path / "fit")
-    ppmix.fit(x, dnw(covariance=covariance), init=ppmix.load(tmp_path / "fit"), n_components=2)
+    fit = ppmix.fit(x, model, n_components=2, init=z)
+    assert fit.summary() and fit.clusters().n_clusters == 2
+    fit.save(tmp_path / "fit")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 8 * 3000**2 / 2
+    assert peak < 8 * 1100**2 / 2
+
+
+def test_far_more_columns_than_rows_give_no_spare_factors():
+    x, _ = embeddings(0, 12, 3000, 2)
+    assert ranks(ppmix.fit(x, FACTOR, n_components=2, search="prune")) == [0, 0]

@@ -39,7 +39,7 @@ def changed(row, column, value):
         (np.zeros((3, 3, 3)), {}, "3 dimensions"),
         ([[1, 2], [3]], {}, "differ in length"),
         (X + 1j, {}, "complex"),
-        (np.zeros((3, 9000)), {}, "would not fit in memory: the limit is"),
+        (np.zeros((3, 9000)), {"model": dnw()}, "would not fit in memory: the limit is"),
         (X, {"sample_weight": -np.ones(300)}, "not negative"),
         (X, {"sample_weight": np.ones(5)}, "sample_weight has shape"),
         (X, {"sample_weight": np.zeros(300)}, "zero"),

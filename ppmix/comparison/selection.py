@@ -9,13 +9,14 @@ from ppmix._util.arguments import check_choice
 from ppmix.comparison.ranking import compare
 from ppmix.comparison.table import Comparison
 from ppmix.data.table import as_table
+from ppmix.families.elliptical.structure import STRUCTURES
 from ppmix.fitting import fit
 from ppmix.result import Fit
 from ppmix.structures import challenger, evidence
 
 _FAMILIES: dict[str, Any] = {"gaussian": models.dnw, "student_t": models.student_t}
-_STRUCTURES = ("full", "tied", "diag", "spherical", "factor")
-# In fewer columns, one factor and a diagonal make any covariance matrix.
+_STRUCTURES = (*STRUCTURES, "factor")
+# In fewer columns, one factor and a diagonal have as many entries as a full matrix.
 _FEWEST_FACTOR_COLUMNS = 4
 
 
@@ -41,11 +42,16 @@ def select(
         noise: False, True, or both.
         held_out: rows whose mean log density the table is to show too.
         **options: those of `fit`, such as `labels`, `sample_weight`, `max_components` and `seed`.
+
+    Example:
+        >>> table = ppmix.select(ppmix.datasets.galaxies(), covariance="full", noise=False)
+        >>> sorted(table)
+        ['gaussian full', 'student_t full']
     """
-    for name in {"model", "objective"} & set(options):
+    if refused := {"model", "objective"} & set(options):
         raise TypeError(
-            f"select ranks the built-in models by their evidence, so it takes no {name}=. "
-            "Fit the candidates yourself, and pass them to ppmix.compare."
+            f"select ranks the built-in models by their evidence, so it takes no "
+            f"{min(refused)}=. Fit the candidates yourself, and pass them to ppmix.compare."
         )
     families = _choices("family", family, tuple(_FAMILIES))
     noises = _choices("noise", noise, (False, True))
@@ -65,10 +71,10 @@ def select(
         for noisy in noises:
             for name in families[:1] if structure == "factor" else families:
                 model = _FAMILIES[name](covariance=structure, noise=noisy)
-                given: dict[str, Any] = options | ({"init": leader} if leader else {})
+                given = dict(options, init=leader) if leader else options
                 best = max(fits.values(), key=evidence, default=None) if may_cap else None
                 found = challenger(partial(fit, x, **given), model, best)
-                fits[f"{name} {structure}{' noise' * noisy}"] = found
+                fits[f"{name} {structure}{' noise' if noisy else ''}"] = found
                 leader = max(leader or found, found, key=evidence)
                 if held_out is not None and len(fits) == 1:
                     found.density.rows(held_out)  # refuse wrong rows before the long part

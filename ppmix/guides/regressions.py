@@ -84,7 +84,7 @@ class Regressions(NamedTuple):
         sums = design[:, 1:, :1] * used[..., None]
         squares = self.squares()
         gram = squares[:, 1:, 1:]
-        # The shift b gives mean + W b and s - b, and so weighs the prior of one against the other's.
+        # A shift b gives mean + W b and s - b, so it weighs one's prior against the other's.
         shift = np.linalg.solve(
             n * identity + mean_precision * gram, sums - mean_precision * squares[:, 1:, :1]
         )

@@ -27,7 +27,7 @@ def principal_factors(
     assert rows.label is not None
     d = rows.n_columns
     means = np.tile(summary.centre, (k, 1))
-    clusters: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+    clusters: dict[int, tuple[np.ndarray, float]] = {}
     squares, free_rows = np.zeros(d), np.zeros(d)
     for j in range(k):
         members = (rows.label == j) & (rows.weights > 0)
