@@ -289,7 +289,7 @@ def test_a_long_table_keeps_full_covariances(small):
 
 @pytest.mark.parametrize("model", [dnw(covariance="factor", rank=2), dnw(covariance="diag")])
 def test_nothing_is_as_large_as_one_matrix(model, tmp_path):
-    x, z = subspaces(7, 12, 1100, [0, 0], gap=3)
+    x, z = subspaces(7, 12, 1300, [0, 0], gap=3)
     x[:, 0] = 1
     tracemalloc.start()
     fit = ppmix.fit(x, model, n_components=2, init=z)
@@ -297,7 +297,7 @@ def test_nothing_is_as_large_as_one_matrix(model, tmp_path):
     fit.save(tmp_path / "fit")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 8 * 1100**2 / 2
+    assert peak < 8 * 1300**2 / 2
 
 
 def test_far_more_columns_than_rows_give_no_spare_factors():

@@ -244,7 +244,7 @@ def test_format_1_still_opens(kind):
     assert fit.n_components == 3 and fit.stop_reason in fit.summary()
 
 
-def test_the_files_of_format_1_hold_every_record():
+def test_the_saved_files_hold_every_record():
     text = ""
     for file in FORMAT_1.parent.glob("format_*/*.ppmix"):
         with zipfile.ZipFile(file) as archive:
