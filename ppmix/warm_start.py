@@ -68,6 +68,10 @@ def _from_fit(fit: Fit, problem: Problem, columns: Columns, classes: list[Hashab
         first = [fit.classes.index(name) for name in classes]
         order = first + [j for j in order if j not in first]
     weights, means = fit.weights[order], fit.means[order][:, place]
+    owner = None
+    if classes and fit.classes is not None and all(name in fit.classes for name in classes):
+        their_classes = np.asarray(fit.component_classes)[order]
+        owner = recoded(their_classes, fit.classes, classes)
     # The earlier fit may have set aside a column that now varies.
     floor = problem.summary.floor
 
@@ -76,12 +80,13 @@ def _from_fit(fit: Fit, problem: Problem, columns: Columns, classes: list[Hashab
             # Components that differ only in shape would be lost by starting from their means.
             x = np.empty((len(starts.sample), len(columns)))
             x[:, position] = columns.widen(starts.sample.x)
-            return starts.from_clusters(fit.predict_proba(x)[:, order].argmax(1), len(order))
+            cluster = fit.density.predict_proba(x)[:, order].argmax(1)
+            return starts.from_clusters(cluster, len(order), owner)
         if starts.family.block_size == 1:
             covariances = (fit.variances[order][:, place] + floor)[..., None, None]
         else:
             covariances = (fit.covariances[order][:, place][:, :, place] + np.diag(floor))[:, None]
-        return starts.like(weights, means, covariances)
+        return starts.like(weights, means, covariances, owner)
 
     return start
 

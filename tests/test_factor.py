@@ -154,6 +154,15 @@ def test_weights_batches_and_labels(small):
     assert list(predicted) == [f"class {j}" for j in z]
 
 
+def test_a_class_may_have_several_components():
+    x, z = subspaces(8, 300, 20, [1, 1, 1], gap=3)
+    labels = np.minimum(z, 1)
+    fit = ppmix.fit(x, FACTOR, labels=labels)
+    assert fit.n_components == 3 and (fit.predict(x) == labels).all()
+    again = ppmix.fit(x, FACTOR, labels=labels, init=fit, n_components=3)
+    assert again.elbo == pytest.approx(fit.elbo, abs=0.1)
+
+
 @pytest.mark.parametrize("holes", [False, True])
 def test_the_compiled_pass_agrees(small, holes):
     x, _, fit = small

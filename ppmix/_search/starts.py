@@ -6,15 +6,14 @@ from functools import cached_property
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from ppmix._search.settings import SETTINGS
 from ppmix._sweep.data_pass import DataPass
 from ppmix.data.cuts import partition
-from ppmix.data.kmeans import isolation, kmeans
+from ppmix.data.kmeans import kmeans
 from ppmix.data.rows import Rows
 from ppmix.data.summary import Summary, filled, summarise
 from ppmix.families import Family
 from ppmix.families.abilities import Ellipsoids
-from ppmix.families.records import OwnComponents, OwnStatistics
+from ppmix.families.records import OwnComponents, OwnStatistics, owners
 
 _FEWEST_ROWS = 4  # in a part that starts a component of its own
 
@@ -30,7 +29,6 @@ class Starts:
     summary: Summary
     family: Family
     n_classes: int
-    robust: bool  # keep outliers from capturing the seeds
     rng: np.random.Generator
 
     @cached_property
@@ -65,14 +63,6 @@ class Starts:
         sample, n_classes, label = self.sample, self.n_classes, self._labels()
         x = self.standardised(self.embedded[0])
         free = np.flatnonzero(label < 0)
-        kept_share = 1 - SETTINGS.trimmed_share
-        if self.robust and len(free) * kept_share > max(k, 20):
-            distance = isolation(x[free], rank=5)
-            crowded = distance <= np.quantile(distance, kept_share)
-            # Only rows that are far from any crowd start as noise; the rest join a cluster.
-            if self.family.noise is not None:
-                label[free[~crowded & (distance > 6 * np.median(distance))]] = k
-            free = free[crowded]
         if k > n_classes and free.size:
             label[free] = n_classes + kmeans(x[free], sample.weights[free], k - n_classes, self.rng)
         return self.from_labels(replace(sample, label=label), k)
@@ -85,19 +75,35 @@ class Starts:
     def at_means(self, means: np.ndarray) -> Start:
         if isinstance(self.family, Ellipsoids):
             return self.family.at_means(means, self.summary)
-        x, centres = (self.standardised(at) for at in (self.embedded[0], self.family.embed(means)))
+        with np.errstate(invalid="ignore", divide="ignore"):
+            centres = self.family.embed(means)
+        if not np.isfinite(centres).all():
+            name = type(self.family).__name__
+            raise ValueError(f"init holds means that {name} components cannot have.")
+        x, centres = (self.standardised(at) for at in (self.embedded[0], centres))
         return self.from_clusters(cdist(x, centres).argmin(1), len(means))
 
-    def from_clusters(self, cluster: np.ndarray, k: int) -> OwnStatistics:
+    def from_clusters(
+        self, cluster: np.ndarray, k: int, owner: np.ndarray | None = None
+    ) -> OwnStatistics:
         """From a cluster for each row of the sample. A labelled row stays in its class."""
         label = self._labels()
-        return self.from_labels(replace(self.sample, label=np.where(label < 0, cluster, label)), k)
+        is_allowed = (label < 0) | (owners(owner, k, self.n_classes)[cluster] == label)
+        stats = self.from_labels(
+            replace(self.sample, label=np.where(is_allowed, cluster, label)), k
+        )
+        return stats._replace(at=stats.at._replace(owner=owner))
 
-    def like(self, weight: np.ndarray, means: np.ndarray, covariances: np.ndarray) -> Start:
-        """From the components of another fit."""
-        if isinstance(self.family, Ellipsoids):
-            return self.family.like(weight, means, covariances)
-        return self.at_means(means)
+    def like(
+        self,
+        weight: np.ndarray,
+        means: np.ndarray,
+        covariances: np.ndarray,
+        owner: np.ndarray | None,
+    ) -> Start:
+        """From the components of another fit, for `Ellipsoids`. `covariances` are blocks."""
+        assert isinstance(self.family, Ellipsoids)
+        return self.family.like(weight, means, covariances)._replace(owner=owner)
 
     def standardised(self, embedded: np.ndarray) -> np.ndarray:
         """Embedded rows in units of the spread within clusters, with 0 in the missing cells."""

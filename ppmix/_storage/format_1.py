@@ -52,7 +52,7 @@ def upgraded(content: dict[str, Any]) -> dict[str, Any]:
     tolerance = 2e-3 * np.abs(density.columns.loading) @ np.sqrt(facts["data"].spread)
     density = replace(density, columns=replace(density.columns, tolerance=tolerance))
     # Every weight and every copy counted in full, which is the default of `Weighting`.
-    declaration = content["declaration"] | {"weighting": {}}
+    declaration = content["declaration"] | {"owner": None, "weighting": {}}
     kept = density.columns.kept
     covariances = Covariances(facts.pop("covariances")[:, None, kept[:, None], kept])
     facts |= {"density": density, "compact_covariances": covariances}

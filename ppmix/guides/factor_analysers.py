@@ -11,6 +11,7 @@ from scipy.special import digamma, gammaln
 
 from ppmix.families.low_rank.records import Analysers, moved
 from ppmix.families.records import OwnStatistics
+from ppmix.guides.abilities import Learns
 from ppmix.guides.factor import Factor, Learned, Tilt, emit, register
 from ppmix.guides.regressions import Regressions
 from ppmix.guides.trace import Latent, Trace
@@ -25,7 +26,7 @@ _RATIOS = np.exp(np.r_[0, np.geomspace(1e-4, 10, 30), -np.geomspace(1e-4, 10, 30
 
 @register
 @dataclass(frozen=True, eq=False, kw_only=True)
-class FactorAnalysers(Factor):
+class FactorAnalysers(Learns):
     """The prior below, with `Regressions` as its guide. Each component finds its own rank.
 
     tau_j unit_j ~ Gamma(dof / 2, scatter / 2)
@@ -98,14 +99,26 @@ class FactorAnalysers(Factor):
         is_even = np.allclose(self.relevance, first, rtol=1e-9, atol=0)
         return super().hyper_parameters() | ({"relevance": first} if is_even else {})
 
-    def claim(self, name: str, learned: Learned) -> bool:
+    def claim(self, name: str, how: Learned) -> bool:
         if name == "relevance":
-            return learned.low == 0 and learned.high == np.inf and not np.any(learned.intercept)
+            return how.low == 0 and how.high == np.inf and not np.any(how.intercept)
         return name in ("dof", "scatter", "mean_precision")
 
+    def follow(self, how: Learned, value: np.ndarray, moved: Factor) -> None:
+        """Each of its params feeds one field."""
+
+    def inherit(self, other: Factor) -> Self:
+        """The relevances are left out: an update takes them from the statistics."""
+        names = self.learned.keys() - {"relevance"}
+        return replace(self, **{name: getattr(other, name) for name in names})
+
     def params(self) -> dict[str, np.ndarray]:
-        how = self.learned["relevance"]._replace(shape=self.relevance.shape, intercept=0.0)
-        return Factor.params(replace(self, learned=self.learned | {"relevance": how}))
+        values = {}
+        for name, how in self.learned.items():
+            # The relevances have a row for each component, however many the model was read with.
+            intercept = 0 if name == "relevance" else how.intercept
+            values[how.site] = np.asarray((getattr(self, name) - intercept) / how.slope)
+        return values
 
     @property
     def n_learned(self) -> int:
@@ -207,6 +220,9 @@ class FactorAnalysers(Factor):
         if np.array_equal(kept, self.q.in_use[:, 1:]):
             return factors
         return tuple(self._with(self.q.only(kept)) if f is self else f for f in factors)
+
+    def has_joint_mode(self, stats: OwnStatistics, tilt: Tilt | None = None) -> bool:
+        return False
 
     def mode(self, stats: OwnStatistics, tilt: Tilt | None = None) -> NoReturn:
         raise ValueError(

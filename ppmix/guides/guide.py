@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, replace
 from math import lgamma
-from typing import Self
+from typing import Self, TypeGuard
 
 import numpy as np
 
 from ppmix.families import Elliptical, Family
 from ppmix.families.abilities import Ellipsoids, required
 from ppmix.families.records import OwnComponents, OwnStatistics
+from ppmix.guides.abilities import Learns
 from ppmix.guides.factor import Factor, Tilt
 
 
@@ -18,14 +19,19 @@ class Guide:
 
     factors: tuple[Factor, ...]
     observation: Family  # of the observed site
+    owner: np.ndarray | None = None  # (K,) as `AnyComponents` has it
 
     def posterior(self, stats: OwnStatistics) -> Self:
         """An H-step, then the coordinate update of variational Bayes."""
-        return replace(self, factors=tuple(_learned(f).posterior(stats) for f in self.factors))
+        factors = (f.learn() if _can_learn(f) else f for f in self.factors)
+        return replace(self, factors=tuple(factor.posterior(stats) for factor in factors))
 
     def mode(self, stats: OwnStatistics, tilt: Tilt | None = None) -> Self:
         """An H-step, then the most probable point. A block without a prior takes no tilt."""
-        factors = (_learned(f) if f.has_joint_mode(stats, tilt) else f for f in self.factors)
+        factors = (
+            f.learn() if _can_learn(f) and f.has_joint_mode(stats, tilt) else f
+            for f in self.factors
+        )
         modes = (factor.mode(stats, None if factor.is_flat else tilt) for factor in factors)
         return replace(self, factors=tuple(modes))
 
@@ -37,8 +43,10 @@ class Guide:
         return None if factors is self.factors else replace(self, factors=factors)
 
     def components(self) -> OwnComponents:
+        """The expectations that the data pass takes."""
         expected = {name: v for factor in self.factors for name, v in factor.expected().items()}
-        return self.observation.components(**expected)
+        at = self.observation.components(**expected)
+        return at if self.owner is None else at._replace(owner=self.owner)
 
     def penalty(self) -> float:
         """KL(guide || prior), or -ln prior at a point."""
@@ -57,7 +65,10 @@ class Guide:
         return {k: v for factor in self.factors for k, v in factor.params().items()}
 
     def take(self, order: np.ndarray) -> Self:
-        return replace(self, factors=tuple(factor.take(order) for factor in self.factors))
+        factors = tuple(factor.take(order) for factor in self.factors)
+        return replace(
+            self, factors=factors, owner=None if self.owner is None else self.owner[order]
+        )
 
     def cleared(self) -> Self:
         """The prior alone, with the hyper-parameters learned so far."""
@@ -65,12 +76,13 @@ class Guide:
 
     def n_parameters(self, k: int) -> int:
         """The number of free parameters in k components, their weights aside."""
-        n_df = k * any("tails" in factor.roles and factor.sites for factor in self.factors)
+        learns_df = any("tails" in factor.roles and factor.sites for factor in self.factors)
+        n_df = k if learns_df else 0
         return self.observation.n_parameters(k) + n_df - sum(f.n_tied for f in self.factors)
 
     @property
     def prior_rows(self) -> float:
-        """How many rows the prior on a component's spread is worth."""
+        """How many rows the prior on a component's covariance is worth."""
         return sum(factor.prior_rows for factor in self.factors)
 
     @property
@@ -83,6 +95,11 @@ class Guide:
 
         m clusters that the prior treats alike give m!, and so does each set of m sorted latents.
         """
+        if self.owner is not None:
+            # Only the components of one class, or of none, can change places.
+            groups = (np.flatnonzero(self.owner == owner) for owner in np.unique(self.owner))
+            sizes = [self.observation.n_distinct(stats.take(group), 0) for group in groups]
+            return sum(lgamma(size + 1) for size in sizes) if self.is_exchangeable else 0.0
         n_distinct = self.observation.n_distinct(stats, n_classes)
         if self.is_exchangeable:
             return lgamma(n_distinct + 1)
@@ -117,5 +134,5 @@ class Guide:
         return max(factor.min_count for factor in self.factors)
 
 
-def _learned(factor: Factor) -> Factor:
-    return factor.learn() if factor.learned and factor.q is not None else factor
+def _can_learn(factor: Factor) -> TypeGuard[Learns]:
+    return bool(factor.learned) and factor.q is not None

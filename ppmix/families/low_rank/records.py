@@ -20,6 +20,7 @@ class Analysers(NamedTuple):
     log_gap: float  # sum_j E ln tau_j - ln E tau_j
     origin: np.ndarray  # (d,) from which the sums measure the rows, so that they keep their digits
     log_noise: float | None = None
+    owner: np.ndarray | None = None  # (K,) as `AnyComponents` has it
 
     @property
     def mean(self) -> np.ndarray:
@@ -38,6 +39,7 @@ class Analysers(NamedTuple):
             coefficients=self.coefficients[index],
             doubt=self.doubt[index],
             precision=self.precision[index],
+            owner=None if self.owner is None else self.owner[index],
         )
 
 
