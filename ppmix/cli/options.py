@@ -4,6 +4,7 @@ import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ def add_model_arguments(parser: ArgumentParser) -> None:
         choices=("vb", "byy", "mml", "map"),
         type=str.lower,
         default="vb",
-        help="vb (the default) counts density components; byy counts separate clusters",
+        help="what the fit maximises; the default is vb, a bound on the evidence",
     )
     group.add_argument(
         "--covariance",
@@ -35,10 +36,13 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--seed", type=seed, default=0, help="of the starts; the default is 0")
 
 
-def seed(text: str) -> int:
-    if not text.isdecimal():
-        raise ArgumentTypeError(f"must be a whole number, 0 or more, not {text!r}")
+def _whole_number(text: str, least: int) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise ArgumentTypeError(f"must be a whole number, {least} or more, not {text!r}")
     return int(text)
+
+
+seed = partial(_whole_number, least=0)
 
 
 def chosen_model(arguments: Namespace) -> Any:
@@ -48,6 +52,15 @@ def chosen_model(arguments: Namespace) -> Any:
     if arguments.model == "dnw" and not (arguments.covariance or arguments.noise):
         return None
     return named_model(arguments.model, arguments.covariance or "full", arguments.noise)
+
+
+def add_cut_argument(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--n-clusters",
+        type=partial(_whole_number, least=1),
+        metavar="C",
+        help="join the components into so many clusters; by default the number is found",
+    )
 
 
 def add_table_arguments(parser: ArgumentParser) -> None:
