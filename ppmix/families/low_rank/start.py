@@ -1,6 +1,6 @@
 """Factor analysers to start from: each cluster's principal axes that stand out from the noise.
 
-A fit drops factors but adds none, so the ranks err on the high side.
+A fit drops factors but adds none, so the edge lies a little below the size at which one pays.
 """
 
 import numpy as np
@@ -12,8 +12,12 @@ from ppmix.data.summary import Summary
 # The largest squared singular value of n x d noise is n + d + 2 sqrt(n d). A factor raises the
 # bound only from about 2.9 sqrt(n d) on.
 _EDGE = 2.4
-_MOST_ROUNDS = 8
-_SETTLED = 0.1  # the mean change of a log variance in a round
+_MOST_ROUNDS = 12
+# A variance that is too small looks like a factor, which the fit would then take long to undo. So
+# a factor must clear the edge by a margin, in logarithms, of a few times the variances' last move.
+_FIRST_MARGIN = 1.0
+_MARGIN_PER_MOVE = 4
+_SETTLED = 0.2  # the margin, as a share of sqrt(d / n), the width of the noise's own spectrum
 _FIRST_AXES = 8
 
 
@@ -53,16 +57,21 @@ def principal_factors(
     # One row's worth of the last guess serves a column that the clusters leave nothing of.
     variance = np.maximum((squares + summary.spread) / (free_rows + 1), least)
     loadings = {j: np.zeros((0, d)) for j in clusters}
+    margin = _FIRST_MARGIN
     for _ in range(_MOST_ROUNDS):
         left = squares.copy()
         for j, (offsets, n) in clusters.items():
             n_axes = len(loadings[j]) + _FIRST_AXES
-            loadings[j] = _loadings(offsets, n, np.sqrt(variance), n_axes, most_rank)
+            loadings[j] = _loadings(offsets, n, np.sqrt(variance), n_axes, most_rank, margin)
             left -= n * (loadings[j] ** 2).sum(0)
         before = variance
         variance = np.maximum((np.maximum(left, 0) + before) / (free_rows + 1), least)
-        if np.abs(np.log(variance / before)).mean() < _SETTLED:
+        if margin**2 * free_rows.max() < _SETTLED**2 * d * len(clusters):
             break
+        margin = min(
+            _MARGIN_PER_MOVE * float(np.sqrt(np.mean(np.log(variance / before) ** 2))),
+            _FIRST_MARGIN,
+        )
 
     coefficients = np.zeros((k, 1 + max(map(len, loadings.values()), default=0), d))
     coefficients[:, 0] = means
@@ -72,7 +81,7 @@ def principal_factors(
 
 
 def _loadings(
-    offsets: np.ndarray, n: float, sd: np.ndarray, n_axes: int, most_rank: int
+    offsets: np.ndarray, n: float, sd: np.ndarray, n_axes: int, most_rank: int, margin: float
 ) -> np.ndarray:
     """(rank, d), from a cluster's centred rows. It looks at `n_axes`, and more if all stand out."""
     white, d = offsets / sd, len(sd)
@@ -85,7 +94,8 @@ def _loadings(
         ranks = np.arange(1, len(axes) + 1)
         noise = (total - np.cumsum(squares)) / np.maximum((n - 1 - ranks) * (d - ranks), 1)
         noise = np.where(2 * ranks < n - 1, np.clip(noise, 1e-12, 1), 1)
-        rank = ranks[squares > noise * (n + d + _EDGE * np.sqrt(n * d))].max(initial=0)
+        edge = noise * (n + d + _EDGE * np.sqrt(n * d))
+        rank = ranks[squares > edge * np.exp(margin)].max(initial=0)
         if rank < n_axes or n_axes == most_rank:
             break
         n_axes *= 2
