@@ -125,8 +125,9 @@ def _component_table(
         component_names = list(range(fit.n_components))
         named = zip(clusters.names, clusters.members)
         cluster_of = {j: printable(name) for name, group in named for j in group}
+    variances = fit.variances
     for j, cluster in cluster_of.items():
-        sds = np.sqrt(fit.covariances[j].diagonal())
+        sds = np.sqrt(variances[j])
         cells = [("weight", fit.weights[j], ends and ends.weights[j])]
         if fit.df is not None:
             cells.append(("df", fit.df[j], None if not ends or ends.df is None else ends.df[j]))

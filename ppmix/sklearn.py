@@ -66,12 +66,16 @@ class _Mixture(BaseEstimator):
         )
         self.weights_ = fit.weights
         self.means_ = fit.means
-        self.covariances_ = fit.covariances
         self.n_components_ = fit.n_components
         self.n_iter_ = fit.n_iter
         self.converged_ = fit.converged
         self.lower_bound_ = fit.elbo
         return self
+
+    @property
+    def covariances_(self) -> np.ndarray:
+        check_is_fitted(self)
+        return self.fit_.covariances
 
     def _model(self) -> ModelFn:
         if self.model is None or isinstance(self.model, str):
@@ -107,7 +111,7 @@ class MixtureModel(DensityMixin, _Mixture):
         clusters: what `predict`, `predict_proba` and `sample` speak of. None is the components,
             "auto" the clusters that `Fit.clusters` joins them into, and a number so many clusters.
         model: the name of one of `ppmix.models`, or any model that `ppmix.fit` takes.
-        covariance_type: "full", "diag", "spherical" or "tied", for a model given by name.
+        covariance_type: "full", "diag", "spherical", "tied" or "factor", for a named model.
         noise: adds a uniform component to a model given by name. Its rows are predicted as -1.
         objective, weighting, max_iter, tol: as for `ppmix.fit`.
         random_state: the seed of the starts and of `sample`.

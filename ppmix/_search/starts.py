@@ -13,7 +13,7 @@ from ppmix.data.rows import Rows
 from ppmix.data.summary import Summary, filled, summarise
 from ppmix.families import Family
 from ppmix.families.abilities import Ellipsoids
-from ppmix.families.records import OwnComponents, OwnStatistics
+from ppmix.families.records import OwnComponents, OwnStatistics, owners
 
 _FEWEST_ROWS = 4  # in a part that starts a component of its own
 
@@ -81,9 +81,18 @@ class Starts:
             name = type(self.family).__name__
             raise ValueError(f"init holds means that {name} components cannot have.")
         x, centres = (self.standardised(at) for at in (self.embedded[0], centres))
+        return self.from_clusters(cdist(x, centres).argmin(1), len(means))
+
+    def from_clusters(
+        self, cluster: np.ndarray, k: int, owner: np.ndarray | None = None
+    ) -> OwnStatistics:
+        """From a cluster for each row of the sample. A labelled row stays in its class."""
         label = self._labels()
-        label = np.where(label < 0, cdist(x, centres).argmin(1), label)
-        return self.from_labels(replace(self.sample, label=label), len(means))
+        is_allowed = (label < 0) | (owners(owner, k, self.n_classes)[cluster] == label)
+        stats = self.from_labels(
+            replace(self.sample, label=np.where(is_allowed, cluster, label)), k
+        )
+        return stats._replace(at=stats.at._replace(owner=owner))
 
     def like(
         self,
@@ -92,11 +101,9 @@ class Starts:
         covariances: np.ndarray,
         owner: np.ndarray | None,
     ) -> Start:
-        """From the components of another fit. `covariances` are blocks."""
-        if isinstance(self.family, Ellipsoids):
-            return self.family.like(weight, means, covariances)._replace(owner=owner)
-        stats = self.at_means(means)
-        return stats._replace(at=stats.at._replace(owner=owner))
+        """From the components of another fit, for `Ellipsoids`. `covariances` are blocks."""
+        assert isinstance(self.family, Ellipsoids)
+        return self.family.like(weight, means, covariances)._replace(owner=owner)
 
     def standardised(self, embedded: np.ndarray) -> np.ndarray:
         """Embedded rows in units of the spread within clusters, with 0 in the missing cells."""

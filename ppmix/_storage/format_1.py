@@ -22,6 +22,7 @@ from ppmix.data.columns import Columns
 from ppmix.data.summary import Summary
 from ppmix.distributions import Mixture, NoiseBox, as_mixture
 from ppmix.families import Elliptical
+from ppmix.families.covariances import Covariances
 from ppmix.guides import Components, Guide
 from ppmix.models import Model
 
@@ -52,7 +53,10 @@ def upgraded(content: dict[str, Any]) -> dict[str, Any]:
     density = replace(density, columns=replace(density.columns, tolerance=tolerance))
     # Every weight and every copy counted in full, which is the default of `Weighting`.
     declaration = content["declaration"] | {"owner": None, "weighting": {}}
-    return {"fit": facts | {"density": density}, "declaration": declaration}
+    kept = density.columns.kept
+    covariances = Covariances(facts.pop("covariances")[:, None, kept[:, None], kept])
+    facts |= {"density": density, "compact_covariances": covariances}
+    return {"fit": facts, "declaration": declaration}
 
 
 def as_fitted(model: ModelFn, guide: Guide) -> ModelFn:

@@ -29,9 +29,8 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     )
     group.add_argument(
         "--covariance",
-        choices=("full", "diag", "spherical", "tied"),
-        default="full",
-        help="the default is full",
+        choices=("full", "diag", "spherical", "tied", "factor"),
+        help="the default is full, or the best where the columns are many for the rows",
     )
     group.add_argument("--noise", action="store_true", help="add a uniform background component")
     group.add_argument("--seed", type=seed, default=0, help="of the starts; the default is 0")
@@ -47,10 +46,12 @@ seed = partial(_whole_number, least=0)
 
 
 def chosen_model(arguments: Namespace) -> Any:
-    """The model that `add_model_arguments` asked for."""
+    """The model that `add_model_arguments` asked for; None leaves it to the fit."""
     from ppmix.models.named import named_model
 
-    return named_model(arguments.model, arguments.covariance, arguments.noise)
+    if arguments.model == "dnw" and not (arguments.covariance or arguments.noise):
+        return None
+    return named_model(arguments.model, arguments.covariance or "full", arguments.noise)
 
 
 def add_cut_argument(parser: ArgumentParser) -> None:

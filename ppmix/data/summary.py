@@ -8,6 +8,7 @@ from scipy.spatial.distance import cdist
 from ppmix.data.cuts import partition
 from ppmix.data.kmeans import anchors
 from ppmix.data.moments import moments
+from ppmix.data.redundancy import can_regress
 from ppmix.data.rows import Rows
 from ppmix.data.table import Names, column_name
 from ppmix.data.ties import has_heap, rounding_steps
@@ -127,7 +128,7 @@ def _bulk(column: np.ndarray, low: float, high: float) -> tuple[float, float]:
 def _residual_variance(x: np.ndarray) -> np.ndarray:
     """(d,) the variance of each column given the others: var_j / (R^-1)_jj, for correlations R."""
     x = x[~np.isnan(x).any(1)]
-    if len(x) <= 2 * x.shape[1] + 5:
+    if not can_regress(*x.shape):
         return np.full(x.shape[1], np.inf)
     sd = np.where(np.ptp(x, axis=0) > 0, x.std(0), np.inf)
     scaled = (x - x.mean(0)) / sd

@@ -99,7 +99,7 @@ def _shown_columns(fit: Fit, columns: Sequence[Hashable] | None) -> list[int]:
     kept = known.kept
     share = fit.weights / fit.weights.sum()
     between = share @ (fit.means - share @ fit.means) ** 2
-    within = share @ fit.covariances.diagonal(axis1=1, axis2=2)
+    within = share @ fit.variances
     best = np.argsort(-between[kept] / within[kept], kind="stable")[:MOST_COLUMNS]
     return sorted(kept[best].tolist())
 
@@ -184,7 +184,7 @@ class _Picture:
         fit = self.fit
         points = self.points
         mean = fit.means[:, column]
-        scale = np.sqrt(fit.covariances[:, column, column])
+        scale = np.sqrt(fit.variances[:, column])
         if not scale.all():
             raise ValueError(
                 f"Column {self.name(column)!r} is constant: it has no density to draw."

@@ -34,7 +34,7 @@ def marginal(fit: Fit, column: int, grid: np.ndarray, drawn: np.ndarray) -> np.n
         rows = np.full((len(grid), len(density.columns)), np.nan)
         rows[:, column] = grid
         return density.predict_proba(rows) * np.exp(density.score_samples(rows))[:, None]
-    reaches = np.sqrt(fit.covariances[:, column, column]) / 4
+    reaches = np.sqrt(fit.variances[:, column]) / 4
     if are_counts(drawn):
         reaches = np.floor(reaches) + 0.5
     shares = [

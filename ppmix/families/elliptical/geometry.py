@@ -77,9 +77,9 @@ class Measured(NamedTuple):
 @cache
 def _pairs(d: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     """The two factors of each feature, as indices into [1, x]: first 1, then x, then products."""
-    left, right = np.triu_indices(d + 1)
-    wanted = (left == 0) | ((left - 1) // size == (right - 1) // size)
-    return left[wanted], right[wanted]
+    firsts = np.arange(1, d + 1, size)[:, None]
+    left, right = ((firsts + index).ravel() for index in np.triu_indices(size))
+    return np.r_[np.zeros(d + 1, int), left], np.r_[np.arange(d + 1), right]
 
 
 @cache
