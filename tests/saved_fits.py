@@ -96,3 +96,16 @@ KINDS = {
     "own-general": {"x": X, "model": general},
     "own-factor": {"x": X, "model": fixed_weights},
 }
+
+_TIGHT = np.vstack([X, [20, 20] + X[:30] / 300, [[-999, 3]]])
+_CORNERS, _CORNER = blobs(120, [[0, 0], [9, 0], [9, 9], [0, 9]])
+
+#: The arguments of the fits that hold what format 2 added, with K found.
+NEW_IN_FORMAT_2 = {
+    "narrowing-noise": {"x": _TIGHT, "model": models.dnw(noise=True)},
+    "copies-total": {"x": np.column_stack([X, X.sum(1)])[np.r_[:120, [0] * 30]]},
+    "sampling-weights": {"x": X, "sample_weight": WEIGHTS / 3},
+    "rounded-byy": {"x": with_holes(X.round()), "objective": "byy"},
+    "class-components": {"x": _CORNERS, "labels": _CORNER % 2},
+    "own-family": {"x": np.round(X + 4).clip(0)},
+}
