@@ -15,6 +15,7 @@ from ppmix.data.ties import has_heap, rounding_steps
 SAMPLE_SIZE = 4096
 _FLOOR = 1e-4
 _FLOOR_OF_RESIDUAL = 1e-2
+_NO_WIDTH = 1e-8  # of a direction, in sds; below that of any column that is not set aside
 _WIDEST = 1e11
 _MOST_WILD = 0.05  # of a column's values, on each side
 
@@ -131,10 +132,11 @@ def _residual_variance(x: np.ndarray) -> np.ndarray:
         return np.full(x.shape[1], np.inf)
     sd = np.where(np.ptp(x, axis=0) > 0, x.std(0), np.inf)
     scaled = (x - x.mean(0)) / sd
-    values, vectors = np.linalg.eigh(scaled.T @ scaled / len(x))
+    # R's own rounding would hide the thinnest directions, so they come from its triangular root.
+    _, widths, axes = np.linalg.svd(np.linalg.qr(scaled, mode="r") / np.sqrt(len(x)))
     # An exact combination has no width, and needs the floor as it is.
-    real = values > 2e-15 * values[-1]
-    return sd**2 / np.maximum((vectors[:, real] ** 2 / values[real]).sum(1), 1)
+    real = widths > _NO_WIDTH
+    return sd**2 / np.maximum(((axes[real] / widths[real, None]) ** 2).sum(0), 1)
 
 
 def _neighbour_step(x: np.ndarray, scaled: np.ndarray) -> np.ndarray:
