@@ -1,6 +1,7 @@
 """Why values repeat in a column: it was rounded to a step, or rows heap on one value."""
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ppmix.data.rows import Rows
 
@@ -19,7 +20,14 @@ def levels(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def has_heap(column: np.ndarray) -> bool:
     """Whether one value, such as 0 or a limit, stands out in a column of distinct rows."""
     _, counts = levels(column)
-    return counts.size > 0 and counts.max() >= _HEAP * np.quantile(counts, _COMMON, method="lower")
+    if not counts.size:
+        return False
+    is_frequent = counts >= _HEAP * np.quantile(counts, _COMMON, method="lower")
+    if not is_frequent.any():
+        return False
+    # A tight cluster on a fine grid has frequent values too, but they lie side by side.
+    around = sliding_window_view(np.pad(counts, 2, constant_values=1), 5)[is_frequent]
+    return bool((counts[is_frequent] >= _HEAP * np.median(around, axis=1)).any())
 
 
 def rounding_steps(sample: Rows) -> np.ndarray:
