@@ -20,7 +20,7 @@ _MOST_PRIOR_ROWS = 30
 # Beyond this df, rounding error outweighs the difference from a Gaussian.
 _GAUSSIAN_DF = 1e9
 _TAIL_RATE = 0.03
-_LEAST_NARROWING = 1e-6
+_LEAST_NARROWING = 1e-12  # rows closer than a millionth of a typical sd are taken to coincide
 _MOST_FLOORS = 1e6
 
 

@@ -98,13 +98,19 @@ def ascend(
 
     def evaluate(guide: Guide) -> State:
         stats = sweep(guide.components())
-        return State(guide, stats, stats.value - guide.penalty() + (extra(guide) if extra else 0))
+        value = stats.value - guide.penalty() + (extra(guide) if extra else 0)
+        return State(guide, stats, value, pending=value < state.value and gave_up(state, guide))
 
     if (bolder := guide.leap(state.stats)) is not None:
         trial = evaluate(bolder)
         if trial.value >= state.value:
             return trial
     return evaluate(guide)
+
+
+def gave_up(state: State, guide: Guide) -> bool:
+    """Whether the updated guide has given up a learned number, and so climbs another objective."""
+    return guide.n_learned < state.guide.n_learned
 
 
 def bic(state: State, log_likelihood: float) -> float:

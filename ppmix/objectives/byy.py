@@ -7,7 +7,7 @@ import numpy as np
 from ppmix.families.abilities import Harmony, required
 from ppmix.families.records import Array, Namespace
 from ppmix.guides import Guide, Statistics
-from ppmix.objectives.base import Objective, State, Sweep, soft_assign
+from ppmix.objectives.base import Objective, State, Sweep, gave_up, soft_assign
 
 _FIRST_STEP = 0.5
 _SMALLEST_STEP = 1e-6
@@ -40,8 +40,8 @@ def harmony_assign(xp: Namespace, logits: Array, gap: Array = None) -> tuple[Arr
 class BYY(Objective):
     """Ascent on the harmony: ln likelihood - entropy of the assignments + ln prior.
 
-    K is ranked by an estimate of the harmony of new rows. It counts separate clusters, where VB
-    counts density components.
+    K is ranked by an estimate of the harmony of new rows. It prefers components that overlap
+    little, where VB counts those of the density.
     """
 
     needs = (Harmony,)
@@ -52,7 +52,7 @@ class BYY(Objective):
         trial = self.attempt(state._replace(memo=kept), size, sweep)
         if size is None:
             return trial._replace(memo=(_FIRST_STEP, trial.memo))
-        if trial.value >= state.value:
+        if trial.value >= state.value or gave_up(state, trial.guide):
             return trial._replace(memo=(min(1.0, 1.5 * size), trial.memo))
         # A smaller step would be lost in the rounding of its imaginary rows.
         shorter = max(size / 2, _SMALLEST_STEP)

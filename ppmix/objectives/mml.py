@@ -61,7 +61,7 @@ class MML(Objective):
             return term
 
         stepped = ascend(state, guide.mode(state.stats, tilt), sweep, fisher)
-        return stepped._replace(memo=spared, pending=is_new_objective)
+        return stepped._replace(memo=spared, pending=stepped.pending or is_new_objective)
 
     def min_count(self, guide: Guide, k: int) -> float:
         charged = 1 - _concentration(guide) - _tilt(guide, k).log_weight[0]

@@ -60,9 +60,12 @@ class NormalWishart(Conjugate, Learns):
 
     def narrowing_for(self, stats: Statistics) -> np.ndarray | None:
         """Which components have one is decided as an ascent begins, so that one objective rises."""
-        if self.q is None and "narrowing" in self.learned:
-            return narrowing.choose(self, stats, self.learned["narrowing"].low)
-        return self.narrowing
+        if "narrowing" not in self.learned:
+            return self.narrowing
+        least = self.learned["narrowing"].low
+        if self.q is None:
+            return narrowing.choose(self, stats, least)
+        return None if self.narrowing is None else narrowing.kept(self, stats, least)
 
     def has_joint_mode(self, stats: Statistics, tilt: Tilt | None = None) -> bool:
         # With too few rows, the density rises for ever as the scatter and the covariances grow.

@@ -19,14 +19,8 @@ _NARROW = 0.25
 
 
 def choose(prior: Conjugate, stats: Statistics, least: float) -> np.ndarray | None:
-    """(K,) first values above `least`, or None if no component gains ln N of evidence by one.
-
-    With W_k the scatter of a component's n_k rows, its candidate is dof tr(W_k S^-1) / (n_k - 1) d.
-    """
-    shift = stats.first / np.maximum(stats.pull, 1e-100)[:, None]
-    within = stats.second - blocks.outer(stats.first, shift, prior.size)
-    trace = (within * blocks.inverse(prior.scatter)).sum((1, 2, 3))
-    variance = prior.dof * trace / (np.maximum(stats.mass - 1, 1) * shift.shape[1])
+    """(K,) first values above `least`, or None if no component gains ln N of evidence by one."""
+    variance = _relative_variance(prior, stats)
     typical = np.quantile(variance, 0.5, weights=stats.count + 1e-9, method="inverted_cdf")
     # Rows that coincide have no width to learn.
     has_width = (stats.mass > 3) & (variance > least)
@@ -37,6 +31,23 @@ def choose(prior: Conjugate, stats: Statistics, least: float) -> np.ndarray | No
     gain -= log_evidence(prior, stats, np.ones(len(variance)))
     is_narrow &= gain > np.log(stats.total + 1)
     return np.where(is_narrow, variance, 1) if is_narrow.any() else None
+
+
+def kept(factor: Conjugate, stats: Statistics, least: float) -> np.ndarray | None:
+    """(K,) the narrowing, reset to 1 where a component has shrunk to a point; None if all are 1.
+
+    The evidence of such a component, as on one row of great weight, would rise without limit.
+    """
+    narrowing = np.where(_relative_variance(factor, stats) > least, factor.q.narrowing, 1)
+    return narrowing if (narrowing != 1).any() else None
+
+
+def _relative_variance(prior: Conjugate, stats: Statistics) -> np.ndarray:
+    """(K,) dof tr(W_k S^-1) / (n_k - 1) d, with W_k the scatter of a component's n_k rows."""
+    shift = stats.first / np.maximum(stats.pull, 1e-100)[:, None]
+    within = stats.second - blocks.outer(stats.first, shift, prior.size)
+    trace = (within * blocks.inverse(prior.scatter)).sum((1, 2, 3))
+    return prior.dof * trace / (np.maximum(stats.mass - 1, 1) * shift.shape[1])
 
 
 def log_evidence(prior: Conjugate, stats: Statistics, narrowing: np.ndarray) -> np.ndarray:
