@@ -25,7 +25,9 @@ def notes_on(state: State, problem: Problem, max_components: int | None) -> list
             f"Components {starved} are starved: they hold no rows. A smaller K fits as well."
         )
     means, widths = state.guide.observation.locations(stats.at)
-    narrow = (widths**2 < summary.floor / 2) & (summary.high > summary.low)
+    # A narrowing scales a component's floor with the rest of its prior.
+    floor = np.outer(state.guide.params().get("narrowing", 1), summary.floor)
+    narrow = (widths**2 < floor / 2) & (summary.high > summary.low)
     if spikes := np.flatnonzero(narrow.any(1) & (stats.count >= 2)).tolist():
         notes.append(
             f"Components {spikes} are far narrower than the others, as on repeated values. "

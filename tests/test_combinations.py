@@ -49,3 +49,8 @@ def test_one_row_of_great_sampling_weight_is_no_cluster(objective):
     x = rng.standard_normal((1000, 2))
     fit = ppmix.fit(x, objective=objective, sample_weight=rng.lognormal(0, 2, len(x)))
     assert fit.n_components == 1
+
+
+def test_no_note_blames_the_floor_for_a_width_that_was_learned(rng):
+    fit = ppmix.fit(field_and_clump(rng, 0.1))
+    assert fit.n_components == 2 and not fit.notes
