@@ -15,7 +15,7 @@ from ppmix._search.starts import Start
 from ppmix.families.abilities import Ellipsoids, Extrapolates
 from ppmix.families.records import OwnStatistics
 from ppmix.guides import Guide
-from ppmix.objectives.base import Objective, State, Sweep
+from ppmix.objectives.base import Objective, State, Sweep, gave_up
 
 
 class Ascent(NamedTuple):
@@ -77,8 +77,9 @@ class Loop:
             loss = before.value - state.value if tol and self.objective.extrapolates else 0
             if 1e-6 < loss < family.rounding_error(state.stats):
                 return Ascent(before, (*history, before.value), True)
-            if state.pending and self.objective.extrapolates:
-                # An objective that never loses has changed its terms, so a new ascent begins.
+            has_fallen = state.value < before.value and gave_up(before, state.guide)
+            if has_fallen or (state.pending and self.objective.extrapolates):
+                # The objective has changed its terms, so a new ascent begins.
                 return self.run(Ascent(state._replace(pending=False)), tol, max_iter, rival)
             history.append(state.value)
             if state.pending or not tol:

@@ -107,6 +107,11 @@ def ascend(
     return evaluate(guide)
 
 
+def gave_up(state: State, guide: Guide) -> bool:
+    """Whether the updated guide has given up a learned number, and so climbs another objective."""
+    return guide.n_learned < state.guide.n_learned
+
+
 def bic(state: State, log_likelihood: float) -> float:
     """The score of a fit that has none of its own across K, in nats.
 
