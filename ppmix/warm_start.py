@@ -1,7 +1,6 @@
 """What a user may pass as `init`: a fit, a cluster for each row, or means."""
 
 from collections.abc import Hashable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -101,4 +100,4 @@ def _from_clusters(
     if set(classes) <= set(names):
         order = classes + [name for name in names if name not in classes]
         label = recoded(label, names, order)
-    return len(names), lambda starts: starts.from_labels(replace(rows, label=label), len(names))
+    return len(names), lambda starts: starts.from_partition(rows, label, len(names))

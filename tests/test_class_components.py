@@ -70,3 +70,24 @@ def test_draws_and_saved_files_keep_the_classes(fit, tmp_path):
 def test_a_warm_start_keeps_them(fit):
     again = ppmix.fit(X, labels=Y, n_components=4, init=fit)
     assert again.elbo == pytest.approx(fit.elbo, abs=0.01)
+
+
+@pytest.mark.parametrize("kind", ["fit", "clusters", "means"])
+def test_a_start_without_classes_is_matched_to_them_by_the_labelled_rows(kind):
+    blind = ppmix.fit(X)
+    init = {"fit": blind, "clusters": blind.predict(X), "means": blind.means}[kind]
+    fit = ppmix.fit(X, labels=FEW, n_components=4, init=init)
+    assert (fit.predict(X) == Y).all()
+    assert fit.elbo == pytest.approx(ppmix.fit(X, labels=FEW).elbo, abs=0.01)
+
+
+def test_a_class_loses_its_first_component_when_those_rows_are_gone(fit):
+    kept = np.linalg.norm(X - fit.means[0], axis=1) > 4.5
+    later = ppmix.fit(X[kept], labels=Y[kept], init=fit, search="prune")
+    assert later.n_components == 3 and later.counts.min() > 90
+    assert (later.predict(X[kept]) == Y[kept]).all()
+
+
+def test_labelled_rows_without_weight_leave_the_clusters():
+    labels, weight = np.where(np.arange(400) == 0, "a", None), np.r_[0, np.ones(399)]
+    assert np.sum(ppmix.fit(X, labels=labels, sample_weight=weight).counts > 90) == 4

@@ -158,3 +158,8 @@ def test_nested_noise_boxes_draw_from_their_density(rng):
     assert box.given(np.array([0.5, np.nan])).log_density(np, np.array([-1.0])) == pytest.approx(
         joint
     )
+
+
+def test_rows_without_weight_take_no_part_in_a_cut(rng):
+    x = rng.standard_normal((9000, 3))
+    assert ppmix.fit(x, sample_weight=np.arange(9000) % 2).n_components == 1

@@ -42,7 +42,14 @@ class Loop:
         stats = start if hasattr(start, "at") else self.sweep(start)
         guide = like or self.reading.any_guide
         while (weakest := self._starved(stats, guide)) is not None:
-            kept = np.delete(np.arange(len(stats.count)), weakest)
+            kept = np.arange(len(stats.count))
+            if weakest < self.n_classes:
+                # The class's largest other component takes the place of its first.
+                others = (stats.at.owner == weakest) & (kept != weakest)
+                largest = int(np.where(others, stats.count, -1).argmax())
+                kept[weakest] = largest
+                weakest = largest
+            kept = np.delete(kept, weakest)
             # Other families have no densities at a start, and a sweep would blend their clusters.
             can_sweep = isinstance(guide.observation, Ellipsoids)
             stats = self.sweep(stats.at.take(kept)) if can_sweep else stats.take(kept)
@@ -111,8 +118,15 @@ class Loop:
         k = len(stats.count)
         if k <= self.fewest:
             return None
-        weakest = self.n_classes + int(stats.count[self.n_classes :].argmin())
-        return weakest if stats.count[weakest] <= self.objective.min_count(guide, k) else None
+        count = stats.count.copy()
+        # A class keeps one component, however few its rows.
+        count[: self.n_classes] = np.inf
+        if stats.at.owner is not None:
+            more = stats.at.owner[self.n_classes :]
+            shared = more[more >= 0]
+            count[shared] = stats.count[shared]
+        weakest = int(count.argmin())
+        return weakest if count[weakest] <= self.objective.min_count(guide, k) else None
 
     def _extrapolated(self, state: State, secants: Secants) -> State:
         """A step from where the last ones point to, unless it loses."""

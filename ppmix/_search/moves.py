@@ -3,7 +3,8 @@
 import numpy as np
 from scipy.special import entr
 
-from ppmix._search.sketch import Edit, Sketch, guard, is_of_class
+from ppmix._search.classes import is_of_class
+from ppmix._search.sketch import Edit, Sketch, guard
 from ppmix._util import blocks
 from ppmix.data.cuts import best_cut
 from ppmix.data.summary import filled
@@ -29,7 +30,7 @@ def together(edits: list[Edit], most: int, harmless: float) -> list[Edit]:
 
 def splits(sketch: Sketch) -> list[Edit]:
     """Each component's best cut, best first. A merit above 0 is a z that chance does not give."""
-    best = sketch.logits.argmax(0)
+    best = np.where(sketch.weight > 0, sketch.logits.argmax(0), -1)
     edits = (_split(sketch, j, np.flatnonzero(best == j)) for j in range(len(sketch.count)))
     return sorted(filter(None, edits), key=lambda edit: -edit.merit)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ppmix._search.classes import claims, is_of_class
 from ppmix._search.starts import Start, Starts
 from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
@@ -92,13 +93,11 @@ class Sketch:
 
     def adopted(self) -> list[Start]:
         """With each component of no class given to one whose labelled rows it would explain."""
-        rows, at, k = self.sample.rows, self.stats.at, len(self.count)
+        rows, at = self.sample.rows, self.stats.at
         if rows.label is None or (self.owner >= 0).all():
             return []
-        known = np.flatnonzero(rows.label >= 0)
-        blind = DataPass(Rows(rows.x[known]), self.sample.family)
-        chances = blind.each_row(at, bodies.probabilities)[:, :k] * self.weight[known, None]
-        claimed = (rows.label[known] == np.arange(self.starts.n_classes)[:, None]) @ chances
+        scaled = replace(rows, weight=self.weight)
+        claimed = claims(scaled, self.sample.family, at, self.starts.n_classes)[1:]
         best = claimed.argmax(0)
         class_rows = np.bincount(self.owner + 1, self.count)[1:]
         expected = self.count * (claimed.sum(1) / class_rows)[best]
@@ -208,14 +207,6 @@ class EmbeddedSketch(Sketch):
 def sketch(stats: OwnStatistics, sample: DataPass, starts: Starts) -> Sketch:
     kind = Sketch if isinstance(starts.family, Ellipsoids) else EmbeddedSketch
     return kind(stats, sample, starts)
-
-
-def is_of_class(labelled: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """Whether rows of which so many carry a class's label belong to it, and are no new cluster.
-
-    `expected` is how many would, at the rate at which that class is labelled elsewhere.
-    """
-    return labelled >= np.maximum(expected / 4, 0.5)
 
 
 def guard(matrices: np.ndarray) -> np.ndarray:

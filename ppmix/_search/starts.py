@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from ppmix._search import classes
 from ppmix._sweep.data_pass import DataPass
 from ppmix.data.cuts import partition
 from ppmix.data.kmeans import kmeans
@@ -74,7 +75,7 @@ class Starts:
 
     def at_means(self, means: np.ndarray) -> Start:
         if isinstance(self.family, Ellipsoids):
-            return self.family.at_means(means, self.summary)
+            return self._owned(self.family.at_means(means, self.summary), None)
         with np.errstate(invalid="ignore", divide="ignore"):
             centres = self.family.embed(means)
         if not np.isfinite(centres).all():
@@ -88,6 +89,9 @@ class Starts:
     ) -> OwnStatistics:
         """From a cluster for each row of the sample. A labelled row stays in its class."""
         label = self._labels()
+        if owner is None and self.n_classes:
+            order, owner = classes.matched(classes.tally(self.sample, cluster, k, self.n_classes))
+            cluster = np.argsort(order)[cluster]
         is_allowed = (label < 0) | (owners(owner, k, self.n_classes)[cluster] == label)
         stats = self.from_labels(
             replace(self.sample, label=np.where(is_allowed, cluster, label)), k
@@ -103,7 +107,24 @@ class Starts:
     ) -> Start:
         """From the components of another fit, for `Ellipsoids`. `covariances` are blocks."""
         assert isinstance(self.family, Ellipsoids)
-        return self.family.like(weight, means, covariances)._replace(owner=owner)
+        return self._owned(self.family.like(weight, means, covariances), owner)
+
+    def from_partition(self, rows: Rows, cluster: np.ndarray, k: int) -> OwnStatistics:
+        """From a user's cluster for each of all the rows, or -1."""
+        owner = None
+        if self.n_classes:
+            order, owner = classes.matched(classes.tally(rows, cluster, k, self.n_classes))
+            cluster = np.r_[np.argsort(order), -1][cluster].astype(cluster.dtype)
+        stats = self.from_labels(replace(rows, label=cluster), k)
+        return stats._replace(at=stats.at._replace(owner=owner))
+
+    def _owned(self, at: OwnComponents, owner: np.ndarray | None) -> OwnComponents:
+        """With these owners, or else with those that the labelled rows show."""
+        if owner is None and self.n_classes:
+            table = classes.claims(self.sample, self.family, at, self.n_classes)
+            order, owner = classes.matched(table)
+            at = at.take(order)
+        return at._replace(owner=owner)
 
     def standardised(self, embedded: np.ndarray) -> np.ndarray:
         """Embedded rows in units of the spread within clusters, with 0 in the missing cells."""
