@@ -66,7 +66,7 @@ def test_the_example_runs_on_public_names_and_is_short(capsys):
             assert not any(p.startswith("_") for p in str(getattr(node, field, "")).split("."))
     assert len(source.splitlines()) <= 160
     runpy.run_path(str(own_family.PATH), run_name="__main__")
-    assert capsys.readouterr().out.startswith("3 Poisson components")
+    assert capsys.readouterr().out.startswith("3 clusters, of 3 Poisson components")
 
 
 @pytest.mark.parametrize("x", [X, X[:, 0], counts(MANY)[0]], ids=["table", "vector", "compiled"])
@@ -119,7 +119,7 @@ def test_the_evidence_of_labelled_rows_is_exact(rng):
     sizes = np.bincount(label)
     exact = sum(exact_evidence(X[label == j]) for j in range(2))
     exact += gammaln(sizes + 1).sum() - gammaln(300 + 2)
-    assert ppmix.fit(X, model, labels=label).elbo == pytest.approx(exact, abs=1e-7)
+    assert ppmix.fit(X, model, labels=label, n_components=2).elbo == pytest.approx(exact, abs=1e-7)
 
 
 def test_a_table_of_frequencies_is_its_rows():

@@ -48,7 +48,7 @@ def test_each_class_keeps_its_recorded_variance_whatever_it_lacks(covariance):
     x, z = np.r_[coarse(), coarse(seed=1) + 9], np.repeat([0, 1], 4000)
     x[:3000, 1] = np.nan
     x[:, 0] = np.random.default_rng(0).permuted(x[:, 0].reshape(2, -1), axis=1).ravel()
-    fit = ppmix.fit(x, dnw(covariance=covariance), labels=z)
+    fit = ppmix.fit(x, dnw(covariance=covariance), labels=z, n_components=2)
     parts = x.reshape(2, -1, 2)
     pooled = {"diag": (), "spherical": (1,), "tied": (0,)}[covariance]
     cells = np.isfinite(parts).sum(1)
