@@ -129,3 +129,13 @@ def test_a_file_that_holds_dithered_estimates_keeps_the_intervals_that_go_with_t
     fit = ppmix.load(Path(__file__).with_name("format_1") / "sticks.ppmix")
     as_saved = [[0.847242, 1.357685], [0.651013, 1.513822], [0.875363, 1.58881]]
     np.testing.assert_allclose(fit.intervals().sds[:, 0], as_saved, atol=1e-5)
+
+
+@pytest.mark.parametrize("covariance", ["full", "diag"])
+def test_cells_that_one_cluster_lacks_make_no_spikes_in_another(covariance, rng):
+    x = np.r_[rng.normal(0, 0.7, (2000, 2)), rng.normal(9, 0.7, (2000, 2))].round()
+    x[:1600, 1] = np.nan
+    fit = ppmix.fit(x, dnw(covariance=covariance))
+    recorded = np.nanvar(x.reshape(2, -1, 2), axis=1)
+    np.testing.assert_allclose(fit.variances, recorded, rtol=0.08)
+    np.testing.assert_allclose(fit.resolution, 1)

@@ -110,7 +110,7 @@ class Fitted(ReadOnly):
         if steps is None:
             return None
         if isinstance(self.declaration.function, Model):
-            steps = steps / np.sqrt(self.data.observed)
+            steps = steps / np.sqrt(self.data.dithered)
         return np.bincount(columns.kept, steps, len(columns))
 
     @property

@@ -17,6 +17,7 @@ SAMPLE_SIZE = 4096
 _FLOOR = 1e-4
 _FLOOR_OF_RESIDUAL = 1e-2
 _NO_WIDTH = 1e-8  # of a direction, in sds; below that of any column that is not set aside
+_ENOUGH_DITHER = 0.85  # a spike on each level wins below 0.7 of it
 _WIDEST = 1e11
 _MOST_WILD = 0.05  # of a column's values, on each side
 
@@ -35,6 +36,12 @@ class Summary(NamedTuple):
     observed: np.ndarray | float = 1.0  # the share of a column's cells that are not missing
     bulk: np.ndarray | None = None  # (2, d) low and high without the wild values; None if none is
     heaped: np.ndarray | bool = False  # whether many rows that differ share one value there
+    most_observed: np.ndarray | float = 0.0  # nearly the `observed` of the best observed cluster
+
+    @property
+    def dithered(self) -> np.ndarray:
+        """The share of a rounded column's dither that each of its cells bears, missing or not."""
+        return np.maximum(self.observed, self.most_observed)
 
 
 def summarise(rows: Rows, names: Names = None) -> tuple[Summary, Rows]:
@@ -57,6 +64,7 @@ def summarise(rows: Rows, names: Names = None) -> tuple[Summary, Rows]:
     floor = np.minimum(_FLOOR * spread, _neighbour_step(sample.x, x / np.sqrt(spread)))
     bulk = np.transpose([_bulk(*column) for column in zip(sample.x.T, low, high)])
     floor = np.minimum(floor, _FLOOR_OF_RESIDUAL * _residual_variance(sample.x))
+    observed = whole.weight / whole.total
     summary = Summary(
         whole.total,
         whole.mean,
@@ -66,7 +74,8 @@ def summarise(rows: Rows, names: Names = None) -> tuple[Summary, Rows]:
         spread,
         floor,
         resolution,
-        observed=whole.weight / whole.total,
+        observed=observed,
+        most_observed=_most_observed(sample, observed, resolution),
         bulk=None if np.array_equal(bulk, [low, high]) else bulk,
         heaped=np.array([has_heap(column) for column in sample.x.T]),
     )
@@ -109,6 +118,25 @@ def _within_variance(
     typical = np.where(typical > negligible, typical, np.average(within, 0, size))
     typical = np.maximum(typical, rounding)
     return np.where(typical > negligible, np.minimum(typical, variance), variance)
+
+
+def _most_observed(
+    sample: Rows, observed: np.ndarray, resolution: np.ndarray
+) -> np.ndarray | float:
+    """(d,) a little under the largest share of each column that a part of the rows observes.
+
+    A cluster that has far more of a rounded column than the others would otherwise get too little
+    dither, and break into spikes. The parts are cut in the columns that are nearly complete.
+    """
+    complete = observed >= _ENOUGH_DITHER
+    if not (complete.any() and resolution[~complete].any()):
+        return 0.0
+    label = partition(sample.x[:, complete], sample.weights, resolution[complete] ** 2 / 12)
+    members = (label == np.arange(label.max() + 1)[:, None]) * sample.weights
+    size = members.sum(1, keepdims=True)
+    # Less two standard errors, so that a small part's luck decides nothing.
+    share = members @ ~np.isnan(sample.x) / size - 1 / np.sqrt(size)
+    return _ENOUGH_DITHER * share.max(0)
 
 
 def _bulk(column: np.ndarray, low: float, high: float) -> tuple[float, float]:

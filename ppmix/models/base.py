@@ -98,7 +98,7 @@ class Model(ReadOnly, ABC):
             given = 0 if self.resolution is None else self.resolution
             steps = per_column("resolution", given, len(margin))
         # `Mixture` charges every cell for rounding, so the observed ones' share is spread over all.
-        steps = steps * np.sqrt(summary.observed)
+        steps = steps * np.sqrt(summary.dithered)
         return {"noise": box if self.noise else None, "resolution": steps if steps.any() else None}
 
     def __post_init__(self) -> None:
