@@ -146,13 +146,15 @@ class Search:
         return (self._try(start, best) for start in starts)
 
     def _swaps(self, best: Trial) -> list[Start]:
-        """Moves back to the best K from the close trials on either side of it."""
+        """Moves back to the best K from the close trials beside it, and on from one that ties."""
         starts = []
         for k in (best.k + 1, best.k - 1):
             trial = self.trials.at_k.get(k)
             if trial and trial.score > best.score - 2 * SETTINGS.clear_loss:
                 proposals = self._proposals(trial)
                 starts += proposals.shrinks(4) if k > best.k else proposals.splits(3, 0)
+                if k > best.k and trial.score > best.score - SETTINGS.clear_loss / 2:
+                    starts += proposals.splits(SETTINGS.clear_splits, 0)
         return starts
 
     def _try(self, start: Start, like: Trial | None, form: int | None = None) -> Trial:

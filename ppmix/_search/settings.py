@@ -74,7 +74,7 @@ class Settings:
     #: Progress is judged over this many accepted steps.
     window: int = 3
     #: Extrapolating steps that gain more than this a row may jump to another optimum.
-    crawl: float = 3e-4
+    crawl: float = 1e-3
     #: An extrapolation starts afresh this often, since its metric is that of where it began.
     frame_steps: int = 50
 
