@@ -163,3 +163,8 @@ def test_nested_noise_boxes_draw_from_their_density(rng):
 def test_rows_without_weight_take_no_part_in_a_cut(rng):
     x = rng.standard_normal((9000, 3))
     assert ppmix.fit(x, sample_weight=np.arange(9000) % 2).n_components == 1
+
+
+def test_the_seed_hardly_matters_where_components_tile_skewed_lumps(rng):
+    x = rng.gamma(2, 1, (1200, 2)) + 10 * rng.integers(2, size=(1200, 1))
+    assert np.ptp([ppmix.fit(x, seed=seed).log_evidence for seed in range(3)]) < 10
