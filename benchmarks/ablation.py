@@ -108,7 +108,7 @@ SWITCHES = {
     "patience": Switch(setting(patience=1e12)),
     "blind_splits": Switch(setting(blind_splits=0)),
     "clear_splits": Switch(setting(clear_splits=0)),
-    "secants": Switch(setting(crawl=0.0)),
+    "secants": Switch(setting(crawl=0.0, crawl_alone=0.0)),
     "leap of the Wishart prior": Switch(partial(patch.object, NormalWishart, "leap", Factor.leap)),
     "Newton step on df": Switch(no_newton_step, ("t",)),
     "rescaling of T": Switch(no_rescaling, ("t",)),

@@ -137,6 +137,7 @@ class Driver:
                 self.problem.n_classes,
                 self.bounds.fewest,
                 self.on_step,
+                is_alone=not self.moves,
             )
             for reading in readings
         ]

@@ -36,6 +36,7 @@ class Loop:
     n_classes: int  # the first components belong to labelled classes, and stay
     fewest: int  # pruning stops at this K
     on_step: Callable[[State], None]
+    is_alone: bool = False  # no moves follow that could undo a jump to a worse optimum
 
     def enter(self, start: Start, like: Guide | None = None) -> Ascent:
         """The first state from a start or a move, with the hyper-parameters of `like`."""
@@ -68,13 +69,12 @@ class Loop:
         """
         state, history = ascent.state, list(ascent.history)
         family = state.guide.observation
+        crawl = SETTINGS.crawl_alone if self.is_alone else SETTINGS.crawl
         accepted, secants, target = [state.value], None, None
         while len(history) < max_iter:
             if self._starved(state.stats, state.guide) is not None:
                 return self.run(self.enter(state.stats, state.guide), tol, max_iter, rival)
-            crawls = (
-                len(accepted) > 1 and np.ptp(accepted[-2:]) < SETTINGS.crawl * state.stats.total
-            )
+            crawls = len(accepted) > 1 and np.ptp(accepted[-2:]) < crawl * state.stats.total
             if secants and secants.n_seen >= SETTINGS.frame_steps:
                 secants = None
             if tol and self.objective.extrapolates and crawls and isinstance(family, Extrapolates):

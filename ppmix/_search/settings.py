@@ -75,6 +75,8 @@ class Settings:
     window: int = 3
     #: Extrapolating steps that gain more than this a row may jump to another optimum.
     crawl: float = 1e-3
+    #: Without moves nothing undoes such a jump, so an ascent waits longer.
+    crawl_alone: float = 3e-4
     #: An extrapolation starts afresh this often, since its metric is that of where it began.
     frame_steps: int = 50
 
