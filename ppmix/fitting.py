@@ -21,9 +21,10 @@ from ppmix._util.arguments import check_choice, check_count, check_numbers
 from ppmix._util.isolation import one_blas_thread
 from ppmix.data.census import take_census
 from ppmix.data.columns import Columns
+from ppmix.data.extras import Extras
 from ppmix.data.frames import check_index
 from ppmix.data.labels import Unstated, as_classes
-from ppmix.data.pooling import pooled
+from ppmix.data.pooling import pooled, pooled_extras
 from ppmix.data.processes import is_global
 from ppmix.data.redundancy import find_redundant
 from ppmix.data.rows import Rows
@@ -52,6 +53,9 @@ def fit(
     *,
     n_components: int | None = None,
     max_components: int | None = None,
+    covariates: Any = None,
+    errors: Any = None,
+    groups: Any = None,
     labels: Any = None,
     unlabelled: Hashable = Unstated,
     sample_weight: Any = None,
@@ -76,6 +80,10 @@ def fit(
         objective: "vb", "byy", "mml", "map", or an `Objective`.
         n_components: fixes K. A component that gets no rows is kept, and reported.
         max_components: a ceiling on K. There is none by default.
+        covariates: (N,) or (N, p). A built-in model becomes a mixture of regressions on them.
+        errors: known measurement errors: standard deviations shaped like x, or (N, d, d)
+            covariances. The components describe the values before the error.
+        groups: each row's sample or batch. Groups share the components, and have their own weights.
         labels: each row's class, or None or NaN where it is unknown. Each class has one
             component or more, and unlabelled rows may form new clusters.
         unlabelled: a further value, such as -1, that marks a row without a class in `labels` or
@@ -103,12 +111,16 @@ def fit(
         raise ValueError(f"tol must be one number, not {tol!r}.")
     check_choice("search", search, ("moves", "prune"))
     check_choice("weighting", weighting, WEIGHTINGS)
+    given = {"covariates": covariates, "errors": errors, "groups": groups}
     if distributed or is_global(x):
         table, labels, sample_weight, init, seed = pooled(x, labels, sample_weight, init, seed)
+        extras, of_rows = pooled_extras(x, table, given)
     else:
         table = as_table(x)
         check_index({"x": x, "labels": labels, "sample_weight": sample_weight, "init": init})
+        extras, of_rows = Extras.fitted(x, table, given)
     rows, classes = _rows(table, sample_weight, labels, unlabelled)
+    rows = replace(rows, extras=of_rows)
     if model is not None:
         _memory_limit(rows.n_columns, n_components or 2, _has_matrices(model))
     missing = rows.refuse_extremes(table.names)
@@ -152,7 +164,7 @@ def fit(
         rows = rows.without_empty() if missing else rows
         weighed = weigh(rows, weighting)
         usual = models.dnw() if model is None else model
-        problem, columns = _problem(weighed.rows, table.names, usual, len(classes), missing)
+        problem, columns = _problem(weighed.rows, table.names, usual, len(classes), missing, extras)
         if model is None and isinstance(objective, VB) and is_wide(problem.summary):
             may_cap = search == "moves" and n_components is None and max_components is None
             result = best_structure(fitted, problem.summary, may_cap=may_cap)
@@ -205,7 +217,12 @@ def _memory_limit(d: int, k: Any, has_matrices: bool) -> int:
 
 
 def _problem(
-    rows: Rows, names: tuple[Hashable, ...] | None, model: ModelFn, n_classes: int, missing: bool
+    rows: Rows,
+    names: tuple[Hashable, ...] | None,
+    model: ModelFn,
+    n_classes: int,
+    missing: bool,
+    extras: Extras,
 ) -> tuple[Problem, Columns]:
     summary, sample = summarise(rows, names)
     columns = Columns.all(names, rows.n_columns)
@@ -215,7 +232,7 @@ def _problem(
         rows = rows.with_columns(columns)
         rows = rows.without_empty() if missing else rows
         summary, sample = summarise(rows)
-    return Problem(rows, sample, summary, n_classes), columns
+    return Problem(rows, sample, summary._replace(extras=extras), n_classes), columns
 
 
 def _bounds(

@@ -20,12 +20,15 @@ from ppmix._posterior.intervals import Intervals, intervals
 from ppmix._posterior.settling import Settled
 from ppmix._reading.tracing import ModelFn
 from ppmix._util.arguments import as_proportions, check_numbers
+from ppmix.data.summary import Summary
 from ppmix.families.records import owners
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Fit(Fitted):
     """A fitted mixture. Arrays are read-only NumPy float64, in the data's units.
+
+    A method that takes rows also takes their `covariates=`, `errors=` and `groups=`.
 
     Attributes:
         weights: (K,), summing to 1 with `noise_weight`.
@@ -47,7 +50,12 @@ class Fit(Fitted):
 
     @classmethod
     def build(
-        cls, declaration: Declaration, settled: Settled, classes: list[Hashable], **facts: Any
+        cls,
+        declaration: Declaration,
+        settled: Settled,
+        classes: list[Hashable],
+        data: Summary,
+        **facts: Any,
     ) -> Self:
         """A fit with the parameters of the settled estimate."""
         estimate, posterior = settled
@@ -66,7 +74,8 @@ class Fit(Fitted):
             df=family.degrees_of_freedom(at),
             classes=(*classes, *_new_names(classes, int(n_named)), *noise) if classes else None,
             counts=estimate.counts,
-            density=Density.predictive(family, at, columns, estimate.cell),
+            density=Density.predictive(family, at, columns, estimate.cell, data.extras),
+            data=data,
             posterior_factors=None if is_declared else posterior.guide.factors,
             posterior_counts=None if is_declared else posterior.counts,
             observed=posterior.observed,
@@ -75,23 +84,23 @@ class Fit(Fitted):
             **facts,
         )
 
-    def predict(self, x: Any, weights: Any = None) -> np.ndarray:
+    def predict(self, x: Any, weights: Any = None, **extras: Any) -> np.ndarray:
         """(N,) most probable components, or classes. Noise is -1, or None beside classes.
 
         `weights` replaces the fitted proportions: one for each component or class, or "equal".
         """
         if self.classes is None:
-            return self._reweighted(weights).predict(x)
+            return self._reweighted(weights).predict(x, **extras)
         if self.declaration.guide.owner is None:
-            best = self._reweighted(weights).predict(x)
+            best = self._reweighted(weights).predict(x, **extras)
         else:
-            best = self.predict_proba(x, weights).argmax(1)
+            best = self.predict_proba(x, weights, **extras).argmax(1)
         plain = len(set(map(type, self.classes))) == 1 and np.isscalar(self.classes[0])
         return (np.array(self.classes) if plain else np.fromiter(self.classes, object))[best]
 
-    def predict_proba(self, x: Any, weights: Any = None) -> np.ndarray:
+    def predict_proba(self, x: Any, weights: Any = None, **extras: Any) -> np.ndarray:
         """(N, K) probabilities of the components, or of `classes`. Any noise has a last column."""
-        chances = self._reweighted(weights).predict_proba(x)
+        chances = self._reweighted(weights).predict_proba(x, **extras)
         index = self.component_classes
         if index is None or self.declaration.guide.owner is None:
             return chances
@@ -106,30 +115,30 @@ class Fit(Fitted):
         )
         return find_clusters(self.density, self.counts, class_of, self.classes, n_clusters)
 
-    def score_samples(self, x: Any) -> np.ndarray:
+    def score_samples(self, x: Any, **extras: Any) -> np.ndarray:
         """(N,) log posterior predictive densities, over the columns that were not set aside."""
-        return self.density.score_samples(x)
+        return self.density.score_samples(x, **extras)
 
-    def outlier_score(self, x: Any) -> np.ndarray:
+    def outlier_score(self, x: Any, **extras: Any) -> np.ndarray:
         """(N,) minus the log density under the clusters alone: the higher, the stranger."""
-        return self.density.outlier_score(x)
+        return self.density.outlier_score(x, **extras)
 
-    def sample(self, n: int, seed: Any = None) -> np.ndarray:
+    def sample(self, n: int, seed: Any = None, **extras: Any) -> np.ndarray:
         """(n, d) independent new rows. The same `seed` gives the same rows."""
-        return self.density.sample(n, seed)
+        return self.density.sample(n, seed, **extras)
 
-    def impute(self, x: Any) -> Any:
+    def impute(self, x: Any, **extras: Any) -> Any:
         """A copy of x with each missing cell at its expected value, given the rest of its row."""
-        return self.density.impute(x)
+        return self.density.impute(x, **extras)
 
     def condition(self, given: Mapping[Hashable, float]) -> Density:
         """The mixture over the other columns, given `{column: value}` by name or position."""
         return self.density.condition(given)
 
-    def proportions(self, x: Any, concentration: float = 1.0) -> np.ndarray:
+    def proportions(self, x: Any, concentration: float = 1.0, **extras: Any) -> np.ndarray:
         """The weights of the components, or classes, in a new batch, under a fresh Dirichlet."""
         check_numbers("concentration", concentration, low=0)
-        likelihood = self.predict_proba(x, "equal")
+        likelihood = self.predict_proba(x, "equal", **extras)
         k = likelihood.shape[1] - (self.density.noise is not None)
         likelihood[:, k:] *= (1 - self.noise_weight) / k / max(self.noise_weight, 1e-300)
         counts = np.ones(likelihood.shape[1])

@@ -63,23 +63,23 @@ class Clusters(ReadOnly):
         """(C,), summing to 1 with the fit's `noise_weight`."""
         return np.bincount(self.of_components, self.density.weights)
 
-    def predict_proba(self, x: Any) -> np.ndarray:
+    def predict_proba(self, x: Any, **extras: Any) -> np.ndarray:
         """(N, C) probabilities of the clusters, with a last column for any noise."""
-        return self._each_row(x, bodies.Probabilities)
+        return self._each_row(x, bodies.Probabilities, extras)
 
-    def predict(self, x: Any) -> np.ndarray:
+    def predict(self, x: Any, **extras: Any) -> np.ndarray:
         """(N,) most probable clusters, or classes. Noise is -1, or None beside classes."""
         names = self.names
-        best, _ = self.most_probable(x)
+        best, _ = self.most_probable(x, **extras)
         plain = len(set(map(type, names))) == 1 and np.isscalar(names[0])
         return (np.array(names) if plain else np.fromiter(names, object))[best]
 
-    def most_probable(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
+    def most_probable(self, x: Any, **extras: Any) -> tuple[np.ndarray, np.ndarray]:
         """The (N,) argmax and (N,) max of `predict_proba`, which is never held for all rows."""
-        best, probability = self._each_row(x, bodies.MostProbable).T
+        best, probability = self._each_row(x, bodies.MostProbable, extras).T
         return best.astype(int), probability
 
-    def outlier_score(self, x: Any, min_weight: float = 0.05) -> np.ndarray:
+    def outlier_score(self, x: Any, min_weight: float = 0.05, **extras: Any) -> np.ndarray:
         """(N,) minus the log density under the clusters whose weight is at least `min_weight`.
 
         Anomalies that are alike get components of their own, under which they are ordinary.
@@ -93,12 +93,14 @@ class Clusters(ReadOnly):
             )
         kept = np.flatnonzero(weights[self.of_components] >= min_weight)
         large = replace(self.density, components=self.density.components.take(kept))
-        return large.outlier_score(x)
+        return large.outlier_score(x, **extras)
 
-    def _each_row(self, x: Any, body: type[bodies.Probabilities]) -> np.ndarray:
+    def _each_row(
+        self, x: Any, body: type[bodies.Probabilities], extras: dict[str, Any]
+    ) -> np.ndarray:
         noise = () if self.density.noise is None else (self.n_clusters,)
         cluster_of = (*self.of_components.tolist(), *noise)
-        return self.density.each_row(self.density.rows(x), body(cluster_of))
+        return self.density.each_row(self.density.rows(x, **extras), body(cluster_of))
 
     def __repr__(self) -> str:
         return f"Clusters({self.n_clusters} of {self.density.n_components} components)"

@@ -12,10 +12,11 @@ from ppmix._util.arguments import as_proportions, check_count
 from ppmix._util.frozen import ReadOnly
 from ppmix.data.columns import Columns
 from ppmix.data.completing import completed
+from ppmix.data.extras import NO_EXTRAS, Extras
 from ppmix.data.processes import is_global
 from ppmix.data.rows import Rows
 from ppmix.data.sources import Source, pieces
-from ppmix.data.table import column_name, matched
+from ppmix.data.table import Table, column_name, matched
 from ppmix.distributions import NoiseBox
 from ppmix.families import Family
 from ppmix.families.abilities import Conditions, required
@@ -26,21 +27,23 @@ from ppmix.families.records import OwnComponents
 class Density(ReadOnly):
     """A normalised mixture over the user's columns.
 
-    It is what a `Fit` predicts with, and what `Fit.condition` returns.
+    It is what a `Fit` predicts with, and what `Fit.condition` returns. A method that takes rows
+    also takes their `covariates=`, `errors=` and `groups=`, if the fit had those.
     """
 
     family: Family
     components: OwnComponents  # over the fitted columns
     columns: Columns
+    extras: Extras = NO_EXTRAS
 
     @classmethod
     def predictive(
-        cls, family: Family, at: OwnComponents, columns: Columns, cell: np.ndarray
+        cls, family: Family, at: OwnComponents, columns: Columns, cell: np.ndarray, extras: Extras
     ) -> Self:
         """The posterior predictive of a guide's components. `cell` is (d,) steps of rounding."""
         noise = None if at.log_noise is None else float(np.log(max(1 - at.weight.sum(), 1e-300)))
         at = at._replace(log_weight=np.log(at.weight), log_noise=noise)
-        return cls(*family.predictive(at, cell), columns)
+        return cls(*family.predictive(at, cell), columns, extras)
 
     @property
     def noise(self) -> NoiseBox | None:
@@ -74,29 +77,29 @@ class Density(ReadOnly):
     def _terms(self) -> Any:
         return self.family.terms(self.components)
 
-    def score_samples(self, x: Any) -> np.ndarray:
+    def score_samples(self, x: Any, **extras: Any) -> np.ndarray:
         """(N,) log densities. Missing cells are integrated out."""
-        rows = self.rows(x)
+        rows = self.rows(x, **extras)
         surprise = self.columns.surprise(rows.x, *self.family.locations(self.components))
         return self.each_row(rows, bodies.log_density) - surprise
 
-    def predict_proba(self, x: Any) -> np.ndarray:
+    def predict_proba(self, x: Any, **extras: Any) -> np.ndarray:
         """(N, K) probabilities of the components, with one more column for noise."""
-        return self.each_row(self.rows(x), bodies.probabilities)
+        return self.each_row(self.rows(x, **extras), bodies.probabilities)
 
-    def predict(self, x: Any) -> np.ndarray:
+    def predict(self, x: Any, **extras: Any) -> np.ndarray:
         """(N,) most probable components; -1 is noise."""
-        best = self.each_row(self.rows(x), bodies.most_probable)
+        best = self.each_row(self.rows(x, **extras), bodies.most_probable)
         return best if self.noise is None else np.where(best == self.n_components, -1, best)
 
-    def outlier_score(self, x: Any) -> np.ndarray:
+    def outlier_score(self, x: Any, **extras: Any) -> np.ndarray:
         """(N,) minus the log density under the clusters alone: the higher, the stranger."""
         clusters = replace(self, components=self.components._replace(log_noise=None))
-        return np.log(self.components.weight.sum()) - clusters.score_samples(x)
+        return np.log(self.components.weight.sum()) - clusters.score_samples(x, **extras)
 
-    def impute(self, x: Any) -> Any:
+    def impute(self, x: Any, **extras: Any) -> Any:
         """A copy of x with each missing cell at its expected value, given the rest of its row."""
-        rows = self.rows(x)
+        rows = self.rows(x, **extras)
         values = self.columns.widen(self._completed(rows))
         for start, given in pieces(rows.x):
             np.copyto(values[start : start + len(given)], given, where=~np.isnan(given))
@@ -104,7 +107,7 @@ class Density(ReadOnly):
             return values
         return completed(x, self.columns.names, values)
 
-    def sample(self, n: int, seed: Any = None) -> np.ndarray:
+    def sample(self, n: int, seed: Any = None, **extras: Any) -> np.ndarray:
         """(n, d) independent rows. The same `seed` gives the same rows; None gives new ones."""
         check_count("n", n, least=0)
         k, rng = self.n_components, np.random.default_rng(seed)
@@ -112,7 +115,10 @@ class Density(ReadOnly):
         drawn = rng.choice(k + 1, n, p=chances / chances.sum())
         d = self.family.n_columns
         x = np.empty((n, d))
-        x[drawn < k] = self.family.draw(self._terms, drawn[drawn < k], rng)
+        table = Table(np.broadcast_to(0.0, (n, len(self.columns))), self.columns.names, False)
+        rows = Rows(table.values, extras=self.extras.read(None, table, extras))
+        given = rows.with_columns(self.columns).extras_of(drawn < k)
+        x[drawn < k] = self.family.draw_given(self._terms, drawn[drawn < k], given, rng)
         if self.noise is not None:
             x[drawn == k] = self.noise.quantile(np, rng.random(((drawn == k).sum(), d)))
         return self.columns.widen(x)
@@ -141,9 +147,10 @@ class Density(ReadOnly):
             self, components=self.components._replace(weight=weight, log_weight=np.log(weight))
         )
 
-    def rows(self, x: Any) -> Rows:
+    def rows(self, x: Any, **extras: Any) -> Rows:
         """New rows, checked against the fitted columns."""
-        rows = Rows(matched(x, self.columns.names, len(self.columns)))
+        table = Table(matched(x, self.columns.names, len(self.columns)), self.columns.names, False)
+        rows = Rows(table.values, extras=self.extras.read(x, table, extras))
         missing = rows.refuse_extremes(self.columns.names)
         rows = rows.with_columns(self.columns)
         self.family.check_rows(rows, missing)
@@ -165,7 +172,7 @@ class Density(ReadOnly):
         # The regressions are those of the values as recorded, however narrow.
         for k in range(self.n_components):
             one = at.take(np.array([k]))._replace(log_noise=None)
-            alone = Density(replace(family, cell=None), one, self.columns)  # type: ignore[type-var]
+            alone = replace(self, family=replace(family, cell=None), components=one)  # type: ignore[type-var]
             values = values + chances[:, k, None] * alone.each_row(rows, bodies.completed)
         return np.asarray(values)
 

@@ -80,10 +80,10 @@ def log_likelihood(draws: Draws, rows: Rows, guide: Guide) -> np.ndarray:
 
 def tiles_of(rows: Rows, size: int) -> Iterator[tuple[slice, Rows]]:
     """The rows in memory, at most `size` at a time, with their positions."""
-    for x, weight, label, first in rows.batches():
+    for x, weight, label, first, extras in rows.batches():
         for start in range(0, len(x), size):
             part = slice(start, min(start + size, len(x)))
-            tile = Rows(x[part], weight[part], None if label is None else label[part])
+            tile = Rows(x, weight, label, extras=extras).take(part)
             yield slice(first + start, first + part.stop), tile
 
 

@@ -1,5 +1,7 @@
 """Which labelled class each component belongs to. Every class's first component comes first."""
 
+from dataclasses import replace
+
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
@@ -24,7 +26,7 @@ def claims(rows: Rows, family: Family, at: OwnComponents, n_classes: int) -> np.
     The first row of the table counts the unlabelled ones.
     """
     assert rows.label is not None
-    chances = DataPass(Rows(rows.x), family).each_row(at, bodies.probabilities)
+    chances = DataPass(replace(rows, label=None), family).each_row(at, bodies.probabilities)
     members = (rows.label == np.arange(-1, n_classes)[:, None]) * rows.weights
     return members @ chances[:, : len(at.weight)]
 

@@ -68,7 +68,8 @@ class Sketch:
 
     def least_likely(self, data: DataPass, n: int) -> tuple[np.ndarray, ...]:
         """The n unlabelled rows that the components explain worst: cells, weights, -ln density."""
-        return data.least_likely(self.at._replace(log_noise=None), n)
+        rows, misfit = data.least_likely(self.at._replace(log_noise=None), n)
+        return rows.x, rows.weights, misfit
 
     def reassigned(self, prior_rows: float) -> list[Start]:
         """Each row in the component that predicts it best once the row is left out.
@@ -145,14 +146,14 @@ class EmbeddedSketch(Sketch):
         starts, k = self.starts, len(self.count)
         summary = starts.embedded[1]
         self.rounding = summary.resolution**2 / 12 / summary.spread
-        x = starts.standardised(starts.family.embed(self.rows.x))
+        x = starts.standardised(starts.family.coordinates(self.rows))
         self.axes = None
         if x.shape[1] > _MOST_COORDINATES:
             self.axes = leading_axes(x, _MOST_COORDINATES)
             x = x @ self.axes.T
             self.rounding = self.axes**2 @ self.rounding
         self.rows = replace(self.rows, x=x)
-        self.misfits = Rows(self.sample.rows.x[:0], np.zeros(0))
+        self.misfits = self.sample.rows.take(np.arange(0))
 
         d, mass = x.shape[1], self.responsibility[:k] * self.sample.rows.weights
         rows = mass.sum(1) + 1e-9
@@ -165,8 +166,8 @@ class EmbeddedSketch(Sketch):
         self.at = Components.gaussian(weight, mean, blocks.inverse(covariance[:, None]))
         self.log_density = self._scored(x, self.at, bodies.log_density)
 
-    def _coordinates(self, x: np.ndarray) -> np.ndarray:
-        x = self.starts.standardised(self.starts.family.embed(x))
+    def _coordinates(self, rows: Rows) -> np.ndarray:
+        x = self.starts.standardised(self.starts.family.coordinates(rows))
         return x if self.axes is None else x @ self.axes.T
 
     @staticmethod
@@ -174,13 +175,13 @@ class EmbeddedSketch(Sketch):
         return DataPass(Rows(x), Elliptical(x.shape[1], x.shape[1])).each_row(at, body)
 
     def least_likely(self, data: DataPass, n: int) -> tuple[np.ndarray, ...]:
-        x, weight, _ = data.least_likely(self.stats.at._replace(log_noise=None), n)
-        if not len(x):
-            return x, weight, weight
+        rows, misfit = data.least_likely(self.stats.at._replace(log_noise=None), n)
+        if not len(rows):
+            return rows.x, misfit, misfit
         if self.sample is not data:
-            self.misfits = Rows(x, weight)
-        x = self._coordinates(x)
-        return x, weight, -self._scored(x, self.at, bodies.log_density)
+            self.misfits = rows
+        x = self._coordinates(rows)
+        return x, rows.weights, -self._scored(x, self.at, bodies.log_density)
 
     def reassigned(self, prior_rows: float) -> list[Start]:
         return []
@@ -189,8 +190,8 @@ class EmbeddedSketch(Sketch):
         """A row keeps its component, unless that has gone or a new Gaussian suits the row best."""
         at, order = self._edited(edits)
         k, rows, misfits = len(self.count), self.sample.rows, self.misfits
-        x = np.concatenate([rows.x, misfits.x])
-        nearest = self._scored(self._coordinates(x), at, bodies.most_probable)
+        both = replace(rows, weight=self.weight).joined(misfits)
+        nearest = self._scored(self._coordinates(both), at, bodies.most_probable)
         place = np.full(k + 2, -1)
         place[order[order < k]] = np.flatnonzero(order < k)
         place[k] = len(order)  # the noise
@@ -199,8 +200,7 @@ class EmbeddedSketch(Sketch):
         if rows.label is not None:
             wrong = (rows.label >= 0) & (np.r_[at.owner, -1][label[: len(rows)]] != rows.label)
             label[: len(rows)][wrong] = rows.label[wrong]
-        weight = np.r_[self.weight, misfits.weights]
-        stats = self.starts.from_labels(Rows(x, weight, label), len(order))
+        stats = self.starts.from_labels(replace(both, label=label), len(order))
         return stats._replace(at=stats.at._replace(owner=at.owner))
 
 

@@ -35,7 +35,7 @@ class Starts:
     @cached_property
     def embedded(self) -> tuple[np.ndarray, Summary]:
         """The sample in the family's coordinates, and its summary there."""
-        x = self.family.embed(self.sample.x)
+        x = self.family.coordinates(self.sample)
         if x is self.sample.x:
             return x, self.summary
         return x, summarise(Rows(x, self.sample.weight))[0]

@@ -14,6 +14,7 @@ from ppmix._storage.own_factors import SavedFactor
 from ppmix._storage.own_models import SavedModel
 from ppmix.data.census import Census
 from ppmix.data.columns import Columns
+from ppmix.data.extras import Extras
 from ppmix.data.summary import Summary
 from ppmix.distributions import NoiseBox
 from ppmix.families import Expectations, LowRank
@@ -33,6 +34,7 @@ RECORDS: dict[str, type] = {
     "covariances": Covariances,
     "density": Density,
     "expectations": Expectations,
+    "extras": Extras,
     "low rank": LowRank,
     "noise box": NoiseBox,
     "observation": guides.Observation,

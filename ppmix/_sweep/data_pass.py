@@ -37,6 +37,9 @@ _FEWEST_COMPILED_ROWS = 2048
 # Streamed rows that take no more room than this (64 MB) are kept between sweeps.
 _MOST_KEPT_CELLS = 2**23
 
+#: Some rows' -ln density, cells, weights and extras.
+_Misfits = tuple[np.ndarray, np.ndarray, np.ndarray, dict[str, np.ndarray]]
+
 
 class DataPass:
     """Maps components to statistics, or to an output for each row.
@@ -123,12 +126,14 @@ class DataPass:
         out = result[None]
         return np.minimum(out, job.k, out=out) if body is bodies.most_probable else out
 
-    def least_likely(self, components: AnyComponents, n: int) -> tuple[np.ndarray, ...]:
-        """The n unlabelled rows of lowest density, worst first: cells, weights and -ln density."""
-        return _worst(self.rows.everywhere(lambda: self._local_least_likely(components, n)), n)
+    def least_likely(self, components: AnyComponents, n: int) -> tuple[Rows, np.ndarray]:
+        """The n unlabelled rows of lowest density, worst first, and their -ln density."""
+        found = self.rows.everywhere(lambda: self._local_least_likely(components, n))
+        misfit, x, weight, extras = _worst(found, n)
+        return Rows(x, weight, extras=extras), misfit
 
-    def _local_least_likely(self, components: AnyComponents, n: int) -> tuple[np.ndarray, ...]:
-        def candidates(slab: Slab, density: np.ndarray) -> tuple[np.ndarray, ...]:
+    def _local_least_likely(self, components: AnyComponents, n: int) -> _Misfits:
+        def candidates(slab: Slab, density: np.ndarray) -> _Misfits:
             used = slab.n_chunks * slab.chunks.weight.shape[-1]
             weight = np.ravel(np.asarray(slab.chunks.weight))
             label = slab.chunks.label
@@ -139,7 +144,12 @@ class DataPass:
             if len(rows) > n:
                 rows = rows[np.argpartition(density[rows], n)[:n]]
             x = np.asarray(slab.chunks.x).reshape(len(weight), -1)
-            return x[rows], weight[rows], -density[rows]
+            n_axes = slab.chunks.weight.ndim
+            extras = {
+                name: np.asarray(values).reshape(len(weight), *values.shape[n_axes:])[rows]
+                for name, values in slab.chunks.extras.items()
+            }
+            return -density[rows], x[rows], weight[rows], extras
 
         job = self._job(components, bodies.log_density)
         found = job.run(self._sources(), candidates, summed=False)
@@ -232,7 +242,7 @@ def _equal(one: AnyComponents, other: AnyComponents) -> bool:
     return all(map(np.array_equal, jax.tree.leaves(one), jax.tree.leaves(other)))
 
 
-def _worst(found: list[tuple[np.ndarray, ...]], n: int) -> tuple[np.ndarray, ...]:
-    x, weight, misfit = map(np.concatenate, zip(*found))
-    worst = np.argsort(-misfit, kind="stable")[:n]
-    return x[worst], weight[worst], misfit[worst]
+def _worst(found: list[_Misfits], n: int) -> _Misfits:
+    joined = jax.tree.map(lambda *parts: np.concatenate(parts), *found)
+    worst = np.argsort(-joined[0], kind="stable")[:n]
+    return jax.tree.map(lambda values: values[worst], joined)

@@ -51,7 +51,9 @@ def _sharding(devices: tuple[jax.Device, ...]) -> NamedSharding:
 
 
 def _chunk(chunks: Chunk, index: Array) -> Chunk:
-    return Chunk(*(None if part is None else part[index] for part in chunks))
+    x, weight, label, holes = (None if part is None else part[index] for part in chunks[:4])
+    extras = {name: values[index] for name, values in chunks.extras.items()}
+    return Chunk(x, weight, label, holes, extras=extras)
 
 
 def _parts(plan: Plan, terms: Terms, chunks: Chunk, scratch_cells: int) -> int:

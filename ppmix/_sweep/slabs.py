@@ -124,7 +124,8 @@ def _stack(
     if layout.compiled:
         while length > 256 and length * d * len(layout.devices) > layout.slab_cells:
             length //= 2
-        per_device = layout.slab_cells // ((d + 2) * length * len(layout.devices))
+        n_extra = sum(values[0].size for values in batch.extras.values())
+        per_device = layout.slab_cells // ((d + 2 + n_extra) * length * len(layout.devices))
         if kind is Holes.MANY_PATTERNS:
             per_device //= 1 + width**3 // 2**13  # so that no slab takes long
         capacity = max(per_device, 1) * len(layout.devices)
@@ -162,6 +163,7 @@ def _slab(
         part = rows[np.maximum.accumulate(np.where(rows < 0, 0, np.arange(len(rows))))]
     x = batch.x[part]
     label = None if batch.label is None else batch.label[part]
+    extras = {name: values[part] for name, values in batch.extras.items()}
     d = x.shape[1]
     length = len(x) if shape is None else shape[1]
     holes = None
@@ -172,12 +174,15 @@ def _slab(
         if kind is Holes.MANY_PATTERNS and holes is not None:
             holes = holes[None, :, : (holes < d).any(0).sum()]
         label = None if label is None else label[None]
-        chunks = Chunk(np.asfortranarray(x)[None], weight.copy()[None], label, holes)
+        extras = {name: values[None] for name, values in extras.items()}
+        chunks = Chunk(np.asfortranarray(x)[None], weight.copy()[None], label, holes, None, extras)
         return Slab(chunks, 1, index, kind, compiled=False)
     if holes is not None:
         holes = _padded(holes, shape[:1] if kind is Holes.ONE_PATTERN else shape, d)
     label = None if label is None else _padded(label, shape, -1)
-    chunks = Chunk(_padded(x, shape, np.nan_to_num(x[0])), _padded(weight, shape, 0), label, holes)
+    extras = {name: _padded(values, shape, values[0]) for name, values in extras.items()}
+    cells = _padded(x, shape, np.nan_to_num(x[0]))
+    chunks = Chunk(cells, _padded(weight, shape, 0), label, holes, None, extras)
     return Slab(chunks, -(-len(x) // length), index, kind, compiled=True)
 
 

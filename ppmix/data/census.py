@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppmix.data.rows import Rows
+from ppmix.data.rows import Rows, flat_extras
 
 _MOST_PATTERNS = 256
 _MIX = np.uint64(0x9E3779B97F4A7C15)
@@ -59,11 +59,16 @@ def hashed_rows(rows: Rows) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         for start in range(0, len(batch.x), step):
             part = slice(start, start + step)
             label = None if batch.label is None else batch.label[part]
-            yield batch.start + start, row_hashes(batch.x[part], label), batch.weight[part]
+            extras = {name: values[part] for name, values in batch.extras.items()}
+            yield batch.start + start, row_hashes(batch.x[part], label, extras), batch.weight[part]
 
 
-def row_hashes(x: np.ndarray, label: np.ndarray | None) -> np.ndarray:
-    """(n,) 64 bits from each row's cells and label."""
+def row_hashes(
+    x: np.ndarray, label: np.ndarray | None, extras: dict[str, np.ndarray]
+) -> np.ndarray:
+    """(n,) 64 bits from each row's cells, extras and label."""
+    if extras:
+        x = np.column_stack([x, *flat_extras(extras)])
     # Every NaN becomes infinity, and -0 becomes 0.
     bits = (np.fmin(x, np.inf) + 0.0).view(np.uint64)
     hashed = _stirred((bits ^ (bits >> 32)) @ _multipliers(x.shape[1]))

@@ -71,7 +71,8 @@ class Grid(NamedTuple):
                 level = place_in(positions, position + offset)
                 moved[:, j] = values[level]
                 exists = positions[level] == position + offset
-                keys[:, axis, place] = np.where(exists, row_hashes(moved, rows.label), _NO_ROW)
+                hashed = row_hashes(moved, rows.label, rows.extras)
+                keys[:, axis, place] = np.where(exists, hashed, _NO_ROW)
         return keys
 
 

@@ -1,12 +1,14 @@
 """Join what each process passed to `fit` into the arguments of one fit to all the rows."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
+from ppmix.data.extras import Arrays, Extras
 from ppmix.data.frames import check_index
 from ppmix.data.processes import together
 from ppmix.data.sources import Distributed
@@ -49,6 +51,30 @@ def pooled(
     init = whole.get("init", init)
     rng.bit_generator.state = states[0]
     return table, whole.get("labels"), whole.get("sample_weight"), init, rng
+
+
+def pooled_extras(x: Any, table: Table, given: Mapping[str, Any]) -> tuple[Extras, Arrays]:
+    """`Extras.fitted` for the rows of every process. Each process gets all of them."""
+    record = Extras()
+
+    def describe() -> tuple[Any, ...]:
+        nonlocal record
+        record, arrays = Extras.fitted(x, table._replace(values=table.values.local), given)
+        return (record.shapes, record.covariate_names), record.groups, arrays
+
+    forms, groups, arrays = zip(*together(describe))
+    if unlike := [process for process, form in enumerate(forms) if form != forms[0]]:
+        raise ValueError(
+            f"Processes 0 and {unlike[0]} differ in their covariates, errors or groups: all must "
+            "give the same ones, with the same columns."
+        )
+    if "groups" in record.names:
+        every = [name for names in groups for name in names]
+        names, codes = as_labels(every, len(every), "groups")
+        record = replace(record, groups=tuple(names))
+        for each, recoded in zip(arrays, np.split(codes, np.cumsum([*map(len, groups)])[:-1])):
+            each["groups"] = recoded[each["groups"]]
+    return record, {name: np.concatenate([each[name] for each in arrays]) for name in record.names}
 
 
 def _sent(values: np.ndarray, what: str) -> tuple[list[Hashable] | None, np.ndarray]:

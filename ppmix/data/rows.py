@@ -1,7 +1,7 @@
-"""Rows with their weights and labels, read a batch at a time."""
+"""Rows with their weights, labels and extras, read a batch at a time."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -24,6 +24,7 @@ class Batch(NamedTuple):
     weight: np.ndarray  # (n,)
     label: np.ndarray | None  # (n,) index of the class, or -1
     start: int  # the number of the first row
+    extras: dict[str, np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,8 @@ class Rows:
     weight: np.ndarray | None = None
     label: np.ndarray | None = None
     columns: Columns | None = None  # None reads them all
+    #: By name, arrays with an entry for each row. See `ppmix.data.extras`.
+    extras: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.x)
@@ -64,7 +67,7 @@ class Rows:
         for start, x in pieces(self.x):
             part = slice(start, start + len(x))
             label = None if self.label is None else self.label[part]
-            yield Batch(self._cells(x), self.weights[part], label, start)
+            yield Batch(self._cells(x), self.weights[part], label, start, self.extras_of(part))
 
     def everywhere(self, work: Callable[[], _T]) -> list[_T]:
         """The result of `work` in each process that holds some of the rows."""
@@ -73,13 +76,30 @@ class Rows:
     def _cells(self, x: np.ndarray) -> np.ndarray:
         return np.asarray(x, dtype=float) if self.columns is None else self.columns.narrow(x)
 
-    def take(self, index: np.ndarray) -> "Rows":
+    def extras_of(self, index: np.ndarray | slice) -> dict[str, np.ndarray]:
+        """Those of some rows, in memory. The errors are of the fitted columns."""
+        extras = {name: np.asarray(values[index]) for name, values in self.extras.items()}
+        for name in extras.keys() & {"covariates", "errors"}:
+            extras[name] = extras[name].astype(float, copy=False)
+        if self.columns is not None and (errors := extras.get("errors")) is not None:
+            kept = self.columns.kept
+            extras["errors"] = errors[:, kept] if errors.ndim == 2 else errors[:, kept][..., kept]
+        return extras
+
+    def take(self, index: np.ndarray | slice) -> "Rows":
         """Some of the rows, in memory, as float64."""
         return Rows(
             self._cells(self.x[index]),
             None if self.weight is None else self.weight[index],
             None if self.label is None else self.label[index],
+            extras=self.extras_of(index),
         )
+
+    def joined(self, other: "Rows") -> "Rows":
+        """These rows and then the others, both in memory, without their labels."""
+        extras = {name: np.concatenate([v, other.extras[name]]) for name, v in self.extras.items()}
+        x = np.concatenate([self.x, other.x])
+        return Rows(x, np.concatenate([self.weights, other.weights]), extras=extras)
 
     def with_columns(self, columns: Columns) -> Self:
         return replace(self, columns=columns) if columns.aside.size else self
@@ -145,8 +165,9 @@ class Rows:
     def merged(self) -> "Rows":
         """Sorted, with equal rows as one: then neither order nor repeats can steer a start."""
         keys = np.nan_to_num(self.x, nan=np.inf, posinf=np.inf)
-        if self.label is not None:
-            keys = np.column_stack([keys, self.label])
+        others = [self.label] * (self.label is not None) + flat_extras(self.extras)
+        if others:
+            keys = np.column_stack([keys, *others])
         order = np.argsort(keys[:, 0])
         if (keys[order[1:], 0] == keys[order[:-1], 0]).any():
             order = np.lexsort(keys.T[::-1])
@@ -169,6 +190,11 @@ class Rows:
                 if len(distinct) >= enough:
                     return distinct[:enough]
         return distinct
+
+
+def flat_extras(extras: dict[str, np.ndarray]) -> list[np.ndarray]:
+    """Each as an (n, m) matrix, in the order of their names."""
+    return [extras[name].reshape(len(extras[name]), -1) for name in sorted(extras)]
 
 
 def is_ordinary(x: np.ndarray) -> bool:

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from ppmix.data.cuts import partition
+from ppmix.data.extras import NO_EXTRAS, Extras
 from ppmix.data.kmeans import anchors
 from ppmix.data.moments import moments
 from ppmix.data.redundancy import can_regress
@@ -37,6 +38,7 @@ class Summary(NamedTuple):
     bulk: np.ndarray | None = None  # (2, d) low and high without the wild values; None if none is
     heaped: np.ndarray | bool = False  # whether many rows that differ share one value there
     most_observed: np.ndarray | float = 0.0  # nearly the `observed` of the best observed cluster
+    extras: Extras = NO_EXTRAS  # which the rows have, with their names
 
     @property
     def dithered(self) -> np.ndarray:

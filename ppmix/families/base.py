@@ -61,12 +61,22 @@ class Family(ABC):
     def n_parameters(self, k: int) -> int:
         """The number of free parameters in k components, their weights aside."""
 
+    def draw_given(
+        self, terms: Any, z: np.ndarray, extras: dict[str, np.ndarray], rng: np.random.Generator
+    ) -> np.ndarray:
+        """`draw`, for a family whose rows depend on their extras."""
+        return self.draw(terms, z, rng)
+
     def embed(self, x: np.ndarray) -> np.ndarray:
         """(n, m) coordinates of (n, d) rows in which a component is roughly Gaussian.
 
         Starts and moves are sought there.
         """
         return x
+
+    def coordinates(self, rows: Rows) -> np.ndarray:
+        """`embed` of rows in memory. A family whose rows have extras may use those as well."""
+        return self.embed(rows.x)
 
     def check_rows(self, rows: Rows, missing: bool) -> None:
         """Raise a ValueError for rows that it cannot take. `missing` is whether any cell is NaN."""

@@ -130,6 +130,7 @@ class Chunk(NamedTuple):
     label: Array  # (rows,) or None
     holes: Array  # the missing columns, for a family with matrices; otherwise None
     memo: dict[str, Any] | None = None  # what an eager pass keeps of these rows between sweeps
+    extras: dict[str, Array] = {}  # noqa: RUF012  # as in `Rows`, each (rows, ...)
 
 
 class Request(NamedTuple):
