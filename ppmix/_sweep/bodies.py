@@ -1,6 +1,6 @@
 """What the data pass does to one chunk. The same code runs on NumPy and, compiled, on JAX.
 
-Only here do log weights, the noise, labels and row weights meet a family's log densities.
+Only here do log weights (by group), the noise, labels and row weights meet a family's log densities.
 """
 
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ppmix._sweep import groups
 from ppmix._sweep.assignment import Assign, soft_assign
 from ppmix.distributions import NoiseBox
 from ppmix.families.records import Array, Chunk, Counts, Namespace
@@ -25,6 +26,8 @@ class Terms(NamedTuple):
     log_noise: Array
     parameter: Array  # of `assign`
     owner: Array  # (slots + 1, 1) the class of each slot and of the noise; None if its number
+    #: (G + 1, slots and any noise) what each group adds to the log weights; the last is unknown.
+    group_offset: Array
 
 
 class Plan(NamedTuple):
@@ -33,6 +36,7 @@ class Plan(NamedTuple):
     body: "Body"
     kernel: Any  # a `Kernel`, with whatever more the body asks of it
     assign: Assign = soft_assign
+    n_groups: int = 0  # by which a sweep sums the shares
 
 
 Body = Callable[[Namespace, Plan, Terms, Chunk], Any]
@@ -44,6 +48,8 @@ def _score(xp: Namespace, plan: Plan, terms: Terms, chunk: Chunk) -> tuple[Array
     if terms.noise is not None:
         background = terms.log_noise + terms.noise.log_density(xp, chunk.x)
         logits = xp.concatenate([logits, background[None]])
+    if terms.group_offset is not None and "groups" in chunk.extras:
+        logits = logits + groups.looked_up(xp, terms.group_offset, chunk.extras["groups"])
     if chunk.label is not None:
         owner = xp.arange(len(logits))[:, None] if terms.owner is None else terms.owner
         allowed = (chunk.label < 0) | (chunk.label == owner[: len(logits)])
@@ -58,7 +64,8 @@ def statistics(xp: Namespace, plan: Plan, terms: Terms, chunk: Chunk) -> tuple[C
     count = None if weight is responsibility else responsibility @ chunk.weight
     weight = weight * chunk.weight
     share = None if plan.kernel.sums_weights and terms.noise is None else weight.sum(1)
-    counts = Counts(count, share, (value * chunk.weight).sum(), chunk.weight.sum())
+    by_group = groups.summed(xp, weight, chunk, plan.n_groups) if plan.n_groups else None
+    counts = Counts(count, share, (value * chunk.weight).sum(), chunk.weight.sum(), by_group)
     return counts, plan.kernel.sums(xp, scored, chunk, weight[: len(terms.log_weight)])
 
 

@@ -95,7 +95,7 @@ class DataPass:
         self, at: AnyComponents, assign: Assign, parameter: Any
     ) -> list[OwnStatistics]:
         """Those of this process's complete rows, and of its others."""
-        job = self._job(at, bodies.statistics, assign, parameter)
+        job = self._job(at, bodies.statistics, assign, parameter, n_groups=self._n_groups)
         sums: dict[tuple[Holes, bool], Any] = {}
         for slab, part in job.run(self._sources(), lambda *both: both, summed=True):
             key = slab.kind, slab.compiled
@@ -179,6 +179,10 @@ class DataPass:
     @cached_property
     def labelled(self) -> np.ndarray:
         return self.rows.class_weights
+
+    @cached_property
+    def _n_groups(self) -> int:
+        return int(self.rows.extras["groups"].max()) + 1 if "groups" in self.rows.extras else 0
 
     def _job(self, components: AnyComponents, *how: Any, **options: Any) -> Job:
         return Job(self.family, self.layout, self.one_k, self._memo, components, *how, **options)

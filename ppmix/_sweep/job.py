@@ -44,6 +44,7 @@ class Job:
     assign: Assign = soft_assign
     parameter: Array = None
     predictive: bool = False
+    n_groups: int = 0
     prepared: dict[Holes, tuple[Plan, Terms]] = field(default_factory=dict)
 
     @property
@@ -83,9 +84,24 @@ class Job:
         kernel, own = self.family.prepare(at, request)
         noise = None if at.log_noise is None else self.family.noise
         owner = None if at.owner is None else owners(at.owner, self.n_slots + 1, 0)[:, None]
-        terms = Terms(own, log_weight[:, None], noise, at.log_noise, parameter, owner)
+        terms = Terms(
+            own, log_weight[:, None], noise, at.log_noise, parameter, owner, self._offsets()
+        )
+        plan = Plan(self.body, kernel, self.assign, self.n_groups)
         # Of two threads that prepare at once, both must go on with the first one's terms.
-        return self.prepared.setdefault(holes, (Plan(self.body, kernel, self.assign), terms))
+        return self.prepared.setdefault(holes, (plan, terms))
+
+    def _offsets(self) -> np.ndarray | None:
+        """The table of `Terms.group_offset`. Some of a fit's components may come without noise."""
+        offset = getattr(self.at, "group_offset", None)
+        if offset is None:
+            return None
+        has_noise = self.at.log_noise is not None
+        table = np.zeros((offset.shape[1] + 1, self.n_slots + has_noise))
+        table[:-1, : self.k] = offset[: self.k].T
+        if has_noise and len(offset) > self.k:
+            table[:-1, -1] = offset[-1]
+        return table
 
     def unpadded(self, values: Array) -> Array:
         """An array over the slots and the noise, without the spare slots."""
@@ -98,5 +114,8 @@ class Job:
     def statistics(self, holes: Holes, counts: Counts, sums: Any) -> OwnStatistics:
         plan, terms = self.prepared[holes]
         share = self.unpadded(counts.share)
-        counts = Counts(counts.count, share, float(counts.value), float(counts.total))
-        return self.family.statistics(self.at, (plan.kernel, terms.own), counts, sums)
+        pooled = Counts(counts.count, share, float(counts.value), float(counts.total))
+        stats = self.family.statistics(self.at, (plan.kernel, terms.own), pooled, sums)
+        if counts.by_group is None or "group_share" not in stats._fields:
+            return stats
+        return stats._replace(group_share=self.unpadded(counts.by_group[:-1].T))

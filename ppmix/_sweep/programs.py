@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ppmix._sweep import compiled_math, slabs
+from ppmix._sweep import compiled_math, groups, slabs
 from ppmix._sweep.bodies import Plan, Terms
 from ppmix._sweep.slabs import N_CORES, Layout, Slab
 from ppmix._util.forks import lost_jax
@@ -94,14 +94,14 @@ def _program(
             return plan.body(compiled_math, plan, terms, chunk)
 
         def add(i: jax.Array, sums: Any) -> Any:
-            return jax.tree.map(jnp.add, sums, body(_chunk(chunks, i)))
+            return jax.tree.map(groups.added, sums, body(_chunk(chunks, i)))
 
         def store(i: jax.Array, outputs: jax.Array) -> jax.Array:
             return outputs.at[i].set(body(_chunk(chunks, i)))
 
         one = jax.eval_shape(body, _chunk(chunks, 0))
         if summed:
-            sums = jax.lax.fori_loop(0, n, add, jax.tree.map(jnp.zeros_like, one))
+            sums = jax.lax.fori_loop(0, n, add, groups.zeros_for(one))
             return jax.tree.map(lambda part: part[None], sums)
         return jax.lax.fori_loop(0, n, store, jnp.zeros((share * parts, *one.shape), one.dtype))
 

@@ -1,0 +1,247 @@
+"""The hierarchical Dirichlet's update: a base measure, and how closely the groups follow it.
+
+    base ~ Dirichlet(prior)        weights_g ~ Dirichlet(alpha_g base)
+
+The guide is q(base) = Dirichlet(b) with mean m, and given n_kg rows the conjugate
+q(weights_g) = Dirichlet(alpha_g m + n_g). Arrays have the components first, and then the groups.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy.special import digamma, expit, gammaln, log_expit
+
+from ppmix.guides.weights import Simplex
+
+_NODES = np.linspace(-9, 9, 49)  # in standard deviations of a logit
+_MOST_STEPS = 30
+_LONGEST_STEP = 1.5  # in the logarithm of a concentration
+_HALVINGS = 4
+# In nats: a step that promises less than the first is not taken, and none follows one that gains
+# less than the second, since the next sweep changes the counts by more.
+_WORTHLESS = 1e-4
+_SETTLED = 0.1
+# Where the common alpha is less than this many times an odd group's, no group is odd.
+_LEAST_RATIO = 4
+
+
+class Table(NamedTuple):
+    """What an update is given."""
+
+    counts: np.ndarray  # (K, G) n
+    sizes: np.ndarray  # (G,) their sums
+    prior: np.ndarray  # (K,) the concentration of the base measure
+    normalised: bool  # whether that prior has its normaliser
+
+
+class _Levels(NamedTuple):
+    """The few values that alpha takes."""
+
+    alpha: np.ndarray  # (L,) rising
+    of_groups: np.ndarray  # (G, L) one-hot
+    n_groups: np.ndarray  # (L,)
+
+
+@dataclass(frozen=True, eq=False)
+class Hierarchy:
+    """A choice of m and alpha, with the best guide that goes with them."""
+
+    table: Table
+    mean: np.ndarray  # (K,) m
+    alpha: np.ndarray  # (G,)
+
+    @cached_property
+    def concentration(self) -> np.ndarray:
+        """(K, G) of the groups' guides."""
+        return self.mean[:, None] * self.alpha + self.table.counts
+
+    @cached_property
+    def log_weights(self) -> np.ndarray:
+        """(K, G) E ln weights."""
+        return self._digamma - digamma(self.alpha + self.table.sizes)
+
+    @cached_property
+    def base(self) -> np.ndarray:
+        """(K,) b. Each group tells of m_k what 1 + alpha_g m_k rows in component k would."""
+        if len(self.mean) == 1:
+            return self.table.prior
+        behind = self.table.prior + len(self.alpha) + self.alpha.sum() * self.mean
+        return self.mean * (behind @ (1 / self.mean - 1)) / (len(self.mean) - 1)
+
+    @cached_property
+    def value(self) -> float:
+        """The weights' part of the ELBO: sum_kg n_kg E ln weights_kg - KL(guide || prior).
+
+        With the groups' guides at their optimum that is, less the KL of the base measure,
+
+            sum_g [ln Gamma(alpha_g) - ln Gamma(alpha_g + N_g)
+                   + sum_k ln Gamma(alpha_g m_k + n_kg) - E ln Gamma(alpha_g base_k)]
+        """
+        if len(self.mean) == 1:
+            return 0.0
+        doubt = self._levels.n_groups @ _jensen_gaps(self._levels.alpha, self.base).sum(1)
+        divergence = Simplex.dirichlet(self.base).penalty(self.table.prior, self.table.normalised)
+        return float(self._evidence.sum() - doubt - divergence)
+
+    def fitted(self, bounds: tuple[float, float] | None) -> Self:
+        """With a higher `value`, or as it is. alpha is learned within the `bounds`, if given."""
+        if len(self.mean) == 1:
+            return self
+        best = self._climbed(bounds)
+        if bounds is None:
+            return best
+        regrouped = best._regrouped()
+        return best if regrouped is best else regrouped._climbed(bounds)
+
+    @cached_property
+    def _is_common(self) -> np.ndarray:
+        """(G,) which groups share the highest alpha."""
+        return self.alpha == self.alpha.max()
+
+    @cached_property
+    def _levels(self) -> _Levels:
+        alpha = np.unique(self.alpha)
+        of_groups = (self.alpha[:, None] == alpha).astype(float)
+        return _Levels(alpha, of_groups, of_groups.sum(0))
+
+    @cached_property
+    def _digamma(self) -> np.ndarray:
+        return digamma(self.concentration)
+
+    @cached_property
+    def _evidence(self) -> np.ndarray:
+        """(G,) ln of each group's Dirichlet-multinomial probability, were the base measure m."""
+        return _log_evidence(self.mean, self.alpha, self.concentration, self.table.sizes)
+
+    def _climbed(self, bounds: tuple[float, float] | None) -> Self:
+        """Newton's steps, each shortened until it gains."""
+        best = self
+        for _ in range(_MOST_STEPS):
+            before = best
+            turn, rise, promise = before._newton_step(bounds)
+            for halving in range(_HALVINGS):
+                if promise < _WORTHLESS * 30**halving:
+                    break
+                trial = before._moved(turn / 2**halving, rise / 2**halving)
+                if trial.value > before.value:
+                    best = trial
+                    break
+            if best.value < before.value + _SETTLED:
+                break
+        return best
+
+    def _moved(self, turn: np.ndarray, rise: float) -> Self:
+        """By a (K,) step in ln m, and one in the logarithm of the common alpha."""
+        mean = self.mean * np.exp(turn)
+        common = self.alpha.max() * np.exp(rise)
+        alpha = np.where(self._is_common, common, np.minimum(self.alpha, common))
+        return replace(self, mean=mean / mean.sum(), alpha=alpha)
+
+    def _newton_step(self, bounds: tuple[float, float] | None) -> tuple[np.ndarray, float, float]:
+        """The steps that `_moved` takes, and what they should gain.
+
+        They are those of `value` under Laplace's approximation for the base measure, which adds
+        sum_k (prior_k - 1/2) ln m_k - (K - 1) / 2 ln sum(b) to the groups' evidence. m and alpha
+        are nearly orthogonal in Fisher's metric, so each takes its own.
+        """
+        m, prior = self.mean, self.table.prior
+        own = m[:, None] * self._levels.alpha
+        level = self._levels.of_groups
+        # The first and second derivatives of the evidence in each ln(alpha m_k), level by level.
+        slope = own * (self._digamma @ level - self._levels.n_groups * digamma(own))
+        bend = own**2 * (
+            self._levels.n_groups * _trigamma(own) - _trigamma(self.concentration) @ level
+        )
+
+        pull = slope.sum(1) + prior - 0.5
+        behind = (prior + len(self.alpha)) / m
+        gradient = pull - m * pull.sum() - (m * behind.sum() - behind) / (2 * self.base.sum())
+        stiffness = np.maximum(bend.sum(1), 0) + prior
+        turn = (gradient - m * (m @ (gradient / stiffness)) / (m @ (m / stiffness))) / stiffness
+        turn *= _LONGEST_STEP / max(np.abs(turn).max(), _LONGEST_STEP)
+        if bounds is None:
+            return turn, 0.0, float(gradient @ turn) / 2
+
+        alpha = self._levels.alpha[-1]
+        totals = alpha + self.table.sizes[self._is_common]
+        along = slope[:, -1].sum() - alpha * (digamma(totals) - digamma(alpha)).sum()
+        curvature = bend[:, -1].sum() - alpha**2 * (_trigamma(alpha) - _trigamma(totals)).sum()
+        curvature = max(curvature - along, abs(along), 0.1)
+        along -= (len(m) - 1) / 2 * alpha * len(totals) / self.base.sum()
+        rise = np.clip(along / curvature, -_LONGEST_STEP, _LONGEST_STEP)
+        rise = float(np.clip(rise, *np.log(np.array(bounds) / alpha)))
+        return turn, rise, float(gradient @ turn + along * rise) / 2
+
+    def _regrouped(self) -> Self:
+        """With alpha = K for each group that is too unlike the others to share theirs.
+
+        One odd group among very many would otherwise be shrunk to their weights. Its alpha is one
+        more learned number, so it must gain the price of that, and of choosing the group.
+        """
+        counts, sizes = self.table.counts, self.table.sizes
+        common = self.alpha.max()
+        loose = float(len(self.mean))
+        if common < _LEAST_RATIO * loose:
+            return self
+        price = np.log(max(sizes.sum(), 1)) / 2
+        price = np.where(self._is_common, price + np.log(len(sizes)), price)
+        # No alpha gains more than half of Pearson's statistic, so most groups need no trial.
+        pearson = (1 / self.mean) @ counts**2 / np.maximum(sizes, 1e-9) - sizes
+        tried = np.flatnonzero(~self._is_common | (pearson > 2 * price))
+        if not tried.size:
+            return self
+        is_common = self._is_common[tried]
+        other = np.where(is_common, loose, common)
+        concentration = self.mean[:, None] * other + counts[:, tried]
+        gain = _log_evidence(self.mean, other, concentration, sizes[tried]) - self._evidence[tried]
+        changes = gain > np.where(is_common, price[tried], -price[tried])
+        alpha = self.alpha.copy()
+        alpha[tried[changes]] = other[changes]
+        if not changes.any() or 2 * np.count_nonzero(alpha < common) >= len(alpha):
+            return self
+        trial = replace(self, alpha=alpha)
+        is_simpler = n_concentrations(alpha) < n_concentrations(self.alpha)
+        return trial if is_simpler or trial.value > self.value else self
+
+
+def n_concentrations(alpha: np.ndarray) -> int:
+    """How many numbers a learned alpha holds: the common one, and one for each odd group."""
+    return 1 + int(np.count_nonzero(alpha < alpha.max()))
+
+
+def _log_evidence(
+    mean: np.ndarray, alpha: np.ndarray, concentration: np.ndarray, sizes: np.ndarray
+) -> np.ndarray:
+    """(G,) ln B(concentration_g) - ln B(alpha_g m), for the multivariate Beta function B."""
+    levels, level = np.unique(alpha, return_inverse=True)
+    of_prior = gammaln(mean[:, None] * levels).sum(0) - gammaln(levels)
+    return gammaln(concentration).sum(0) - gammaln(alpha + sizes) - of_prior[level]
+
+
+def _jensen_gaps(alpha: np.ndarray, base: np.ndarray) -> np.ndarray:
+    """(levels, K) E ln Gamma(alpha base_k) - ln Gamma(alpha m_k), under Dirichlet(base).
+
+    In ln Gamma(x) = ln Gamma(1 + x) - ln x the second term has a closed form. The first is smooth,
+    so the trapezoid rule in the logit of the Beta marginal gives it to about ten digits.
+    """
+    total = base.sum()
+    mean = (base / total)[:, None]
+    taken = base[:, None]
+    left = total - taken
+    logit = np.log(taken / left) + np.sqrt(1 / taken + 1 / left) * _NODES
+    log_density = taken * log_expit(logit) + left * log_expit(-logit)
+    density = np.exp(log_density - log_density.max(1, keepdims=True))
+    x = alpha[:, None, None] * expit(logit)
+    centre = alpha[:, None, None] * mean
+    # Without its tangent, whose mean is known, the integrand is small and so are its errors.
+    rest = gammaln(1 + x) - gammaln(1 + centre) - digamma(1 + centre) * (x - centre)
+    of_log = np.log(mean[:, 0]) - digamma(base) + digamma(total)
+    return np.vecdot(rest, density) / density.sum(1) + of_log
+
+
+def _trigamma(x: np.ndarray) -> np.ndarray:
+    """To 1%, and far closer for a large x. SciPy's own costs more than the rest of an update."""
+    inverse = 1 / (x + 0.5)
+    return 1 / (x * x) + inverse / (1 + inverse * inverse / 12)
