@@ -121,6 +121,8 @@ def fit(
         extras, of_rows = Extras.fitted(x, table, given)
     rows, classes = _rows(table, sample_weight, labels, unlabelled)
     rows = replace(rows, extras=of_rows)
+    if groups is not None and not objective.takes_groups:
+        raise ValueError(f"objective={objective.name!r} cannot fit groups=. Use 'vb' or 'map'.")
     if model is not None:
         _memory_limit(rows.n_columns, n_components or 2, _has_matrices(model))
     missing = rows.refuse_extremes(table.names)

@@ -74,7 +74,9 @@ class Fit(Fitted):
             df=family.degrees_of_freedom(at),
             classes=(*classes, *_new_names(classes, int(n_named)), *noise) if classes else None,
             counts=estimate.counts,
-            density=Density.predictive(family, at, columns, estimate.cell, data.extras),
+            density=Density.predictive(
+                family, at, columns, estimate.cell, data.extras, estimate.guide.groups
+            ),
             data=data,
             posterior_factors=None if is_declared else posterior.guide.factors,
             posterior_counts=None if is_declared else posterior.counts,

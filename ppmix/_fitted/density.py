@@ -21,6 +21,7 @@ from ppmix.distributions import NoiseBox
 from ppmix.families import Family
 from ppmix.families.abilities import Conditions, required
 from ppmix.families.records import OwnComponents
+from ppmix.guides import GroupWeights
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,12 +39,21 @@ class Density(ReadOnly):
 
     @classmethod
     def predictive(
-        cls, family: Family, at: OwnComponents, columns: Columns, cell: np.ndarray, extras: Extras
+        cls,
+        family: Family,
+        at: OwnComponents,
+        columns: Columns,
+        cell: np.ndarray,
+        extras: Extras,
+        groups: GroupWeights | None,
     ) -> Self:
         """The posterior predictive of a guide's components. `cell` is (d,) steps of rounding."""
         noise = None if at.log_noise is None else float(np.log(max(1 - at.weight.sum(), 1e-300)))
         at = at._replace(log_weight=np.log(at.weight), log_noise=noise)
-        return cls(*family.predictive(at, cell), columns, extras)
+        family, at = family.predictive(at, cell)
+        if groups is not None:
+            at = at._replace(group_offset=groups.offsets(predictive=True))
+        return cls(family, at, columns, extras)
 
     @property
     def noise(self) -> NoiseBox | None:
@@ -62,6 +72,12 @@ class Density(ReadOnly):
     def noise_weight(self) -> float:
         log_noise = self.components.log_noise
         return 0.0 if log_noise is None else float(np.exp(log_noise))
+
+    @property
+    def group_weights(self) -> np.ndarray | None:
+        """(G, K) for a fit with groups. What a group's lack of 1 is its noise."""
+        offset = getattr(self.components, "group_offset", None)
+        return None if offset is None else self.weights * np.exp(offset[: self.n_components].T)
 
     @property
     def means(self) -> np.ndarray:
@@ -112,11 +128,16 @@ class Density(ReadOnly):
         check_count("n", n, least=0)
         k, rng = self.n_components, np.random.default_rng(seed)
         chances = np.append(self.components.weight, self.noise_weight)
-        drawn = rng.choice(k + 1, n, p=chances / chances.sum())
         d = self.family.n_columns
         x = np.empty((n, d))
         table = Table(np.broadcast_to(0.0, (n, len(self.columns))), self.columns.names, False)
         rows = Rows(table.values, extras=self.extras.read(None, table, extras))
+        if "groups" in rows.extras and (by_group := self.group_weights) is not None:
+            running = np.cumsum(np.vstack([by_group, self.weights]), axis=1)
+            drawn = (running[rows.extras["groups"]] < rng.random((n, 1))).sum(1)
+            drawn = np.minimum(drawn, k - (self.noise is None))
+        else:
+            drawn = rng.choice(k + 1, n, p=chances / chances.sum())
         given = rows.with_columns(self.columns).extras_of(drawn < k)
         x[drawn < k] = self.family.draw_given(self._terms, drawn[drawn < k], given, rng)
         if self.noise is not None:
@@ -143,9 +164,10 @@ class Density(ReadOnly):
         weight = np.maximum(
             as_proportions(weights, self.n_components) * (1 - self.noise_weight), 1e-300
         )
-        return replace(
-            self, components=self.components._replace(weight=weight, log_weight=np.log(weight))
-        )
+        at = self.components._replace(weight=weight, log_weight=np.log(weight))
+        if self.group_weights is not None:
+            at = at._replace(group_offset=None)
+        return replace(self, components=at)
 
     def rows(self, x: Any, **extras: Any) -> Rows:
         """New rows, checked against the fitted columns."""

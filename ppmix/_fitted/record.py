@@ -99,6 +99,12 @@ class Fitted(ReadOnly):
         return self.density.noise_weight
 
     @property
+    def group_weights(self) -> dict[Hashable, np.ndarray] | None:
+        """With `groups=`, each group's (K,) weights. `weights` is their mean over the rows."""
+        weights = self.density.group_weights
+        return None if weights is None else dict(zip(self.density.extras.groups, weights))
+
+    @property
     def columns(self) -> tuple[Hashable, ...] | None:
         """The names of the columns, if x had any."""
         return self.density.columns.names

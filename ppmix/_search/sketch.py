@@ -128,6 +128,9 @@ class Sketch:
             new = new._replace(log_det=new.log_det + doubt[parents])
             for name in ("weight", "log_weight", "mean", "precision", "log_det"):
                 getattr(grown, name)[k:] = getattr(new, name)
+            if at.group_offset is not None:
+                # A new one may belong to groups that its parent is absent from.
+                grown.group_offset[k:] = 0
         places, appended, next_new = list(range(k)), [], k
         for edit in edits:
             added = list(range(next_new, next_new + len(edit.rows)))

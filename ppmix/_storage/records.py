@@ -21,6 +21,7 @@ from ppmix.families import Expectations, LowRank
 from ppmix.families.covariances import Covariances
 from ppmix.families.low_rank.records import Analysers
 from ppmix.guides.factor import Learned
+from ppmix.guides.group_weights import GroupBelief
 from ppmix.guides.normal_wishart import Belief
 from ppmix.guides.regressions import Regressions
 from ppmix.guides.tails import Tails
@@ -51,6 +52,7 @@ RECORDS: dict[str, type] = {
     "fixed tails factor": guides.FixedTails,
     "gamma tails factor": guides.GammaTails,
     "general factor": General,
+    "group weights factor": guides.GroupWeights,
     "normal-wishart factor": guides.NormalWishart,
     "stick-breaking factor": guides.StickBreaking,
     "own factor": SavedFactor,
@@ -58,6 +60,7 @@ RECORDS: dict[str, type] = {
     "approximation": Approximation,
     "arrow": Arrow,
     "belief": Belief,
+    "group belief": GroupBelief,
     "layout": Layout,
     "learned": Learned,
     "regressions": Regressions,

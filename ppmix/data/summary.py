@@ -39,6 +39,7 @@ class Summary(NamedTuple):
     heaped: np.ndarray | bool = False  # whether many rows that differ share one value there
     most_observed: np.ndarray | float = 0.0  # nearly the `observed` of the best observed cluster
     extras: Extras = NO_EXTRAS  # which the rows have, with their names
+    group_rows: np.ndarray | None = None  # (G,) the weight of each group's rows
 
     @property
     def dithered(self) -> np.ndarray:
@@ -67,6 +68,7 @@ def summarise(rows: Rows, names: Names = None) -> tuple[Summary, Rows]:
     bulk = np.transpose([_bulk(*column) for column in zip(sample.x.T, low, high)])
     floor = np.minimum(floor, _FLOOR_OF_RESIDUAL * _residual_variance(sample.x))
     observed = whole.weight / whole.total
+    groups = rows.extras.get("groups")
     summary = Summary(
         whole.total,
         whole.mean,
@@ -80,6 +82,7 @@ def summarise(rows: Rows, names: Names = None) -> tuple[Summary, Rows]:
         most_observed=_most_observed(sample, observed, resolution),
         bulk=None if np.array_equal(bulk, [low, high]) else bulk,
         heaped=np.array([has_heap(column) for column in sample.x.T]),
+        group_rows=None if groups is None else np.bincount(groups, rows.weights),
     )
     _refuse_placeholders(summary, names)
     return summary, sample

@@ -1,5 +1,6 @@
 """The NumPyro distributions that ppmix's models are declared with."""
 
+from ppmix.distributions.groups import GroupDirichlet, Grouped
 from ppmix.distributions.low_rank import LowRankMixture
 from ppmix.distributions.mixture import Mixture, as_mixture, unwrap
 from ppmix.distributions.noise import NoiseBox
@@ -14,6 +15,8 @@ from ppmix.distributions.priors import (
 
 __all__ = [
     "Beta",
+    "GroupDirichlet",
+    "Grouped",
     "ImproperDirichlet",
     "ImproperNormal",
     "ImproperWishart",

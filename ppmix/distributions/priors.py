@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
 
-class _Deferred(dist.Distribution):
+class Deferred(dist.Distribution):
     """Stands for a NumPyro distribution, which is built only to be sampled or scored.
 
     NumPyro factorises a matrix in the constructor. That compiles a dozen programs for each new
@@ -25,7 +25,7 @@ class _Deferred(dist.Distribution):
         return self._built().log_prob(value)
 
 
-class Wishart(_Deferred):
+class Wishart(Deferred):
     """NumPyro's `Wishart(concentration, rate_matrix=...)`, with mean concentration / rate."""
 
     support = constraints.positive_definite
@@ -42,7 +42,7 @@ class Wishart(_Deferred):
         return dist.Wishart(self.concentration, rate_matrix=jnp.asarray(self.rate_matrix))
 
 
-class MultivariateNormal(_Deferred):
+class MultivariateNormal(Deferred):
     """NumPyro's `MultivariateNormal(loc, precision_matrix=...)`."""
 
     support = constraints.real_vector
@@ -59,7 +59,7 @@ class MultivariateNormal(_Deferred):
         return dist.MultivariateNormal(self.loc, precision_matrix=self.precision_matrix)
 
 
-class Beta(_Deferred):
+class Beta(Deferred):
     """NumPyro's `Beta`, whose constructor stacks its arguments with JAX."""
 
     support = constraints.unit_interval

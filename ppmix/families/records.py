@@ -39,6 +39,10 @@ class AnyComponents(Protocol):
     def owner(self) -> np.ndarray | None:
         """(K,) each one's labelled class, or -1. None where each class has only its first."""
 
+    # For `groups=`, the record also has the field `group_offset`: None, or (K, G) what each group
+    # adds to `log_weight`, with one more row for any noise. Its statistics have `group_share`,
+    # which is `share` by group. The pass alone reads the first and writes the second.
+
     def take(self, index: np.ndarray) -> Self:
         """Some of the components, in this order."""
 
@@ -50,6 +54,7 @@ class Counts(NamedTuple):
     share: Array  # (K,) sum w, or (K + 1,) with noise; None where the family sums it
     value: Array  # the sum of the objective's row values
     total: Array  # N
+    by_group: Array = None  # `share`, for each group
 
 
 class Expectations(NamedTuple):
@@ -60,12 +65,14 @@ class Expectations(NamedTuple):
     terms: dict[str, np.ndarray]  # each (K, ...): what the family's factors expect
     log_noise: float | None = None
     owner: np.ndarray | None = None
+    group_offset: np.ndarray | None = None
 
     def take(self, index: np.ndarray) -> "Expectations":
         terms = {name: values[index] for name, values in self.terms.items()}
         owner = None if self.owner is None else self.owner[index]
+        offset = reordered(self.group_offset, index, len(self.weight))
         return Expectations(
-            self.weight[index], self.log_weight[index], terms, self.log_noise, owner
+            self.weight[index], self.log_weight[index], terms, self.log_noise, owner, offset
         )
 
 
@@ -78,6 +85,7 @@ class Totals(NamedTuple):
     sums: dict[str, np.ndarray]  # each (K, ...): what `Family.accumulate` returned, over all rows
     value: float  # the sum of the objective's row values
     total: float  # N
+    group_share: np.ndarray | None = None
 
     @classmethod
     def of(cls, at: OwnComponents, counts: Counts, sums: dict[str, np.ndarray]) -> "Totals":
@@ -93,9 +101,18 @@ class Totals(NamedTuple):
         return self.share[: len(self.count)]
 
     def take(self, order: np.ndarray) -> "Totals":
-        share = np.concatenate([self.share[order], self.share[len(self.count) :]])
-        sums = {name: values[order] for name, values in self.sums.items()}
-        return Totals(self.at.take(order), self.count[order], share, sums, self.value, self.total)
+        return self._replace(
+            at=self.at.take(order),
+            count=self.count[order],
+            share=reordered(self.share, order, len(self.count)),
+            sums={name: values[order] for name, values in self.sums.items()},
+            group_share=reordered(self.group_share, order, len(self.count)),
+        )
+
+
+def reordered(values: Array, order: np.ndarray, k: int) -> Array:
+    """Some of the first k entries, and then the noise's. None stays None."""
+    return None if values is None else np.concatenate([values[order], values[k:]])
 
 
 def owners(owner: np.ndarray | None, size: int, n_classes: int) -> np.ndarray:

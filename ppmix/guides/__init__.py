@@ -4,6 +4,7 @@ from ppmix.families import Elliptical as Observation
 from ppmix.families.elliptical.records import Components, Statistics
 from ppmix.guides.factor import Factor, Tilt, emit, emit_point, register
 from ppmix.guides.factor_analysers import FactorAnalysers
+from ppmix.guides.group_weights import GroupWeights
 from ppmix.guides.guide import Guide
 from ppmix.guides.normal_wishart import NormalWishart
 from ppmix.guides.tails import FixedTails, GammaTails
@@ -18,6 +19,7 @@ __all__ = [
     "FactorAnalysers",
     "FixedTails",
     "GammaTails",
+    "GroupWeights",
     "Guide",
     "NormalWishart",
     "Observation",

@@ -11,6 +11,7 @@ from ppmix.families.abilities import Ellipsoids, required
 from ppmix.families.records import OwnComponents, OwnStatistics
 from ppmix.guides.abilities import Learns
 from ppmix.guides.factor import Factor, Tilt
+from ppmix.guides.group_weights import GroupWeights
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +47,14 @@ class Guide:
         """The expectations that the data pass takes."""
         expected = {name: v for factor in self.factors for name, v in factor.expected().items()}
         at = self.observation.components(**expected)
+        if self.groups is not None:
+            at = at._replace(group_offset=self.groups.offsets())
         return at if self.owner is None else at._replace(owner=self.owner)
+
+    @property
+    def groups(self) -> GroupWeights | None:
+        """The factor of the weights, if those differ between groups."""
+        return next((f for f in self.factors if isinstance(f, GroupWeights)), None)
 
     def penalty(self) -> float:
         """KL(guide || prior), or -ln prior at a point."""

@@ -19,6 +19,7 @@ from ppmix.data.rows import Rows
 from ppmix.data.summary import Summary, summarise
 from ppmix.data.table import as_table
 from ppmix.distributions import LowRankMixture, Mixture, NoiseBox, as_mixture
+from ppmix.models.groups import by_group
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -29,15 +30,21 @@ class Model(ReadOnly, ABC):
     resolution: Any = "auto"
     summary: Summary | None = None
 
-    def __call__(self, x: Any, n_components: int) -> None:
+    def __call__(self, x: Any, n_components: int, groups: Any = None) -> None:
         if self.summary is None and isinstance(x, jax.core.Tracer):
             raise TypeError(
                 "A built-in model takes its prior from x, so x cannot be traced. Close over x, "
                 "or use fit.model, whose prior is frozen."
             )
         x = x if isinstance(x, np.ndarray | jax.Array) else np.asarray(as_table(x).values, float)
-        summary = self.summary or summarise(Rows(as_table(x).values))[0]
-        mixture = self._observed(self.prior(summary, n_components), summary)
+        extras = {} if groups is None else {"groups": groups}
+        summary = self.summary or summarise(Rows(as_table(x).values, extras=extras))[0]
+
+        def declare() -> Any:
+            return self._observed(self.prior(summary, n_components), summary)
+
+        sizes = summary.group_rows
+        mixture = declare() if sizes is None else by_group(declare, sizes, groups)
         # A fit reads the model on one row. That needs no plate, whose indices would start JAX.
         with numpyro.plate("rows", len(x)) if len(x) > 1 else nullcontext():
             numpyro.sample("x", mixture, obs=x[:, None] if x.ndim == 1 else x)

@@ -58,6 +58,8 @@ class Objective(ABC):
     extrapolates: ClassVar[bool] = False
     #: The protocols of `ppmix.families.abilities` that a family must have for it.
     needs: ClassVar[tuple[type, ...]] = ()
+    #: False if it sets the weights by a rule of its own, which knows nothing of `groups=`.
+    takes_groups: ClassVar[bool] = True
 
     @abstractmethod
     def step(self, state: State, sweep: Sweep) -> State:
@@ -120,6 +122,10 @@ def bic(state: State, log_likelihood: float) -> float:
     """
     guide, stats = state.guide, state.stats
     n_weights = len(stats.share) - 1
+    if guide.groups is not None:
+        # The groups' weights are integrated out, so their price is known.
+        log_likelihood -= guide.groups.penalty()
+        n_weights = 0
     n_parameters: float = guide.n_parameters(state.n_components) + n_weights + guide.n_learned
     n_parameters -= guide.observation.n_shrunk(stats.count, guide.prior_rows)
     return float(log_likelihood - n_parameters * half_log_rows(state))

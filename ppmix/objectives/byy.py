@@ -45,6 +45,7 @@ class BYY(Objective):
     """
 
     needs = (Harmony,)
+    takes_groups = False
 
     def step(self, state: State, sweep: Sweep) -> State:
         # The step size, and what `attempt` keeps for itself.

@@ -30,6 +30,7 @@ class MML(Objective):
 
     extrapolates = True
     needs = (Fisher,)
+    takes_groups = False
 
     def step(self, state: State, sweep: Sweep) -> State:
         k, guide = state.n_components, state.guide

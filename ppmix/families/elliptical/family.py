@@ -217,7 +217,8 @@ class Elliptical(Family):
 
     def at_point(self, at: Components) -> Components:
         point = Components.gaussian(at.weight, at.mean, at.precision)
-        return point._replace(log_noise=at.log_noise, shape=at.shape, rate=at.rate, owner=at.owner)
+        kept = ("log_noise", "shape", "rate", "owner", "group_offset")
+        return point._replace(**{name: getattr(at, name) for name in kept})
 
     def n_shrunk(self, count: np.ndarray, prior_rows: float) -> float:
         share = prior_rows / (prior_rows + self._rows_behind(count) + 1e-9)

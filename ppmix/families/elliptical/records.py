@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import zeta
 
 from ppmix._util import blocks
-from ppmix.families.records import Array
+from ppmix.families.records import Array, reordered
 
 
 class Components(NamedTuple):
@@ -27,6 +27,7 @@ class Components(NamedTuple):
     rate: Array = None  # (K,)
     slack: Array = None  # (K,) what uncertainty in that Gamma takes from each row's log density
     owner: Array = None  # (K,) as `AnyComponents` has it
+    group_offset: Array = None  # (K, G) likewise
 
     @classmethod
     def gaussian(cls, weight: np.ndarray, mean: np.ndarray, precision: np.ndarray) -> "Components":
@@ -63,12 +64,14 @@ class Statistics(NamedTuple):
     total: float  # N
     log_scale: Array = None  # (K,) sum w E ln z; None leaves the tails as they are
     curvature: Array = None  # (K,) the rows' part of the second derivative in ln shape
+    group_share: Array = None  # (K, G) `share` by group
 
     def take(self, order: np.ndarray) -> "Statistics":
         """With the components in another order."""
-        share = np.concatenate([self.share[order], self.share[len(self.count) :]])
+        share = reordered(self.share, order, len(self.count))
+        group_share = reordered(self.group_share, order, len(self.count))
         taken = Statistics._make(f[order] if isinstance(f, np.ndarray) else f for f in self)
-        return taken._replace(at=self.at.take(order), share=share)
+        return taken._replace(at=self.at.take(order), share=share, group_share=group_share)
 
     def tail_bend(self) -> np.ndarray:
         """(K,) the likelihood's curvature in ln shape, with the latent scales integrated out."""

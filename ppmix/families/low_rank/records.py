@@ -21,6 +21,7 @@ class Analysers(NamedTuple):
     origin: np.ndarray  # (d,) from which the sums measure the rows, so that they keep their digits
     log_noise: float | None = None
     owner: np.ndarray | None = None  # (K,) as `AnyComponents` has it
+    group_offset: np.ndarray | None = None  # (K, G) likewise
 
     @property
     def mean(self) -> np.ndarray:
@@ -40,6 +41,7 @@ class Analysers(NamedTuple):
             doubt=self.doubt[index],
             precision=self.precision[index],
             owner=None if self.owner is None else self.owner[index],
+            group_offset=None if self.group_offset is None else self.group_offset[index],
         )
 
 

@@ -19,6 +19,7 @@ class LaplaceVB(Objective):
 
     name = "laplace-vb"
     needs = (Ellipsoids,)
+    takes_groups = False
 
     def step(self, state: State, sweep: Sweep) -> State:
         weights, components = _jeffreys_factors(state.guide)
