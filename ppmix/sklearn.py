@@ -18,7 +18,7 @@ from ppmix._util.arguments import check_count, is_option
 from ppmix.data.cells import has_masks, is_missing
 from ppmix.data.frames import as_frame, check_index, index_of, is_series
 from ppmix.data.labels import Unstated, as_classes
-from ppmix.data.table import as_labels, as_table, as_weights, one_per_row
+from ppmix.data.table import as_labels, as_numeric_table, as_weights, one_per_row
 from ppmix.models.named import named_model
 from ppmix.objectives import Objective
 from ppmix.result import Fit
@@ -48,7 +48,7 @@ class _Mixture(BaseEstimator):
         if as_frame(X) is not None and not is_series(X):
             return validate_data(self, X, reset=reset, skip_check_array=True)
         if has_masks(X) and np.ndim(X) == 2:
-            X = as_table(X).values
+            X = as_numeric_table(X).values
         return validate_data(self, X, reset=reset, ensure_all_finite="allow-nan")
 
     def _fit(self, rows: Any, sample_weight: Any, **options: Any) -> Self:

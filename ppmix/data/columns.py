@@ -1,14 +1,16 @@
 """Columns that are constant or a combination of others, which no density can describe."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 
 from ppmix.data.digits import ARITHMETIC, SINGLE, is_single
+from ppmix.data.levels import Levels, as_level
 from ppmix.data.sources import Source, pieces
-from ppmix.data.table import Names, column_name
+from ppmix.data.table import LeftOut, Names, Table, column_name, matched
 
 _BREAK_DF = 30
 
@@ -24,6 +26,8 @@ class Columns:
     intercept: np.ndarray  # (aside,)
     # (aside,) how far rounding takes a row from its combination
     tolerance: np.ndarray | None = None
+    levels: Levels = field(default_factory=dict)  # of the text and category columns among the d
+    left_out: LeftOut = field(default_factory=dict)  # identifiers, which are not among the d
 
     @classmethod
     def all(cls, names: Names, d: int) -> "Columns":
@@ -31,6 +35,33 @@ class Columns:
 
     def __len__(self) -> int:
         return len(self.kept) + len(self.aside)
+
+    def coded_as(self, table: Table) -> "Columns":
+        """With the table's levels, and the columns that it left out."""
+        return replace(self, levels=dict(table.levels), left_out=dict(table.left_out))
+
+    def read(self, x: Any) -> Table:
+        """New rows in these d columns, with the fit's codes. Reading the result changes nothing."""
+        values = matched(x, self.names, len(self), self.levels, self.left_out)
+        return Table(values, self.names, False, self.levels, self.left_out)
+
+    def code(self, j: int, value: Any) -> float:
+        """The number that stands for one value of column j."""
+        name = column_name(self.names, j)
+        if j not in self.levels:
+            if (
+                np.ndim(value)
+                or np.asarray(value).dtype.kind not in "fiub"
+                or not np.isfinite(value)
+            ):
+                raise ValueError(f"The value for {name} must be one finite number, not {value!r}.")
+            return float(value)
+        if np.ndim(value) or as_level(value) not in self.levels[j]:
+            raise ValueError(
+                f"The value for {name} must be one of its levels, {self.levels[j]!r:.200}, "
+                f"not {value!r}."
+            )
+        return float(self.levels[j].index(as_level(value)))
 
     def labels(self) -> tuple[Hashable, ...]:
         """The names, or the indices where there are none."""
@@ -82,6 +113,7 @@ class Columns:
             self.loading[aside][:, kept],
             intercept[aside],
             None if self.tolerance is None else self.tolerance[aside],
+            levels={int(place[j]): levels for j, levels in self.levels.items() if left[j]},
         )
 
     def surprise(
@@ -122,7 +154,11 @@ class Columns:
         return (_BREAK_DF + 1) * np.log(np.hypot(1, excess / scale)).sum(1)
 
     def notes(self) -> list[str]:
-        return [
+        left_out = [
+            f"Left out column {name!r}: nearly every value differs, as names or identifiers do."
+            for name in self.left_out.values()
+        ]
+        return left_out + [
             f"Set aside {column_name(self.names, int(j))}: it is "
             + ("a combination of other columns." if loading.any() else "constant.")
             for j, loading in zip(self.aside, self.loading)

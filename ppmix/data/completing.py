@@ -1,7 +1,7 @@
 """A copy of a user's table with its gaps filled in, and nothing else changed."""
 
 import json
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -9,20 +9,111 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals.dependencies import get_pyarrow
 
-from ppmix.data.cells import as_numbers
+from ppmix.data.cells import as_numbers, unmasked
+from ppmix.data.columns import Columns
 from ppmix.data.frames import as_frame, cells_of, named_columns
+from ppmix.data.levels import as_cells_of, as_level, decoded, factorised, is_category
+from ppmix.data.processes import is_global
+from ppmix.data.sources import Source
+from ppmix.data.table import Table, batches_of, fitted_places, is_source
 
 _EXACT_IN_FLOAT = 2**53
 
 
-def completed(x: Any, names: Sequence[Hashable] | None, values: np.ndarray) -> Any:
-    """x with its missing cells taken from `values`, which is (N, d) with the columns `names`."""
+def completed(x: Any, columns: Columns, values: np.ndarray) -> Any:
+    """x with its missing cells taken from `values`, which is (N, d) and has codes for levels.
+
+    A level that the fit has not seen is no gap, and stays. Rows that are not one table here give
+    an array, and so does a mapping of numbers.
+    """
+    if isinstance(x, Table | Source) or is_global(x):
+        return decoded(values, columns.levels)
+    if not (columns.levels or columns.left_out) and (is_source(x) or isinstance(x, Mapping)):
+        return values
+    if is_source(x):
+        return _of_batches(x, columns, values)
     frame = as_frame(x)
-    if not isinstance(frame, nw.DataFrame):
+    if isinstance(frame, nw.DataFrame) or isinstance(x, Mapping):
+        given = (named_columns(x, columns.names) or {}).items()
+        filled = {
+            name: _column(column, values[:, j], columns.levels.get(j))
+            for j, (name, column) in enumerate(given)
+        }
+        return (
+            _with_columns(x, frame, filled) if isinstance(frame, nw.DataFrame) else {**x, **filled}
+        )
+    if frame is not None and values.shape[1] == 1:
+        return _column(x, values, columns.levels.get(0))
+    if not (columns.levels or columns.left_out):
         return _like(x, values)
-    columns = named_columns(frame, names) or {}
-    filled = {name: _like(column, new) for (name, column), new in zip(columns.items(), values.T)}
-    return _with_columns(x, frame, filled)
+    cells = np.array(unmasked(cells_of(x)), dtype=object)
+    matrix = cells.reshape(len(cells), -1)
+    for j, place in enumerate(fitted_places(matrix.shape[1], columns.names, columns.left_out)):
+        matrix[:, place] = _column(matrix[:, place], values[:, j], columns.levels.get(j))
+    return cells
+
+
+def _of_batches(x: Any, columns: Columns, values: np.ndarray) -> np.ndarray:
+    """(N, d) the fitted columns of a source."""
+    cells = decoded(values, columns.levels)
+    start = 0
+    for _, batch in batches_of(x):
+        named = named_columns(batch, columns.names)
+        if named is None:
+            matrix = cells_of(batch)
+            places = fitted_places(matrix.shape[1], columns.names, columns.left_out)
+            named = {place: matrix[:, place] for place in places}
+        given = list(named.values())
+        rows = slice(start, start + len(given[0]))
+        for j, levels in columns.levels.items():
+            cells[rows, j] = _with_levels(given[j], values[rows, j], levels)
+        start = rows.stop
+    return cells
+
+
+def _column(x: Any, values: np.ndarray, levels: tuple[Hashable, ...] | None) -> Any:
+    """One column with its gaps filled, as a series if it was one."""
+    if levels is None:
+        return _like(x, values)
+    cells = _with_levels(x, values.ravel(), levels)
+    series = as_frame(x)
+    if not isinstance(series, nw.Series):
+        return cells
+    if series.implementation.is_pandas_like():
+        return _pandas_levels(series.to_native(), cells)
+    if not factorised(x, "x").gaps.any():
+        return series.to_native()
+    new = nw.new_series(series.name, cells.tolist(), backend=series.implementation)
+    if series.dtype == nw.Enum:
+        known = series.dtype.categories  # type: ignore[attr-defined]
+        new = new.cast(nw.Enum(dict.fromkeys([*known, *cells])))
+    elif series.implementation.is_pyarrow() and is_category(x):
+        return new.to_native().dictionary_encode().cast(series.to_native().type)
+    elif series.null_count() < len(series):  # an empty column's type is a reader's guess
+        native = series.to_native()
+        return new.to_native().cast(
+            native.type if series.implementation.is_pyarrow() else native.dtype
+        )
+    return new.to_native()
+
+
+def _with_levels(x: Any, codes: np.ndarray, levels: tuple[Hashable, ...]) -> np.ndarray:
+    """(n,) objects: the cells of a column, and the levels of `codes` in its gaps."""
+    found = factorised(x, "x")
+    given = np.fromiter([*found.values, None], object)[found.index]
+    return np.where(found.gaps, as_cells_of(codes, levels), given)
+
+
+def _pandas_levels(native: Any, cells: np.ndarray) -> Any:
+    if native.dtype == "category":
+        own = {as_level(category): category for category in native.cat.categories}
+        lacking = [level for level in dict.fromkeys(cells) if level not in own]
+        dtype = native.cat.add_categories(lacking).dtype if lacking else native.dtype
+        cells = np.fromiter((own.get(level, level) for level in cells), object)
+    else:
+        # A column with nothing in it is read as floats.
+        dtype = None if native.dtype.kind == "f" and native.isna().all() else native.dtype
+    return type(native)(cells, index=native.index, name=native.name, dtype=dtype)
 
 
 def _like(x: Any, values: np.ndarray) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from numbers import Real
@@ -10,13 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import issparse
 
+from ppmix._util.frozen import FrozenDict
 from ppmix.data.cells import NotNumericError, as_numbers, is_missing, unmasked
 from ppmix.data.files import SUFFIXES, Files
 from ppmix.data.frames import as_frame, cells_of, is_series, named_columns
+from ppmix.data.levels import Levels, Seen, as_codes, has_levels, is_category, levels_of, seen_in
 from ppmix.data.processes import own_rows
 from ppmix.data.sources import Source, Stream
 
 Names = tuple[Hashable, ...] | None
+LeftOut = Mapping[int, Hashable]  # the columns of identifiers: their places in x, and their names
 
 
 class Table(NamedTuple):
@@ -25,6 +29,15 @@ class Table(NamedTuple):
     values: Any  # (N, d): an array of any real dtype, or a `Source`
     names: Names
     is_vector: bool  # the caller gave (N,)
+    levels: Levels = FrozenDict()  # of the columns that hold codes
+    left_out: LeftOut = FrozenDict()
+
+
+class Survey(NamedTuple):
+    """A first reading, which finds the levels. The table has NaN in the columns that have some."""
+
+    table: Table
+    seen: dict[int, Seen]
 
 
 def column_name(names: Sequence[Hashable] | None, index: int) -> str:
@@ -33,31 +46,100 @@ def column_name(names: Sequence[Hashable] | None, index: int) -> str:
 
 
 def as_table(x: Any, wanted: Names = None) -> Table:
-    """Check an array, list, Series, DataFrame or source of batches.
+    """Check an array, list, Series, DataFrame or source of batches, and code its text.
 
     If its columns have names, only the `wanted` ones are taken, in that order.
     """
+    return with_codes(x, surveyed(x, wanted))
+
+
+def as_numeric_table(x: Any, wanted: Names = None) -> Table:
+    """As `as_table`, where text is an error, and a category of numbers is numbers."""
+    return _read(x, _Form(wanted))
+
+
+def surveyed(x: Any, wanted: Names = None) -> Survey:
+    form = _Form(wanted, seen={})
+    return Survey(_read(x, form), dict(form.seen or {}))
+
+
+def with_codes(x: Any, survey: Survey) -> Table:
+    """The table of x, which is read again if it has levels. Identifiers are left out."""
+    table, seen = survey
+    if not seen:
+        return table
+    labels = table.names or tuple(range(table.values.shape[1]))
+    found = {j: levels_of(seen[j], column_name(labels, j)) for j in sorted(seen)}
+    left_out = {j: labels[j] for j, levels in found.items() if levels is None}
+    kept = [j for j in range(len(labels)) if j not in left_out]
+    if not kept:
+        raise NotNumericError(
+            f"x has nothing to fit: nearly every value differs in the text of {list(labels)}."
+        )
+    # Where a column has gone, the others are known by the places that they had.
+    names = tuple(labels[j] for j in kept) if left_out else table.names
+    levels = {kept.index(j): found[j] or () for j in found if j in kept}
+    return _read(x, _Form(names, levels, left_out))._replace(names=names, left_out=left_out)
+
+
+@dataclass(frozen=True)
+class _Form:
+    """How to read the columns."""
+
+    wanted: Names
+    levels: Levels = field(default_factory=dict)
+    left_out: LeftOut = field(default_factory=dict)
+    seen: dict[int, Seen] | None = None  # to be filled in by a survey, which accepts any text
+
+    def numbers(self, j: int, column: Any, what: str, first_row: int) -> np.ndarray:
+        """(n,) for column j of a batch that starts at `first_row`."""
+        if j in self.levels:
+            return as_codes(column, self.levels[j], what)
+        if self.seen is not None and has_levels(column):
+            found = seen_in(column, what).shifted(first_row)
+            self.seen[j] = self.seen[j].joined(found) if j in self.seen else found
+            return np.full(len(column), np.nan)
+        cells = cells_of(column)
+        if cells.ndim > 1:
+            raise NotNumericError(f"{what} is not numeric: each row holds several values.")
+        return as_numbers(cells, what)
+
+
+def _read(x: Any, form: _Form) -> Table:
+    if isinstance(x, Table):
+        return x
     x = own_rows(x)
     if isinstance(x, Source):
         return Table(x, None, False)
-    if not _is_source(x):
-        return _in_memory(x, wanted)
+    if not is_source(x):
+        return _in_memory(x, form)
     if isinstance(x, Iterator):
         raise TypeError(
             f"x is a {type(x).__name__}, which can be read only once, but every sweep reads the "
             "rows again. Pass a function that returns a new one, such as lambda: read_batches()."
         )
-    if _is_path(x) or (isinstance(x, Sequence) and all(map(_is_path, x))):
-        x = Files(x)
     first: list[Table] = []
-    return Table(Stream(partial(_checked_batches, x, wanted, first)), first[0].names, False)
+    stream = Stream(partial(_checked_batches, _with_files(x), form, first))
+    return Table(stream, first[0].names, False, form.levels)
+
+
+def _with_files(x: Any) -> Any:
+    is_files = _is_path(x) or (isinstance(x, Sequence) and all(map(_is_path, x)))
+    return Files(x) if is_files else x
+
+
+def batches_of(x: Any) -> Iterator[tuple[str, Any]]:
+    """A source's batches that have rows, as they were given, after the name that messages use."""
+    x = _with_files(x)
+    batches = x.batches() if isinstance(x, Files) else _numbered(x)
+    return ((name, batch) for name, batch in batches if getattr(batch, "shape", ())[:1] != (0,))
 
 
 def _is_path(x: Any) -> bool:
     return isinstance(x, str | os.PathLike) and x != ""
 
 
-def _is_source(x: Any) -> bool:
+def is_source(x: Any) -> bool:
     if _is_path(x) or isinstance(x, Files):
         return True
     if isinstance(x, Sequence):
@@ -72,13 +154,12 @@ def _is_source(x: Any) -> bool:
     return not is_table and (callable(x) or isinstance(x, Iterable))
 
 
-def _checked_batches(x: Any, wanted: Names, first: list[Table]) -> Iterator[np.ndarray]:
+def _checked_batches(x: Any, form: _Form, first: list[Table]) -> Iterator[np.ndarray]:
     """One reading of a source. `first` keeps the form of the first batch, for all readings."""
-    for name, batch in x.batches() if isinstance(x, Files) else _numbered(x):
-        if getattr(batch, "shape", ())[:1] == (0,):
-            continue
+    n_rows = 0
+    for name, batch in batches_of(x):
         try:
-            table = _in_memory(batch, wanted)
+            table = _in_memory(batch, form, first[0].names if first else None, n_rows)
         except (TypeError, ValueError) as error:
             raise type(error)(f"In {name}: {error}") from None
         if table.is_vector and table.names is None:
@@ -88,6 +169,7 @@ def _checked_batches(x: Any, wanted: Names, first: list[Table]) -> Iterator[np.n
             )
         if not first:
             first.append(table._replace(values=table.values[:0].copy()))
+        n_rows += len(table.values)
         yield _in_order_of(first[0], table, name)
 
 
@@ -107,16 +189,21 @@ def _in_order_of(first: Table, table: Table, name: str) -> np.ndarray:
     return table.values if found == expected else table.values[:, [*map(found.index, expected)]]
 
 
-def _in_memory(x: Any, wanted: Names) -> Table:
+def _in_memory(x: Any, form: _Form, order: Names = None, first_row: int = 0) -> Table:
+    """A table, or a batch whose columns may be those of `order` in another order."""
     if issparse(x):
         raise TypeError("x is a sparse matrix, but a mixture needs dense rows: pass x.toarray().")
-    columns = named_columns(x, wanted)
+    columns = named_columns(x, form.wanted)
     if columns is None:
-        return _from_array(cells_of(x))
-    return Table(_from_columns(columns), wanted or tuple(columns), is_series(x))
+        return _from_array(x, form, first_row)
+    if order is not None and set(order) == set(columns):
+        columns = {name: columns[name] for name in order}
+    values = _from_columns(columns, form, first_row)
+    return Table(values, form.wanted or tuple(columns), is_series(x), form.levels)
 
 
-def _from_array(cells: np.ndarray) -> Table:
+def _from_array(x: Any, form: _Form, first_row: int) -> Table:
+    cells = cells_of(x)
     if cells.ndim not in (1, 2):
         raise ValueError(
             f"x has {cells.ndim} dimensions, shape {cells.shape}; pass rows as (N, d) or (N,)."
@@ -124,21 +211,28 @@ def _from_array(cells: np.ndarray) -> Table:
     if len(cells) == 0:
         raise ValueError("x has no rows.")
     matrix = cells.reshape(len(cells), -1)
-    if matrix.size and matrix.dtype.kind in "fiub":
+    places = fitted_places(matrix.shape[1], form.wanted, form.left_out)
+    is_plain = not (form.levels or form.left_out or is_category(x))
+    if matrix.size and matrix.dtype.kind in "fiub" and is_plain:
         return Table(as_numbers(matrix, "x"), None, cells.ndim == 1)
-    return Table(_from_columns(dict(enumerate(matrix.T))), None, cells.ndim == 1)
+    columns = {0: x} if is_category(x) else {j: matrix[:, j] for j in places}
+    return Table(_from_columns(columns, form, first_row), None, cells.ndim == 1, form.levels)
 
 
-def _from_columns(columns: Mapping[Hashable, Any]) -> np.ndarray:
+def fitted_places(width: int, names: Names, left_out: LeftOut) -> list[int]:
+    """Those of an array's columns that are fitted. It may have the ones left out, or lack them."""
+    has_all = width == len(names or ()) + len(left_out)
+    return [j for j in range(width) if not (has_all and j in left_out)]
+
+
+def _from_columns(columns: Mapping[Hashable, Any], form: _Form, first_row: int) -> np.ndarray:
     """(N, d) numbers. Each column is read in its own type, which another's could corrupt."""
     if not columns:
         raise ValueError("x has no columns.")
-    numbers = []
-    for name, column in columns.items():
-        cells = cells_of(column)
-        if cells.ndim > 1:
-            raise NotNumericError(f"column {name!r} is not numeric: each row holds several values.")
-        numbers.append(as_numbers(cells, f"column {name!r}"))
+    numbers = [
+        form.numbers(j, column, f"column {name!r}", first_row)
+        for j, (name, column) in enumerate(columns.items())
+    ]
     if len(set(map(len, numbers))) > 1:
         raise ValueError("The columns of x must be arrays of one length.")
     if len(numbers[0]) == 0:
@@ -146,9 +240,12 @@ def _from_columns(columns: Mapping[Hashable, Any]) -> np.ndarray:
     return np.stack(numbers).T
 
 
-def matched(x: Any, names: Names, n_columns: int) -> Any:
-    """New rows as (N, n_columns), in the fitted order: by name where both sides have names."""
-    table = as_table(x, names)
+def matched(x: Any, names: Names, n_columns: int, levels: Levels, left_out: LeftOut) -> Any:
+    """New rows as (N, n_columns), in the fitted order: by name where both sides have names.
+
+    A `Table` is taken as it is, which is the way to pass rows that hold codes already.
+    """
+    table = _read(x, _Form(names, levels, left_out))
     if table.values.shape[1] != n_columns:
         hint = " Write a single row as [[...]]." if table.is_vector else ""
         raise ValueError(

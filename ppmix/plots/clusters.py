@@ -13,7 +13,6 @@ from matplotlib.lines import Line2D
 from scipy import stats
 
 from ppmix._clusters import Clusters
-from ppmix.data.table import matched
 from ppmix.plots import components
 from ppmix.plots.style import (
     GREY,
@@ -129,7 +128,7 @@ class _Points:
 
     @classmethod
     def of(cls, fit: Fit, clusters: Clusters, given: Any) -> "_Points":
-        x = matched(given, fit.columns, fit.means.shape[1])
+        x = fit.density.columns.read(given).values
         sample = drawn = np.arange(min(len(x), _MOST_POINTS))
         if len(x) > _MOST_POINTS:
             strangest = np.argpartition(fit.outlier_score(x), -_MOST_OUTLIERS)[-_MOST_OUTLIERS:]
