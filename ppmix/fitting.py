@@ -164,7 +164,7 @@ def fit(
         rows = rows.without_empty() if missing else rows
         weighed = weigh(rows, weighting)
         usual = models.dnw() if model is None else model
-        problem, columns = _problem(weighed.rows, table.names, usual, len(classes), missing, extras)
+        problem, columns = _problem(weighed.rows, table, usual, len(classes), missing, extras)
         if model is None and isinstance(objective, VB) and is_wide(problem.summary):
             may_cap = search == "moves" and n_components is None and max_components is None
             result = best_structure(fitted, problem.summary, may_cap=may_cap)
@@ -218,16 +218,18 @@ def _memory_limit(d: int, k: Any, has_matrices: bool) -> int:
 
 def _problem(
     rows: Rows,
-    names: tuple[Hashable, ...] | None,
+    table: Table,
     model: ModelFn,
     n_classes: int,
     missing: bool,
     extras: Extras,
 ) -> tuple[Problem, Columns]:
+    names = table.names
     summary, sample = summarise(rows, names)
     columns = Columns.all(names, rows.n_columns)
     if isinstance(model, models.Model) and model.follows_data:
         columns = find_redundant(rows, sample.x, names)
+    columns = columns.coded_as(table)
     if columns.aside.size:
         rows = rows.with_columns(columns)
         rows = rows.without_empty() if missing else rows

@@ -9,7 +9,6 @@ from ppmix._search.driver import Init, Problem
 from ppmix._search.starts import Start, Starts
 from ppmix.data.columns import Columns
 from ppmix.data.labels import as_classes, recoded
-from ppmix.data.table import matched
 from ppmix.families.abilities import Ellipsoids
 from ppmix.result import Fit
 
@@ -34,7 +33,7 @@ def as_init(
         k, start = _from_clusters(init, problem, classes, unlabelled)
     else:
         try:
-            means = np.asarray(matched(init, columns.names, len(columns)), dtype=float)
+            means = np.asarray(columns.read(init).values, dtype=float)
         except (ValueError, TypeError) as error:
             raise ValueError(f"init must hold means, (K, {len(columns)}). {error}") from None
         if not np.isfinite(means).all():

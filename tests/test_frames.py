@@ -15,7 +15,7 @@ import xarray
 from support import blobs, with_holes
 
 import ppmix
-from ppmix.data.table import as_labels, as_table
+from ppmix.data.table import as_labels, as_numeric_table, as_table
 
 X, Z = blobs(90)
 TABLE = pd.DataFrame(X, columns=["a", "b"])
@@ -50,9 +50,9 @@ def test_each_column_is_read_in_its_own_type(kind):
 
 @kinds
 @pytest.mark.parametrize(
-    "cell", [DAY, datetime.datetime(2020, 1, 1), datetime.time(3), datetime.timedelta(1), [1], "1"]
+    "cell", [DAY, datetime.datetime(2020, 1, 1), datetime.time(3), datetime.timedelta(1), [1]]
 )
-def test_times_lists_and_text_are_no_measurements(kind, cell):
+def test_times_and_lists_are_no_measurements(kind, cell):
     for column in ([cell, cell], [None, cell]):
         frame = kind({"u": [0.5, 2.0], "when": column})
         with pytest.raises(ValueError, match="column 'when' is not numeric"):
@@ -78,7 +78,7 @@ def test_times_lists_and_text_are_no_measurements(kind, cell):
 def test_a_gap_among_integers_is_missing(column):
     frames = [pd.DataFrame({"a": column})] if isinstance(column, pd.Series) else []
     for x in (column, {"a": column}, *frames):
-        np.testing.assert_array_equal(as_table(x).values, [[1], [np.nan], [5]])
+        np.testing.assert_array_equal(as_numeric_table(x).values, [[1], [np.nan], [5]])
     classes, codes = as_labels(column, 3)
     assert classes == [1, 5] and codes.tolist() == [0, -1, 1]
 

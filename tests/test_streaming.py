@@ -109,7 +109,7 @@ def test_memory_does_not_grow_with_the_rows(tmp_path):
 
 
 def test_columns_of_a_file_are_chosen_by_name(tmp_path):
-    path = write_parquet(tmp_path / "x.parquet", frame_of(X).assign(id="text"))
+    path = write_parquet(tmp_path / "x.parquet", frame_of(X).assign(id=pd.Timestamp(0)))
     with pytest.raises(TypeError, match=r"x\.parquet: column 'id' is not numeric"):
         ppmix.fit(path)
     with pytest.raises(ValueError, match=r"lacks the columns \['c'\]"):

@@ -16,7 +16,6 @@ from ppmix._fitted import row_sites
 from ppmix._reading.tracing import ModelFn, is_likelihood
 from ppmix.data.columns import Columns
 from ppmix.data.rows import Rows
-from ppmix.data.table import matched
 from ppmix.data.weighting import Weighting
 from ppmix.distributions import Mixture
 from ppmix.families.abilities import Ellipsoids, required
@@ -92,7 +91,7 @@ class Declaration:
         if isinstance(x, jax.Array):
             x = x.reshape(len(x), len(self.columns))
         else:
-            x = np.asarray(matched(x, self.columns.names, len(self.columns)), dtype=float)
+            x = np.asarray(self.columns.read(x).values, dtype=float)
         if len(x) != self.n_rows and not (self.weight is None and self.label is None):
             raise ValueError(
                 f"This model holds the weights or labels of the {self.n_rows} fitted rows, "

@@ -13,10 +13,10 @@ from ppmix._util.frozen import ReadOnly
 from ppmix.data.columns import Columns
 from ppmix.data.completing import completed
 from ppmix.data.extras import NO_EXTRAS, Extras
-from ppmix.data.processes import is_global
+from ppmix.data.levels import decoded
 from ppmix.data.rows import Rows
-from ppmix.data.sources import Source, pieces
-from ppmix.data.table import Table, column_name, matched
+from ppmix.data.sources import pieces
+from ppmix.data.table import Table, column_name
 from ppmix.distributions import NoiseBox
 from ppmix.families import Family
 from ppmix.families.abilities import Conditions, required
@@ -103,9 +103,7 @@ class Density(ReadOnly):
         values = self.columns.widen(self._completed(rows))
         for start, given in pieces(rows.x):
             np.copyto(values[start : start + len(given)], given, where=~np.isnan(given))
-        if isinstance(rows.x, Source) or isinstance(x, Mapping) or is_global(x):
-            return values
-        return completed(x, self.columns.names, values)
+        return completed(x, self.columns, values)
 
     def sample(self, n: int, seed: Any = None, **extras: Any) -> np.ndarray:
         """(n, d) independent rows. The same `seed` gives the same rows; None gives new ones."""
@@ -121,9 +119,9 @@ class Density(ReadOnly):
         x[drawn < k] = self.family.draw_given(self._terms, drawn[drawn < k], given, rng)
         if self.noise is not None:
             x[drawn == k] = self.noise.quantile(np, rng.random(((drawn == k).sum(), d)))
-        return self.columns.widen(x)
+        return decoded(self.columns.widen(x), self.columns.levels)
 
-    def condition(self, given: Mapping[Hashable, float]) -> "Density":
+    def condition(self, given: Mapping[Hashable, Any]) -> "Density":
         """The mixture over the other columns, given values of some, by name or by position."""
         row = self._partial_row(given)
         known = ~np.isnan(row[self.columns.kept])
@@ -133,7 +131,7 @@ class Density(ReadOnly):
             )
         able = required(self.family, Conditions, "Conditioning")
         family, at = able.condition(self.components, row[self.columns.kept])
-        chances, k = self.predict_proba(row[None])[0], self.n_components
+        chances, k = self.predict_proba(Table(row[None], None, False))[0], self.n_components
         noise = None if self.noise is None else float(np.log(chances[k]))
         at = at._replace(weight=chances[:k], log_weight=np.log(chances[:k]), log_noise=noise)
         return Density(family, at, self.columns.given(row))
@@ -149,7 +147,7 @@ class Density(ReadOnly):
 
     def rows(self, x: Any, **extras: Any) -> Rows:
         """New rows, checked against the fitted columns."""
-        table = Table(matched(x, self.columns.names, len(self.columns)), self.columns.names, False)
+        table = self.columns.read(x)
         rows = Rows(table.values, extras=self.extras.read(x, table, extras))
         missing = rows.refuse_extremes(self.columns.names)
         rows = rows.with_columns(self.columns)
@@ -176,7 +174,7 @@ class Density(ReadOnly):
             values = values + chances[:, k, None] * alone.each_row(rows, bodies.completed)
         return np.asarray(values)
 
-    def _partial_row(self, given: Mapping[Hashable, float]) -> np.ndarray:
+    def _partial_row(self, given: Mapping[Hashable, Any]) -> np.ndarray:
         if not isinstance(given, Mapping):
             raise TypeError(f"Give the condition as {{column: value}}, not {given!r}.")
         columns = self.columns
@@ -184,17 +182,11 @@ class Density(ReadOnly):
         for column, value in given.items():
             j = columns.index(column)
             name = column_name(columns.names, j)
-            if (
-                np.ndim(value)
-                or np.asarray(value).dtype.kind not in "fiub"
-                or not np.isfinite(value)
-            ):
-                raise ValueError(f"The value for {name} must be one finite number, not {value!r}.")
+            row[j] = columns.code(j, value)
             if columns.loading[columns.aside == j].any():
                 raise ValueError(
                     f"The fit set aside {name} as a combination of others; give those."
                 )
-            row[j] = value
         return row
 
     def __repr__(self) -> str:

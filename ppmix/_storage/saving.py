@@ -20,7 +20,7 @@ from ppmix._util.frozen import freeze
 from ppmix._util.plain import fields_of
 from ppmix.data.frames import check_index
 from ppmix.data.labels import recoded
-from ppmix.data.table import as_labels, as_weights, matched, one_per_row
+from ppmix.data.table import as_labels, as_weights, one_per_row
 from ppmix.data.weighting import Weighting
 from ppmix.guides import Factor, Guide
 
@@ -187,7 +187,7 @@ def _own_model(fit: Fitted, saved: SavedModel, model: ModelFn, x: object) -> dic
     if x is None:
         rows = saved.made_up_rows()
     else:
-        rows = np.array(matched(x, fit.columns, fit.means.shape[1]), dtype=float)
+        rows = np.array(fit.density.columns.read(x).values, dtype=float)
         rows = rows.reshape(len(rows), *saved.shape[1:])
     rows.flags.writeable = False
     forms = list(model.candidates(fit.data)) if isinstance(model, models.Model) else [model]

@@ -8,7 +8,7 @@ import numpy as np
 
 from ppmix.data.frames import named_columns
 from ppmix.data.sources import Source, pieces
-from ppmix.data.table import Names, Table, as_table, column_name
+from ppmix.data.table import Names, Table, as_numeric_table, column_name
 
 _SLACK = 1e-6  # in a correlation, for covariances that were rounded
 
@@ -43,7 +43,9 @@ def as_errors(given: Any, x: Any, table: Table, wanted: Names) -> Table:
 def _as_table(given: Any, wanted: Names) -> Table:
     try:
         columns = named_columns(given, None)
-        errors = as_table(given, wanted if set(wanted or ()) <= set(columns or ()) else None)
+        errors = as_numeric_table(
+            given, wanted if set(wanted or ()) <= set(columns or ()) else None
+        )
     except (TypeError, ValueError) as error:
         raise type(error)(f"In errors: {error}") from None
     is_streamed = isinstance(errors.values, Source)

@@ -16,7 +16,7 @@ import numpy as np
 from ppmix.data.errors import as_errors
 from ppmix.data.frames import check_index
 from ppmix.data.sources import Source, pieces
-from ppmix.data.table import Names, Table, as_labels, as_table, column_name
+from ppmix.data.table import Names, Table, as_labels, as_numeric_table, column_name
 
 NAMES = ("covariates", "errors", "groups")
 Arrays = dict[str, np.ndarray]
@@ -123,7 +123,7 @@ def _checked(x: Any, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _covariates(given: Any, n: int, wanted: Names) -> Table:
     try:
-        table = as_table(given, wanted)
+        table = as_numeric_table(given, wanted)
     except (TypeError, ValueError) as error:
         raise type(error)(f"In covariates: {error}") from None
     if len(table.values) != n:

@@ -1,6 +1,6 @@
 """Join what each process passed to `fit` into the arguments of one fit to all the rows."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
@@ -10,9 +10,10 @@ import numpy as np
 
 from ppmix.data.extras import Arrays, Extras
 from ppmix.data.frames import check_index
+from ppmix.data.levels import Seen
 from ppmix.data.processes import together
 from ppmix.data.sources import Distributed
-from ppmix.data.table import Table, as_labels, as_table, one_per_row
+from ppmix.data.table import Survey, Table, as_labels, one_per_row, surveyed, with_codes
 
 
 def pooled(
@@ -26,16 +27,17 @@ def pooled(
 
     def describe() -> tuple[Any, ...]:
         nonlocal table
-        table = as_table(x)
+        table, seen = surveyed(x)
         n, d = table.values.shape
         is_partition = np.ndim(init) == 1 and (d > 1 or len(init) == n)
         vectors = {"labels": labels, "sample_weight": sample_weight}
         vectors["init"] = init if is_partition else None
         check_index({"x": x} | vectors)
         checked = {k: _sent(one_per_row(v, n, k), k) for k, v in vectors.items() if v is not None}
-        return n, list(table.names or range(d)), checked, rng.bit_generator.state
+        sight = {j: tuple(each) for j, each in seen.items()}
+        return n, list(table.names or range(d)), checked, rng.bit_generator.state, sight
 
-    lengths, columns, vectors, states = zip(*together(describe))
+    lengths, columns, vectors, states, sent = zip(*together(describe))
     for process in range(1, jax.process_count()):
         if columns[process] != columns[0]:
             raise ValueError(
@@ -47,10 +49,30 @@ def pooled(
                 f"Only one of processes 0 and {process} gives {min(unshared)}; all or none must."
             )
     whole = {name: _joined([_received(*each[name]) for each in vectors]) for name in vectors[0]}
+    if any(sent):
+        table = _with_shared_codes(x, table, sent, lengths)
     table = table._replace(values=Distributed(table.values, list(lengths)))
     init = whole.get("init", init)
     rng.bit_generator.state = states[0]
     return table, whole.get("labels"), whole.get("sample_weight"), init, rng
+
+
+def _with_shared_codes(
+    x: Any, table: Table, sights: Sequence[Mapping[int, tuple[Any, ...]]], lengths: Sequence[int]
+) -> Table:
+    """This process's rows, coded by the levels that any process has seen."""
+    seen: dict[int, Seen] = {}
+    for process, sight in enumerate(sights):
+        for j, own in sight.items():
+            found = Seen(*own).shifted(sum(lengths[:process]))
+            seen[j] = seen[j].joined(found) if j in seen else found
+
+    def code() -> None:
+        nonlocal table
+        table = with_codes(x, Survey(table, seen))
+
+    together(code)
+    return table
 
 
 def pooled_extras(x: Any, table: Table, given: Mapping[str, Any]) -> tuple[Extras, Arrays]:
