@@ -1,25 +1,29 @@
 """The result of a fit."""
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, islice
 from os import PathLike
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import digamma, softmax
+from scipy.special import softmax
 
 from ppmix import _storage, report
 from ppmix._clusters import Clusters, find_clusters, is_quick
+from ppmix._fitted import proportions
 from ppmix._fitted.declaration import Declaration
 from ppmix._fitted.density import Density
+from ppmix._fitted.imputing import imputations
+from ppmix._fitted.quantiles import Chosen
 from ppmix._fitted.record import Fitted
 from ppmix._posterior import export
 from ppmix._posterior.diagnosis import Diagnosis, diagnose
 from ppmix._posterior.intervals import Intervals, intervals
+from ppmix._posterior.plausible import plausible
 from ppmix._posterior.settling import Settled
 from ppmix._reading.tracing import ModelFn
-from ppmix._util.arguments import as_proportions, check_numbers
+from ppmix._util.arguments import as_proportions, check_count, check_level, check_numbers
 from ppmix.data.summary import Summary
 from ppmix.families.records import owners
 
@@ -129,27 +133,57 @@ class Fit(Fitted):
         """(n, d) independent new rows. The same `seed` gives the same rows."""
         return self.density.sample(n, seed, **extras)
 
-    def impute(self, x: Any, **extras: Any) -> Any:
-        """A copy of x with each missing cell at its expected value, given the rest of its row."""
-        return self.density.impute(x, **extras)
+    def cdf(self, x: Any, columns: Chosen = None, **extras: Any) -> np.ndarray:
+        """(N, d) the predictive probability that each column, alone, is at most the cell of x."""
+        return self.density.cdf(x, columns, **extras)
+
+    def quantile(self, q: Any, columns: Chosen = None, **extras: Any) -> np.ndarray:
+        """(len(q), d) the inverse of `cdf`. Any extras are those of one row."""
+        return self.density.quantile(q, columns, **extras)
+
+    def impute(self, x: Any, draws: int | None = None, seed: Any = None, **extras: Any) -> Any:
+        """A copy of x with each missing cell at its expected value, given the rest of its row.
+
+        `draws=m` gives m copies whose gaps are drawn from the predictive, for multiple imputation:
+        a list of frames, or one (m, N, d) array.
+        """
+        if draws is None:
+            return self.density.impute(x, **extras)
+        check_count("draws", draws)
+        rng = np.random.default_rng(seed)
+        return imputations(self.density, plausible(self, draws, rng), x, extras, rng)
 
     def condition(self, given: Mapping[Hashable, float]) -> Density:
         """The mixture over the other columns, given `{column: value}` by name or position."""
         return self.density.condition(given)
 
-    def proportions(self, x: Any, concentration: float = 1.0, **extras: Any) -> np.ndarray:
-        """The weights of the components, or classes, in a new batch, under a fresh Dirichlet."""
+    def proportions(
+        self, x: Any, concentration: float = 1.0, *, level: float | None = None, **extras: Any
+    ) -> np.ndarray:
+        """(K,) the weights of the components, or classes, in a new batch, under a fresh Dirichlet.
+
+        With a `level` such as 0.9, their (K, 2) central intervals instead.
+        """
         check_numbers("concentration", concentration, low=0)
+        likelihood = self._likelihood(x, extras)
+        k = likelihood.shape[1] - (self.density.noise is not None)
+        weights = proportions.estimate(likelihood, concentration)
+        if level is None:
+            return weights[:k]
+        check_level(level)
+        # The components are uncertain too, and the estimate moves with them.
+        others = plausible(self, proportions.N_PLAUSIBLE, np.random.default_rng(0))
+        moved = (replace(self, density=other)._likelihood(x, extras) for other in others)
+        variance = np.var([proportions.estimate(each, concentration) for each in moved], axis=0)
+        variance += proportions.variance(likelihood, concentration, weights)
+        return proportions.intervals(weights, variance, level)[:k]
+
+    def _likelihood(self, x: Any, extras: dict[str, Any]) -> np.ndarray:
+        """(N, K) of the components or classes, up to a factor for each row. Any noise is last."""
         likelihood = self.predict_proba(x, "equal", **extras)
         k = likelihood.shape[1] - (self.density.noise is not None)
         likelihood[:, k:] *= (1 - self.noise_weight) / k / max(self.noise_weight, 1e-300)
-        counts = np.ones(likelihood.shape[1])
-        for _ in range(1000):
-            prior = np.exp(digamma(concentration + counts))
-            counts, before = prior * (1 / (likelihood @ prior) @ likelihood), counts
-            if np.abs(counts - before).max() < 1e-7 * len(likelihood):
-                break
-        return ((concentration + counts) / (concentration + counts).sum())[:k]
+        return likelihood
 
     def k_posterior(
         self, prior: Callable[[int], float] | Mapping[int, float] | None = None

@@ -6,13 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 
+from ppmix._fitted import quantiles
 from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
 from ppmix._util.arguments import as_proportions, check_count
 from ppmix._util.frozen import ReadOnly
 from ppmix.data.columns import Columns
 from ppmix.data.completing import completed
-from ppmix.data.extras import NO_EXTRAS, Extras
+from ppmix.data.extras import NO_EXTRAS, Arrays, Extras
 from ppmix.data.levels import decoded
 from ppmix.data.rows import Rows
 from ppmix.data.sources import pieces
@@ -124,23 +125,45 @@ class Density(ReadOnly):
     def sample(self, n: int, seed: Any = None, **extras: Any) -> np.ndarray:
         """(n, d) independent rows. The same `seed` gives the same rows; None gives new ones."""
         check_count("n", n, least=0)
-        k, rng = self.n_components, np.random.default_rng(seed)
-        chances = np.append(self.components.weight, self.noise_weight)
-        d = self.family.n_columns
-        x = np.empty((n, d))
+        x = self.draw(n, self.given(n, extras), np.random.default_rng(seed))
+        return decoded(self.columns.widen(x), self.columns.levels)
+
+    def cdf(self, x: Any, columns: quantiles.Chosen = None, **extras: Any) -> np.ndarray:
+        """(N, d) the probability that each column, taken alone, is at most the cell of x."""
+        return quantiles.cdf(self, x, columns, extras)
+
+    def quantile(self, q: Any, columns: quantiles.Chosen = None, **extras: Any) -> np.ndarray:
+        """(len(q), d) the inverse of `cdf`. Any extras are those of one row."""
+        return quantiles.quantile(self, q, columns, extras)
+
+    def given(self, n: int, extras: dict[str, Any]) -> Arrays:
+        """The checked extras of n rows that are yet to be drawn."""
         table = Table(np.broadcast_to(0.0, (n, len(self.columns))), self.columns.names, False)
         rows = Rows(table.values, extras=self.extras.read(None, table, extras))
-        if "groups" in rows.extras and (by_group := self.group_weights) is not None:
-            running = np.cumsum(np.vstack([by_group, self.weights]), axis=1)
-            drawn = (running[rows.extras["groups"]] < rng.random((n, 1))).sum(1)
-            drawn = np.minimum(drawn, k - (self.noise is None))
-        else:
-            drawn = rng.choice(k + 1, n, p=chances / chances.sum())
-        given = rows.with_columns(self.columns).extras_of(drawn < k)
-        x[drawn < k] = self.family.draw_given(self._terms, drawn[drawn < k], given, rng)
+        return rows.with_columns(self.columns).extras_of(slice(None))
+
+    def chances(self, extras: Arrays) -> np.ndarray:
+        """(n, K) the weights for rows with these extras, or (1, K) for all. Any noise is last."""
+        weights = self.weights[None]
+        if "groups" in extras and (by_group := self.group_weights) is not None:
+            weights = np.vstack([by_group, weights])[extras["groups"]]
+        if self.noise is None:
+            return weights
+        return np.hstack([weights, np.maximum(1 - weights.sum(1, keepdims=True), 0)])
+
+    def draw(self, n: int, extras: Arrays, rng: np.random.Generator) -> np.ndarray:
+        """n rows over the fitted columns, with codes for levels."""
+        return self.draw_from(chosen(self.chances(extras), n, rng), extras, rng)
+
+    def draw_from(self, z: np.ndarray, extras: Arrays, rng: np.random.Generator) -> np.ndarray:
+        """The same from the (n,) components z, where K is the noise."""
+        x = np.empty((len(z), self.family.n_columns))
+        is_noise = z == self.n_components
+        given = {name: values[~is_noise] for name, values in extras.items()}
+        x[~is_noise] = self.family.draw_given(self._terms, z[~is_noise], given, rng)
         if self.noise is not None:
-            x[drawn == k] = self.noise.quantile(np, rng.random(((drawn == k).sum(), d)))
-        return decoded(self.columns.widen(x), self.columns.levels)
+            x[is_noise] = self.noise.quantile(np, rng.random(x[is_noise].shape))
+        return x
 
     def condition(self, given: Mapping[Hashable, Any]) -> "Density":
         """The mixture over the other columns, given values of some, by name or by position."""
@@ -180,6 +203,11 @@ class Density(ReadOnly):
         data = DataPass(rows, self.family, one_k=True)
         return data.each_row(self.components, body, predictive=True)
 
+    def alone(self, k: int) -> Self:
+        """One component, whose regressions are those of the values as recorded, however narrow."""
+        one = self.components.take(np.array([k]))._replace(log_noise=None)
+        return replace(self, family=replace(self.family, cell=None), components=one)  # type: ignore[type-var]
+
     def _completed(self, rows: Rows) -> np.ndarray:
         """The fitted columns, with each component's regression weighted by its probability."""
         family, at = self.family, self.components
@@ -189,11 +217,8 @@ class Density(ReadOnly):
         values = 0 if self.noise is None else chances[:, -1:] * self.noise.centre
         if not isinstance(family, Conditions):
             return values + chances[:, : self.n_components] @ family.locations(at)[0]
-        # The regressions are those of the values as recorded, however narrow.
         for k in range(self.n_components):
-            one = at.take(np.array([k]))._replace(log_noise=None)
-            alone = replace(self, family=replace(family, cell=None), components=one)  # type: ignore[type-var]
-            values = values + chances[:, k, None] * alone.each_row(rows, bodies.completed)
+            values = values + chances[:, k, None] * self.alone(k).each_row(rows, bodies.completed)
         return np.asarray(values)
 
     def _partial_row(self, given: Mapping[Hashable, Any]) -> np.ndarray:
@@ -213,3 +238,12 @@ class Density(ReadOnly):
 
     def __repr__(self) -> str:
         return f"Density({self.n_components} components over {list(self.columns.labels())})"
+
+
+def chosen(chances: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:
+    """(n,) components, drawn with (n, K) or (1, K) chances."""
+    running = np.cumsum(chances, axis=1)
+    uniform = rng.random(n)
+    if len(chances) == 1:
+        return np.searchsorted(running[0] / running[0, -1], uniform, side="right")
+    return (running / running[:, -1:] <= uniform[:, None]).sum(1)

@@ -31,6 +31,12 @@ def check_numbers(name: str, value: Any, low: float = -np.inf, inclusive: bool =
         raise ValueError(f"{name} must be finite{bound}, not {value!r}.")
 
 
+def check_level(level: Any) -> None:
+    check_numbers("level", level, low=0)
+    if np.ndim(level) or level >= 1:
+        raise ValueError(f"level must be one number between 0 and 1, such as 0.9, not {level!r}.")
+
+
 def as_proportions(weights: object, k: int) -> np.ndarray:
     """(k,) shares that sum to 1, from "equal" or from k numbers."""
     given = np.ones(k) if is_option(weights, "equal") else np.asarray(weights)

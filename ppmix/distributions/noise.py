@@ -45,6 +45,16 @@ class NoiseBox(NamedTuple):
         outer = self.outer.log_density(xp, x)
         return xp.logaddexp(xp.log1p(-self.outer_share) + inner, xp.log(self.outer_share) + outer)
 
+    def cdf(self, j: int, values: np.ndarray) -> np.ndarray:
+        """Of column j alone."""
+        place = (values - self.low[j]) / (self.high[j] - self.low[j])
+        inward = np.minimum(place, 1 - place) * (1 - _OUTSIDE)
+        edge = np.maximum(inward, 0) + _OUTSIDE**2 / (2 * _OUTSIDE - 4 * np.minimum(inward, 0))
+        inner = np.where(place < 0.5, edge, 1 - edge)
+        if self.outer is None:
+            return inner
+        return inner + self.outer_share * (self.outer.cdf(j, values) - inner)
+
     def quantile(self, xp: ModuleType, u: Any) -> Any:
         """The rows whose cells have the cumulative probabilities `u`, so uniform `u` give draws.
 

@@ -88,6 +88,27 @@ class Conditions(Protocol):
         """The components over the NaN cells of a (d,) row, with their weights as they were."""
 
 
+@runtime_checkable
+class Widens(Protocol):
+    """A row that is far out in some cells spreads more in the others. Its kernel can `measure`."""
+
+    def widening(self, at: OwnComponents, distance: np.ndarray, other: np.ndarray) -> np.ndarray:
+        """(n, K) the ratio of those spreads, at two (n, K) squared distances in the same cells."""
+
+
+@runtime_checkable
+class Projects(Protocol):
+    """Its marginals have a closed form. Those of any other family are found from draws."""
+
+    def cdf(
+        self, at: OwnComponents, direction: np.ndarray, values: np.ndarray, extras: dict[str, Any]
+    ) -> np.ndarray | None:
+        """(K, n) P(direction @ row <= value | component); None if there is no closed form.
+
+        `direction` is (d,), and each of the extras has n entries or one.
+        """
+
+
 def required(family: Family, ability: type[_Ability] | Any, purpose: str) -> Any:
     """The family, if it has the ability."""
     if not isinstance(family, ability):

@@ -297,6 +297,18 @@ class Elliptical(Family):
     def degrees_of_freedom(self, at: Components) -> np.ndarray | None:
         return None if at.shape is None else 2 * at.shape
 
+    def cdf(
+        self, at: Components, direction: np.ndarray, values: np.ndarray, extras: dict[str, Any]
+    ) -> np.ndarray | None:
+        if "errors" in extras or (self.independent_tails and np.count_nonzero(direction) > 1):
+            return None
+        return predictive.cdf(at, direction, values)
+
+    def widening(self, at: Components, distance: np.ndarray, other: np.ndarray) -> np.ndarray:
+        if at.shape is None or self.independent_tails:
+            return np.ones(distance.shape)
+        return np.sqrt((2 * at.rate + distance) / (2 * at.rate + other))
+
     def condition(self, at: Components, row: np.ndarray) -> tuple[Self, Components]:
         new = predictive.conditional(at, row, self.independent_tails)
         family = replace(

@@ -1,7 +1,7 @@
 """New rows from Gaussians and Student-t's: their distribution, draws and conditionals."""
 
 import numpy as np
-from scipy.special import digamma, zeta
+from scipy.special import digamma, ndtr, stdtr, zeta
 
 from ppmix._util import blocks
 from ppmix.distributions.dither import CELL_VARIANCE, no_narrower
@@ -48,6 +48,14 @@ def draw(
         offsets = white @ root[j, 0].T if root.shape[1] == 1 else white * root[j, :, 0, 0]
         x[z == j] = at.mean[j] + offsets
     return x
+
+
+def cdf(at: Components, direction: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """(K, n) of a' row, which has the location a' mean, the scale a' S a and the same tails."""
+    each = np.broadcast_to(direction, at.mean.shape)
+    scale = np.sqrt(blocks.quadratic(at.scale_blocks(), each))
+    standard = (values - (at.mean @ direction)[:, None]) / scale[:, None]
+    return ndtr(standard) if at.shape is None else stdtr(2 * at.shape[:, None], standard)
 
 
 def conditional(at: Components, row: np.ndarray, independent_tails: bool) -> Components:

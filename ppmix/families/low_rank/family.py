@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 import numpyro.distributions as dist
+from scipy.special import ndtr
 
 from ppmix.data.rows import Rows
 from ppmix.data.summary import Summary
@@ -139,6 +140,12 @@ class LowRank(Family):
 
     def moments(self, terms: Analysers) -> tuple[np.ndarray, np.ndarray]:
         return terms.mean.copy(), self.covariances(terms).dense()
+
+    def cdf(
+        self, at: Analysers, direction: np.ndarray, values: np.ndarray, extras: dict[str, Any]
+    ) -> np.ndarray:
+        variance = (1 / at.precision) @ direction**2 + ((at.loadings @ direction) ** 2).sum(1)
+        return ndtr((values - (at.mean @ direction)[:, None]) / np.sqrt(variance)[:, None])
 
     def condition(self, at: Analysers, row: np.ndarray) -> tuple[Self, Analysers]:
         """The given cells make s Normal(V h, V), which moves the mean and narrows the loadings."""
