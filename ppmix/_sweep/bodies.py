@@ -1,6 +1,6 @@
 """What the data pass does to one chunk. The same code runs on NumPy and, compiled, on JAX.
 
-Only here do log weights (by group), the noise, labels and row weights meet a family's log densities.
+Only here do log weights, groups, noise, labels and row weights meet a family's log densities.
 """
 
 from collections.abc import Callable
@@ -26,7 +26,7 @@ class Terms(NamedTuple):
     log_noise: Array
     parameter: Array  # of `assign`
     owner: Array  # (slots + 1, 1) the class of each slot and of the noise; None if its number
-    #: (G + 1, slots and any noise) what each group adds to the log weights; the last is unknown.
+    #: (1 + G, slots and any noise) what each group, from -1 on, adds to the log weights.
     group_offset: Array
 
 
@@ -64,7 +64,9 @@ def statistics(xp: Namespace, plan: Plan, terms: Terms, chunk: Chunk) -> tuple[C
     count = None if weight is responsibility else responsibility @ chunk.weight
     weight = weight * chunk.weight
     share = None if plan.kernel.sums_weights and terms.noise is None else weight.sum(1)
-    by_group = groups.summed(xp, weight, chunk, plan.n_groups) if plan.n_groups else None
+    by_group = None
+    if plan.n_groups:
+        by_group = groups.summed(xp, weight, chunk.extras["groups"], plan.n_groups)
     counts = Counts(count, share, (value * chunk.weight).sum(), chunk.weight.sum(), by_group)
     return counts, plan.kernel.sums(xp, scored, chunk, weight[: len(terms.log_weight)])
 

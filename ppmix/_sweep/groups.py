@@ -6,11 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.sparse import csc_array
 
-from ppmix.families.records import Array, Chunk, Namespace
+from ppmix.families.records import Array, Namespace
 
-_IN_BOUNDS = "promise_in_bounds"
+_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 @jax.tree_util.register_dataclass
@@ -24,23 +23,25 @@ class _Scattered:
 
 
 def looked_up(xp: Namespace, table: Array, groups: Array) -> Array:
-    """(slots, rows) from a (G + 1, slots) table. The group -1 has its last row."""
+    """(slots, rows) from a (1 + G, slots) table, whose first row is for the group -1."""
+    index = _flat_index(groups, table.shape[1])
     if xp is np:
-        return table.take(groups, axis=0).T
-    return table.at[groups].get(mode=_IN_BOUNDS).T
+        return table.take(index)
+    return table.ravel().at[index].get(**_IN_BOUNDS)
 
 
-def summed(xp: Namespace, weight: Array, chunk: Chunk, n_groups: int) -> Any:
-    """(G + 1, slots) sums of (slots, rows) weights, or in a program what `added` takes."""
-    groups = chunk.extras["groups"]
+def summed(xp: Namespace, weight: Array, groups: Array, n_groups: int) -> Any:
+    """Such a table of sums of (slots, rows) weights, or in a program what `added` takes."""
     if xp is not np:
-        return _Scattered(groups, weight.T, n_groups + 1)
-    memo = {} if chunk.memo is None else chunk.memo
-    if "members" not in memo:
-        n = len(groups)
-        entries = (np.ones(n), groups % (n_groups + 1), np.arange(n + 1))
-        memo["members"] = csc_array(entries, shape=(n_groups + 1, n))
-    return memo["members"] @ weight.T
+        return _Scattered(groups + 1, weight.T, 1 + n_groups)
+    size = (1 + n_groups) * len(weight)
+    sums = np.bincount(_flat_index(groups, len(weight)).ravel(), weight.ravel(), size)
+    return sums.reshape(-1, len(weight))
+
+
+def _flat_index(groups: Array, n_slots: int) -> Array:
+    """(slots, rows). XLA fuses the gathering of single numbers, but not that of rows."""
+    return (groups + 1) * n_slots + np.arange(n_slots, dtype=groups.dtype)[:, None]
 
 
 def zeros_for(sums: Any) -> Any:
@@ -57,5 +58,5 @@ def zeros_for(sums: Any) -> Any:
 def added(total: jax.Array, part: jax.Array | _Scattered) -> jax.Array:
     """One of a program's sums, with one chunk more."""
     if isinstance(part, _Scattered):
-        return total.at[part.groups].add(part.weight, mode=_IN_BOUNDS)
+        return total.at[part.groups].add(part.weight, **_IN_BOUNDS)
     return total + part

@@ -98,9 +98,9 @@ class Job:
             return None
         has_noise = self.at.log_noise is not None
         table = np.zeros((offset.shape[1] + 1, self.n_slots + has_noise))
-        table[:-1, : self.k] = offset[: self.k].T
+        table[1:, : self.k] = offset[: self.k].T
         if has_noise and len(offset) > self.k:
-            table[:-1, -1] = offset[-1]
+            table[1:, -1] = offset[-1]
         return table
 
     def unpadded(self, values: Array) -> Array:
@@ -118,4 +118,4 @@ class Job:
         stats = self.family.statistics(self.at, (plan.kernel, terms.own), pooled, sums)
         if counts.by_group is None or "group_share" not in stats._fields:
             return stats
-        return stats._replace(group_share=self.unpadded(counts.by_group[:-1].T))
+        return stats._replace(group_share=self.unpadded(counts.by_group[1:].T))
