@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from ppmix._search import births, moves
+from ppmix._search.odd_groups import odd_groups
 from ppmix._search.sketch import Edit, Sketch, sketch
 from ppmix._search.starts import Start, Starts
 from ppmix._search.trials import Bounds, Trial
@@ -56,6 +57,11 @@ class Proposals:
 
     def clumps(self) -> list[Start]:
         return self._each(births.clumps(self.sketch) if self.has_room else [])
+
+    def odd_groups(self) -> list[Start]:
+        if self.trial.guide.groups is None or not self.has_room:
+            return []
+        return odd_groups(self.trial.stats, self.data, self.starts)
 
     def splits(self, how_many: int, least_merit: float = -np.inf) -> list[Start]:
         """The components that look most like two, each cut alone."""

@@ -52,6 +52,7 @@ class Settings:
         "shrinks",
         "splits",
         "clumps",
+        "odd_groups",
         "forms",
         "swaps",
     )
