@@ -7,6 +7,7 @@ from pathlib import Path
 
 import ppmix
 from ppmix.cli.options import (
+    KINDS,
     add_cut_argument,
     add_model_arguments,
     add_table_arguments,
@@ -27,6 +28,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_table_arguments(parser)
     parser.add_argument(
         "--exclude", nargs="+", action="extend", metavar="NAME", help="columns to leave out"
+    )
+    parser.add_argument(
+        "--kinds",
+        nargs="+",
+        action="extend",
+        metavar="NAME=KIND",
+        help=f"use a column as {' or '.join(KINDS)}",
     )
     parser.add_argument(
         "--label", "--labels", metavar="NAME", help="the column of classes; empty is unlabelled"
@@ -61,7 +69,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from ppmix.cli import choosing, reading, writing
+    from ppmix.cli import choosing, levels, reading, writing
+    from ppmix.cli.extras import ExtraColumns
 
     if arguments.unlabelled is not None and not arguments.label:
         raise ValueError("--unlabelled needs --label, the column in which that value stands.")
@@ -72,26 +81,31 @@ def run(arguments: Namespace) -> None:
         with reading.opened(arguments) as sheet:
             label, weight = (n and sheet.column(n) for n in (arguments.label, arguments.weight))
             reserved = dict.fromkeys(sheet.columns_named(arguments.exclude), "excluded")
-            reserved |= {label: "the labels", weight: "the weights"}
-            chosen = choosing.choose(sheet, arguments.columns, reserved)
-            print(chosen, file=sys.stderr if arguments.json else sys.stdout, flush=True)
+            described = ExtraColumns.named(sheet, arguments)
+            reserved |= described.roles | {label: "the labels", weight: "the weights"}
+            kinds = choosing.kinds(sheet, arguments.kinds)
+            chosen = choosing.choose(sheet, arguments.columns, reserved, kinds)
+            extras = described.read(chosen)
+            stream = sys.stderr if arguments.json else sys.stdout
+            print(chosen, *described.notes, sep="\n", file=stream, flush=True)
             fit = ppmix.fit(
                 chosen.named,
-                chosen_model(arguments),
+                chosen_model(arguments, chosen.for_model(kinds)),
                 arguments.objective,
                 n_components=arguments.components,
                 max_components=arguments.max_components,
-                labels=label and choosing.labels(sheet, label, arguments.unlabelled),
+                labels=label and levels.labels(sheet, label, arguments.unlabelled),
                 unlabelled=None,  # such labels are blank by now, so a -1 that is left is a class
                 sample_weight=weight and choosing.weights(sheet, weight),
                 weighting=arguments.weighting,
                 seed=arguments.seed,
+                **extras,
             )
             # A cut that cannot be made must fail before any output is replaced.
             if table or arguments.json or arguments.n_clusters:
                 clusters = fit.clusters(arguments.n_clusters)
             if table:
-                writing.write_scores(sheet, clusters, chosen, table)
+                writing.write_scores(sheet, clusters, chosen, extras, table)
         if saved:
             fit.save(saved)
         if picture:
@@ -99,7 +113,11 @@ def run(arguments: Namespace) -> None:
 
             figure = Figure(ppmix.plots.figure_size(len(chosen.used)), layout="constrained")
             ppmix.plots.mixture(
-                fit, chosen.x, n_clusters=arguments.n_clusters, ax=figure.add_subplot()
+                fit,
+                chosen.named,
+                n_clusters=arguments.n_clusters,
+                ax=figure.add_subplot(),
+                **extras,
             )
             figure.savefig(picture, dpi=150)
     if arguments.json:

@@ -2,13 +2,15 @@
 
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ppmix._util.atomic import replacing
+
+KINDS = ("numeric", "categorical", "count")
 
 
 def add_model_arguments(parser: ArgumentParser) -> None:
@@ -45,13 +47,13 @@ def _whole_number(text: str, least: int) -> int:
 seed = partial(_whole_number, least=0)
 
 
-def chosen_model(arguments: Namespace) -> Any:
+def chosen_model(arguments: Namespace, kinds: Mapping[Hashable, str] | None = None) -> Any:
     """The model that `add_model_arguments` asked for; None leaves it to the fit."""
     from ppmix.models.named import named_model
 
-    if arguments.model == "dnw" and not (arguments.covariance or arguments.noise):
+    if arguments.model == "dnw" and not (arguments.covariance or arguments.noise or kinds):
         return None
-    return named_model(arguments.model, arguments.covariance or "full", arguments.noise)
+    return named_model(arguments.model, arguments.covariance or "full", arguments.noise, kinds)
 
 
 def add_cut_argument(parser: ArgumentParser) -> None:
@@ -78,6 +80,16 @@ def add_table_arguments(parser: ArgumentParser) -> None:
         metavar="NAME",
         help="the columns to use, with commas or spaces between them",
     )
+    group = parser.add_argument_group("columns that describe the rows")
+    names: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "NAME"}
+    group.add_argument("--groups", "--group", metavar="NAME", help="each row's sample or batch")
+    group.add_argument(
+        "--errors",
+        **names,
+        help="standard deviations of known errors: one for each column of numbers, in order, "
+        "or COLUMN=ERROR",
+    )
+    group.add_argument("--covariates", **names, help="what the other columns are regressed on")
     group = parser.add_argument_group("text files, where their form cannot be told")
     group.add_argument("--separator", metavar="CHARACTER", help=r"between cells; \t for a tab")
     group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="'.' or ','")

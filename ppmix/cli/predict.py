@@ -25,6 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from ppmix.cli import choosing, reading, writing
+    from ppmix.cli.extras import ExtraColumns
 
     inputs = [arguments.fit, *reading.input_files(arguments.file)]
     with drafts([arguments.output], inputs) as (table,):
@@ -32,10 +33,12 @@ def run(arguments: Namespace) -> None:
         fit = ppmix.load(arguments.fit)
         clusters = fit.clusters(arguments.n_clusters)
         with reading.opened(arguments) as sheet:
-            chosen = choosing.choose_like(fit, sheet, arguments.columns)
-            print(chosen, file=sys.stderr)
+            described = ExtraColumns.like(fit, sheet, arguments)
+            chosen = choosing.choose_like(fit, sheet, arguments.columns, described.roles)
+            extras = described.read(chosen, fit)
+            print(chosen, *described.notes, sep="\n", file=sys.stderr)
             written = table or sheet.scratch / "scores.csv"
-            writing.write_scores(sheet, clusters, chosen, written)
+            writing.write_scores(sheet, clusters, chosen, extras, written)
             if table is None:
                 with written.open("rb") as scores:
                     shutil.copyfileobj(scores, sys.stdout.buffer)

@@ -121,10 +121,16 @@ class Sheet:
             )
         return column
 
+    def entries(self, words: Sequence[str] | None) -> list[str]:
+        """The entries of an option's list, which commas part unless they are in a column's name."""
+        parts = (
+            [word] if self.find(word) or self.find(word.rpartition("=")[0]) else word.split(",")
+            for word in words or ()
+        )
+        return [entry for part in parts for entry in part if entry]
+
     def columns_named(self, names: Sequence[str] | None) -> list[Column]:
-        """The columns in a list whose entries are names, or names joined by commas."""
-        parts = ([name] if self.find(name) else name.split(",") for name in names or ())
-        return [self.column(name) for part in parts for name in part if name]
+        return [self.column(name) for name in self.entries(names)]
 
     def select(self, expressions: Sequence[str]) -> list[np.ndarray]:
         """The value of each SQL expression in each row."""

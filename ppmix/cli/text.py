@@ -49,6 +49,13 @@ def _may_be_numbered_names(cells: list[str], below: list[list[str]]) -> bool:
     return bool((steps > 0).all()) and all(fractions)
 
 
+def _recur(cells: list[str], below: list[list[str]]) -> bool:
+    """Whether most cells of a line come again in their columns, as levels do and names do not."""
+    return 2 * sum(
+        any(row[j : j + 1] == [cell] for row in below) for j, cell in enumerate(cells) if cell
+    ) > len(cells)
+
+
 class _Sniffed(NamedTuple):
     separator: str
     lines_above: int
@@ -159,7 +166,7 @@ class TextFile:
         if len(numbers) == len(cells) and all("," in cell or "." in cell for cell in numbers):
             return False  # with decimal commas all cells are text to DuckDB, the first line too
         below = [row for _, row in islice(self._records(line), _TOP_ROWS)]
-        if (detected and numbers) or _may_be_numbered_names(cells, below):
+        if (detected and (numbers or _recur(cells, below))) or _may_be_numbered_names(cells, below):
             next_line, _ = next(self._records(line), (line + 1, []))
             raise ValueError(
                 f"Line {line}, {self.separator.join(cells)!r:.60}, could be column names or "

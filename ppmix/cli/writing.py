@@ -1,9 +1,10 @@
 """Write a table again, with what a fit says of each row."""
 
 import json
+from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -27,22 +28,24 @@ def check_output(path: Path | None) -> None:
     check_format("--output", path, (".csv", ".tsv", ".parquet"), _SEPARATORS)
 
 
-def write_scores(sheet: Sheet, clusters: "Clusters", chosen: Choice, path: Path) -> None:
+def write_scores(
+    sheet: Sheet, clusters: "Clusters", chosen: Choice, extras: Mapping[str, Any], path: Path
+) -> None:
     """The file's own columns, then `cluster`, `component`, `probability` and `log_density`."""
-    scores = _scores(clusters, chosen.x)
+    scores = _scores(clusters, chosen.rows_for(clusters.density.columns), extras)
     if separator := _SEPARATORS[path.suffix.lower()]:
         _write_text(sheet, scores, path, separator)
     else:
-        _write_parquet(sheet, scores, path, chosen.used)
+        _write_parquet(sheet, scores, path, [c for c in chosen.used if c not in chosen.levels])
 
 
-def _scores(clusters: "Clusters", x: np.ndarray) -> pa.Table:
-    best, probability = clusters.most_probable(x)
+def _scores(clusters: "Clusters", x: Any, extras: Mapping[str, Any]) -> pa.Table:
+    best, probability = clusters.most_probable(x, **extras)
     are_whole = all(type(name) is int or name is None for name in clusters.names)
     names = [name if are_whole or name is None else str(name) for name in clusters.names]
-    density = clusters.density
-    scores = [pa.array(names).take(best), density.predict(x), probability, density.score_samples(x)]
-    return pa.table(scores, names=SCORES)
+    component = clusters.density.predict(x, **extras)
+    log_density = clusters.density.score_samples(x, **extras)
+    return pa.table([pa.array(names).take(best), component, probability, log_density], SCORES)
 
 
 def _header(sheet: Sheet) -> list[str]:

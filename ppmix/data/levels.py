@@ -66,8 +66,12 @@ class Seen(NamedTuple):
 
     @property
     def is_identifier(self) -> bool:
-        """Whether most values occur only once, and too many for that to be a small table's luck."""
-        return len(self.first_row) > min(self.n_cells / 2 + 3, MOST_LEVELS)
+        return are_identifiers(len(self.first_row), self.n_cells)
+
+
+def are_identifiers(n_levels: int, n_cells: int) -> bool:
+    """Whether most cells bring a new level, and too many for that to be a small table's luck."""
+    return n_levels > min(n_cells / 2 + 3, MOST_LEVELS)
 
 
 def is_category(column: Any) -> bool:
