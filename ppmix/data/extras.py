@@ -30,6 +30,7 @@ class Extras:
     covariate_names: Names = None
     error_names: Names = None
     groups: tuple[Hashable, ...] = ()
+    group_name: str | None = None  # of the column that held them
 
     @classmethod
     def fitted(cls, x: Any, table: Table, given: Mapping[str, Any]) -> tuple[Self, Arrays]:
@@ -51,7 +52,10 @@ class Extras:
             shapes["errors"] = () if errors.is_vector else errors.values.shape[1:]
         if "groups" in given:
             names, arrays["groups"] = _groups(given["groups"], n)
-            record = replace(record, groups=tuple(names))
+            column = getattr(given["groups"], "name", None)
+            record = replace(
+                record, groups=tuple(names), group_name=str(column) if column else None
+            )
             shapes["groups"] = ()
         return replace(record, shapes=tuple(shapes.items())), arrays
 

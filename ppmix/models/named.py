@@ -1,6 +1,6 @@
 """The built-in models by name, for the command and the scikit-learn estimators."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 
 from ppmix._util.arguments import check_choice
 from ppmix.models import Model, dirichlet, dnw, flat, jeffreys, student_t
@@ -10,8 +10,17 @@ _FACTORIES: dict[str, Callable[..., Model]] = {
 }
 
 
-def named_model(name: str, covariance: str = "full", noise: bool = False) -> Model:
+def named_model(
+    name: str,
+    covariance: str = "full",
+    noise: bool = False,
+    kinds: Mapping[Hashable, str] | None = None,
+) -> Model:
     check_choice("model", name, tuple(_FACTORIES))
+    if kinds and name not in ("dnw", "student_t"):
+        raise ValueError(f"The {name} model is for measurements; kinds need dnw or student_t.")
+    if kinds:
+        return _FACTORIES[name](covariance=covariance, noise=noise, kinds=kinds)
     if covariance == "full":
         return _FACTORIES[name](noise=noise)
     if name not in ("dnw", "student_t"):
