@@ -57,7 +57,8 @@ class DataPass:
         one_k: bool = False,
     ) -> None:
         few = len(rows) <= MOST_EAGER_ROWS
-        self.rows = rows.take(np.arange(len(rows))) if few and rows.streamed else rows
+        is_indirect = rows.streamed or rows.columns is not None
+        self.rows = rows.take(np.arange(len(rows))) if few and is_indirect else rows
         self.family = family
         self.one_k = one_k
         self.layout = layout or _layout(len(rows), family.block_size)
