@@ -159,3 +159,10 @@ def test_numbers_in_place_of_text_are_refused():
         columns_of(CELLS).read({"colour": [1], "size": [2.0]})
     with pytest.raises(ValueError, match="column 'size' is not numeric"):
         columns_of(CELLS).read({"colour": ["red"], "size": ["big"]})
+
+
+def test_a_constant_column_is_set_aside_in_more_rows_than_the_sample_has():
+    x = np.random.default_rng(0).normal(size=(5000, 2))
+    fit = ppmix.fit({"a": x[:, 0], "site": ["Oslo"] * 5000, "b": x[:, 1]})
+    assert fit.n_components == 1 and "'site': it is constant" in fit.notes[0]
+    assert fit.sample(2)[:, 1].tolist() == ["Oslo", "Oslo"]
