@@ -9,18 +9,11 @@ from ppmix._reading.general.factor import General
 from ppmix._reading.general.program import Program
 from ppmix._reading.general.sites import Dependencies, dependencies, traceable
 from ppmix._reading.tracing import Message, ModelFn, Run, accounted, parts_of
-from ppmix.families.abilities import Ellipsoids
 from ppmix.guides import Factor
 
 
 def with_general(recognised: list[Factor], model: ModelFn, x: np.ndarray, run: Run) -> list[Factor]:
     """The recognised factors that nothing else is tied to, and one `General` for the rest."""
-    if not isinstance(run.observation, Ellipsoids):
-        left = sorted({*run.sites, *run.others} - accounted(*recognised))
-        raise ValueError(
-            f"No registered factor fits the sites {left}, and {type(run.observation).__name__} "
-            "components need one for every block. Use a conjugate prior, or register a Factor."
-        )
     k = run.trace.n_components
     model = traceable(model, x, k, run)
     made_from = dependencies(model, x, k, run)
@@ -28,7 +21,7 @@ def with_general(recognised: list[Factor], model: ModelFn, x: np.ndarray, run: R
     names = {*run.sites, *run.others} - accounted(*kept)
     roles = tuple(role for role in run.roles if not any(role in f.roles for f in kept))
     latents = {name: run.messages[name] for name in names & set(run.values) - set(run.params)}
-    flat = {name for name, site in latents.items() if _is_flat(site)}
+    flat = {name for name, site in latents.items() if is_flat(site)}
     scaled = any(site["scale"] is not None for site in latents.values())
     # A `numpyro.factor` on a latent leaves the prior's normaliser unknown.
     tilted = any(made_from.sites[name] - set(run.params) for name in run.others)
@@ -52,7 +45,7 @@ def _stands_alone(factor: Factor, made_from: Dependencies) -> bool:
     return all(parents <= own if is_own else not parents & own for is_own, parents in terms)
 
 
-def _is_flat(site: Message) -> bool:
+def is_flat(site: Message) -> bool:
     """Whether any of a latent's density is left out."""
     kinds = (dist.ImproperUniform, dist.MaskedDistribution)
     return any(isinstance(part, kinds) for part in parts_of(site["fn"]))

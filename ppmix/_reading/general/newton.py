@@ -65,6 +65,16 @@ class Arrow(NamedTuple):
         cross = self.cross @ other.shared + self.own @ other.cross
         return Arrow(self.shared @ other.shared, cross, self.own @ other.own)
 
+    def axes(self) -> np.ndarray:
+        """(s + b, P) a unit step in each shared coordinate, and in each of all blocks at once."""
+        k, b, s = self.cross.shape
+        return _axes(k, b, s)[: b + s] / np.sqrt(max(b + s, 1))
+
+    def dense(self) -> "Arrow":
+        """The same root, with room for every pair of coordinates."""
+        size = len(self.shared) + self.own.shape[0] * self.own.shape[1]
+        return Arrow(self.times(np.eye(size)).T, np.zeros((1, 0, size)), np.zeros((1, 0, 0)))
+
     def log_det(self) -> float:
         return float(np.linalg.slogdet(self.shared)[1] + np.linalg.slogdet(self.own)[1].sum())
 
@@ -141,9 +151,12 @@ def mode(
     return Summit(centre, root, found.values[0], found)
 
 
-def gaussian(function: Function, centre: np.ndarray, root: Arrow) -> Summit:
-    """Climb the average over fixed draws of N(centre, root root'), plus ln|root|."""
-    draws = whitened_draws(*root.cross.shape)
+def gaussian(function: Function, centre: np.ndarray, root: Arrow, fewest: int = 64) -> Summit:
+    """Climb the average over fixed draws of N(centre, root root'), plus ln|root|.
+
+    There are at least `fewest` pairs of draws.
+    """
+    draws = whitened_draws(*root.cross.shape, fewest)
     for _ in range(_MOST_TRIES):
         points = centre + root.times(draws)
         found = function(points)
@@ -186,9 +199,9 @@ def _magnitude(values: np.ndarray) -> np.ndarray:
 
 
 @lru_cache(maxsize=4)
-def whitened_draws(k: int, b: int, s: int) -> np.ndarray:
+def whitened_draws(k: int, b: int, s: int, fewest: int = 64) -> np.ndarray:
     """Antithetic draws with exactly the identity as covariance, over the shared and any block."""
-    n = max(64, (b + s) * 5 // 4)
+    n = max(fewest, (b + s) * 5 // 4)
     rng = np.random.default_rng(0)
     shared = np.broadcast_to(rng.standard_normal((n, s)), (k, n, s))
     frames = np.linalg.qr(np.concatenate([shared, rng.standard_normal((k, n, b))], axis=2))[0]

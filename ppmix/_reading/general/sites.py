@@ -179,15 +179,21 @@ def slots_for(names: set[str], model: ModelFn, x: np.ndarray, k: int, run: Run) 
     slots = []
     for name in (name for name in run.values if name in names):
         site = run.sites[name]
-        axes = [axis for axis, n in enumerate(site.shape) if n in (k, len(run.trace.weights))]
-        if len(grown.get(name, ())) == len(site.shape):
-            axes = [axis for axis in axes if grown[name][axis] == site.shape[axis] + 1]
-        else:
-            axes = axes[:1]
+        axes = component_axes(site.shape, grown.get(name), (k, len(run.trace.weights)))
         with scoped():
             free_shape = tuple(biject_to(run.supports[name]).inverse_shape(site.shape))
-        slots.append(Slot(site, free_shape, name in run.params, tuple(axes)))
+        slots.append(Slot(site, free_shape, name in run.params, axes))
     return tuple(slots)
+
+
+def component_axes(
+    shape: tuple[int, ...], grown: tuple[int, ...] | None, lengths: tuple[int, ...]
+) -> tuple[int, ...]:
+    """The axes of these lengths that grow with K; the first, if the shape at K + 1 is unknown."""
+    axes = [axis for axis, n in enumerate(shape) if n in lengths]
+    if grown is None or len(grown) != len(shape):
+        return tuple(axes[:1])
+    return tuple(axis for axis in axes if grown[axis] == shape[axis] + 1)
 
 
 def _shapes(model: ModelFn, x: np.ndarray, k: int) -> dict[str, tuple[int, ...]]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from itertools import combinations
+from typing import Protocol
 
 import numpy as np
 
-from ppmix._reading.general.features import Features
 from ppmix._reading.general.sites import Slot, split
 
 # Up to this many sites, every set of them is tried as one that is sorted together.
@@ -13,6 +13,21 @@ _MOST_COMBINED = 8
 
 #: The coordinates of each slot.
 Pieces = list[np.ndarray]
+
+
+class Features(Protocol):
+    """What is watched at a point."""
+
+    @property
+    def log_prior(self) -> np.ndarray: ...
+
+    @property
+    def values(self) -> np.ndarray:
+        """Of the slots' sites, end to end."""
+
+    @property
+    def of_mixture(self) -> tuple[np.ndarray, ...]:
+        """Arrays with the components first."""
 
 
 class Symmetry:

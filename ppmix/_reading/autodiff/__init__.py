@@ -1,0 +1,6 @@
+"""The autodiff route: any likelihood under any prior, fitted by gradients from the data pass."""
+
+from ppmix._reading.autodiff.factor import Climber
+from ppmix._reading.autodiff.route import Route
+
+__all__ = ["Climber", "Route"]
