@@ -11,7 +11,8 @@ from ppmix import models
 from ppmix._fitted.declaration import Declaration
 from ppmix._posterior.settling import settle
 from ppmix._reading.reading import Reading
-from ppmix._reading.stand_in import stand_in
+from ppmix._reading.spelling import OwnModel
+from ppmix._reading.stand_in import on_stand_in
 from ppmix._reading.tracing import ModelFn
 from ppmix._search.driver import Driver, Init, Outcome, Problem
 from ppmix._search.progress import reporting
@@ -124,6 +125,10 @@ def fit(
     if model is not None:
         _memory_limit(rows.n_columns, n_components or 2, _has_matrices(model))
     missing = rows.refuse_extremes(table.names)
+    if model is not None and not isinstance(model, models.Model):
+        model = _own_model(model, table, rows, extras, n_components)
+        rows = replace(rows, extras={**rows.extras, **model.own})
+        n_components = model.written_k or n_components
 
     def fitted(
         model: ModelFn,
@@ -140,7 +145,7 @@ def fit(
         start = None
         if init is not None:
             start = as_init(init, problem, columns, classes, unlabelled, n_components, most)
-        readings = _readings(model, table, problem, n_components, moves)
+        readings = _readings(model, problem, n_components, moves)
         family = readings[0].any_guide.observation
         family.check_rows(problem.rows, missing)
         for ability in objective.needs:
@@ -261,21 +266,28 @@ def _bounds(
     return Bounds(k, k, max(min(limit, distinct), k))
 
 
-def _readings(
-    model: ModelFn, table: Table, problem: Problem, fixed_k: int | None, moves: bool
-) -> list[Reading]:
-    if isinstance(model, models.Model):
-        stub = problem.summary.centre[None]
-        # Only a search chooses between forms.
-        forms = model.candidates(problem.summary)[: None if moves else 1]
-        return [Reading(form, stub, fixed_k) for form in forms]
-    if problem.rows.streamed:
-        x = stand_in(model, problem.summary, problem.sample.x, table.is_vector, fixed_k)
-        return [Reading(model, x, fixed_k)]
-    # A prior may be computed from x, so the model sees all of it, as it was at the time.
-    x = np.array(table.values[:, 0] if table.is_vector else table.values, dtype=float)
-    x.flags.writeable = False
-    return [Reading(model, x, fixed_k)]
+def _own_model(
+    function: ModelFn, table: Table, rows: Rows, extras: Extras, n_components: int | None
+) -> OwnModel:
+    k = n_components or 2
+    if rows.streamed and not rows.extras:
+        model = on_stand_in(function, rows, table.is_vector, k)
+    else:
+        # A prior may be computed from x or its extras, so the model sees all of them.
+        x = np.asarray(table.values)
+        model = OwnModel(function, x[:, 0] if table.is_vector else x, extras.as_given(rows.extras), k)
+    model.check_k(n_components or model.written_k or k)
+    return model
+
+
+def _readings(model: ModelFn, problem: Problem, fixed_k: int | None, moves: bool) -> list[Reading]:
+    if isinstance(model, OwnModel):
+        return [Reading(model, model.x, fixed_k)]
+    assert isinstance(model, models.Model)
+    stub = problem.summary.centre[None]
+    # Only a search chooses between forms.
+    forms = model.candidates(problem.summary)[: None if moves else 1]
+    return [Reading(form, stub, fixed_k) for form in forms]
 
 
 def _run(driver: Driver, readings: list[Reading], init: Init | None) -> Outcome:

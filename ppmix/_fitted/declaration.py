@@ -1,5 +1,6 @@
 """A fit as ordinary NumPyro callables: `fit.model` and `fit.guide`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,10 +11,10 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax.scipy.special import logsumexp
-from numpyro.primitives import Messenger
 
 from ppmix._fitted import row_sites
-from ppmix._reading.tracing import ModelFn, is_likelihood
+from ppmix._reading.spelling import HiddenLikelihood, OwnModel
+from ppmix._reading.tracing import ModelFn
 from ppmix.data.columns import Columns
 from ppmix.data.rows import Rows
 from ppmix.data.table import matched
@@ -43,14 +44,29 @@ class Declaration:
         """(N,) effective weights, to which the model raises each row's density."""
         return self.weighting.effective(self.given_weight, self.n_rows)
 
-    def mixture(self, params: dict[str, Array] | None = None) -> tuple[str, Any]:
+    def mixture(
+        self,
+        params: dict[str, Array] | None = None,
+        x: Array = None,
+        extras: Mapping[str, Array] | None = None,
+    ) -> tuple[str, Any]:
         """Emit the prior's sites, and return the observed site's name and distribution.
 
-        `params` replaces learned hyper-parameters.
+        Args:
+            params: replace learned hyper-parameters.
+            x, extras: the (n, d) rows that the distribution is for, and all their extras, as
+                `Rows` has them. Both may be traced. They matter only if the rows' mixtures differ.
         """
-        with _Intercept(len(self.x), self.guide.params() | (params or {})) as observed:
-            self._run()
+        extras = extras or {}
+        if x is None or not (extras or isinstance(self.function, OwnModel)):
+            x = self.x
+        with _Intercept(len(x), self.guide.params() | (params or {})) as observed:
+            self.function(x, self.n_components, **extras)
         return observed["name"], self.guide.observation.declared(observed["fn"], self.missing)
+
+    @cached_property
+    def n_components(self) -> int:
+        return len(self.guide.components().weight)
 
     def model(self, x: Array = None, explicit: bool = False) -> None:
         """The NumPyro model. Without `x` it draws as many rows as were fitted.
@@ -86,7 +102,7 @@ class Declaration:
                 row_sites.guide(self.guide, Rows(rows, label=self.label))
 
     def _run(self) -> None:
-        self.function(self.x, len(self.guide.components().weight))
+        self.function(self.x, self.n_components)
 
     def _fitted_columns(self, x: Array) -> Array:
         if isinstance(x, jax.Array):
@@ -118,27 +134,18 @@ class _EachRow(numpyro.plate):
             msg["scale"] = self.weight if msg["scale"] is None else msg["scale"] * self.weight
 
 
-class _Intercept(Messenger):
-    """Hide the model's own likelihood and its plate, and hold its params at the learned values."""
+class _Intercept(HiddenLikelihood):
+    """Also hold the model's params at the learned values."""
 
     def __init__(self, n_rows: int, params: dict[str, Array]) -> None:
-        self.n_rows = n_rows
         self.params = params
-        self.observed: dict[str, Any] = {}
-        super().__init__()
-
-    def __enter__(self) -> dict[str, Any]:
-        super().__enter__()
-        return self.observed
+        super().__init__(n_rows)
 
     def process_message(self, msg: dict[str, Any]) -> None:
-        if is_likelihood(msg):
-            self.observed.update(msg)
-        elif msg["type"] == "param":
+        super().process_message(msg)
+        if msg["type"] == "param":
             msg["value"] = self.params.get(msg["name"], msg["args"][0])
-        elif not (msg["type"] == "plate" and msg["args"][0] == self.n_rows):
-            return
-        msg["stop"] = True
+            msg["stop"] = True
 
 
 class Labelled(dist.Distribution):

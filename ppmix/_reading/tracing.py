@@ -1,6 +1,7 @@
 """Run a model at made-up values of its sites, and check the form of its likelihood."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from traceback import walk_tb
 from typing import Any, NamedTuple
 
@@ -20,14 +21,20 @@ from ppmix.families.base import Likelihood, read
 from ppmix.guides import Factor
 from ppmix.guides.trace import Latent, Site, Trace
 
-ModelFn = Callable[[Any, int], Any]
+ModelFn = Callable[..., Any]
 #: NumPyro's record of one site.
 Message = dict[str, Any]
 
-EXPECTED_FORM = """A model observes x once, as a mixture of Gaussians or Student-t's:
-    components = dist.MultivariateNormal(means, precision_matrix=precisions)
+EXPECTED_FORM = """
+ppmix fits mixtures whose rows are independent, given the parameters and one assignment each.
+Observe x as a dist.MixtureSameFamily or a dist.Mixture of any components, or draw the assignment:
     with numpyro.plate("rows", len(x)):
-        numpyro.sample("x", dist.MixtureSameFamily(dist.Categorical(weights), components), obs=x)"""
+        z = numpyro.sample("z", dist.Categorical(weights))
+        numpyro.sample("x", dist.Normal(means[z], scales[z]), obs=x)"""
+
+
+class FormError(ValueError):
+    """A model that is no mixture of the kind that ppmix fits."""
 
 
 class Param(NamedTuple):
@@ -93,7 +100,7 @@ def run_model(
 ) -> Run:
     """Run the model without sampling. Each `probe` has its own values; `values` replace some."""
     with scoped():
-        sites = _probed(model, x, k, probe, values or {})
+        sites = probed(model, x, k, probe, values or {})
         name, likelihood = _likelihood(sites, x, k)
         free = {
             name: site
@@ -122,24 +129,39 @@ def run_model(
     return Run(trace, likelihood.family, params, others, shapes, values, supports, sites)
 
 
-def _probed(
+def probed(
     model: ModelFn, x: np.ndarray, k: int, probe: int, values: dict[str, Any]
 ) -> dict[str, Message]:
-    try:
+    """The sites of one run at made-up values, or at the given ones."""
+    with explained(x, k):
         try:
             return sites_of(model, x, k, _Probe(probe, values, np.asarray))
         except AttributeError:
             # NumPy values compile nothing, but lack `.at`.
             return sites_of(model, x, k, _Probe(probe, values, jax.numpy.asarray))
+
+
+@contextmanager
+def explained(x: np.ndarray, k: int) -> Iterator[None]:
+    """Say what a model was given, if it fails in code other than ours."""
+    try:
+        yield
     except (AssertionError, IndexError, TypeError, ValueError) as error:
         *_, (frame, _) = walk_tb(error.__traceback__)
         is_ours = frame.f_globals.get("__name__", "").startswith("ppmix.")
         if is_ours and isinstance(error, ValueError):
             raise
+        advice = (
+            "Size every prior by n_components, or pass fit the one n_components that the model is "
+            "written for."
+        )
+        if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
+            advice = "JAX must follow the latent sites: compute with them in jax.numpy."
+        elif "ParameterFreeConstraint" in str(error):
+            advice = "NumPyro's mixtures refuse such components, but an assignment site takes any."
         raise (TypeError if isinstance(error, TypeError) else ValueError)(
-            f"model(x, n_components) failed for x of shape {x.shape} and n_components={k}: "
-            f"{error}\nSize every prior by n_components, or pass fit the one n_components that "
-            f"the model is written for. {EXPECTED_FORM}"
+            f"The model failed for x of shape {x.shape} and n_components={k}: {error}\n"
+            f"{advice} {EXPECTED_FORM}"
         ) from error
 
 
@@ -154,6 +176,35 @@ def _is_reweighted(site: Message) -> bool:
     return site["scale"] is not None or isinstance(unwrap(site["fn"]), dist.MaskedDistribution)
 
 
+def check_site(site: Message) -> None:
+    """Refuse a plate or a param that ppmix cannot honour."""
+    if site["type"] == "plate" and site["value"] is None:
+        raise FormError(
+            f"Plate {site['name']!r} subsamples, which ppmix does not honour. Remove "
+            f"subsample_size; every sweep reads all rows. {EXPECTED_FORM}"
+        )
+    if site["type"] == "param" and (not site["args"] or site["args"][0] is None):
+        raise FormError(f"Give the param {site['name']!r} an array or number to start from.")
+
+
+def check_unweighted(site: Message) -> None:
+    """Refuse a site of the rows whose density is scaled or masked."""
+    if _is_reweighted(site):
+        raise FormError(
+            f"Site {site['name']!r} is scaled or masked, which ppmix does not honour. Pass "
+            f"sample_weight= to fit, and NaN for missing cells. {EXPECTED_FORM}"
+        )
+
+
+def check_weights(name: str, weights: np.ndarray) -> None:
+    """Refuse (..., K) weights that are no probabilities."""
+    if (abs(weights.sum(-1) - 1) > 1e-5).any() or weights.min() < 0:
+        raise FormError(
+            f"The weights at site {name!r} must be positive and sum to 1. Divide them by their "
+            "sum, or pass logits= to Categorical."
+        )
+
+
 class _Probe(Messenger):
     """Gives each site its entry in `values`, or else a made-up one."""
 
@@ -166,19 +217,10 @@ class _Probe(Messenger):
         super().__init__()
 
     def process_message(self, msg: Message) -> None:
-        if msg["type"] == "plate" and msg["value"] is None:
-            raise ValueError(
-                f"Plate {msg['name']!r} subsamples, which ppmix does not honour. Remove "
-                f"subsample_size; every sweep reads all rows. {EXPECTED_FORM}"
-            )
-        if msg["type"] == "param" and (not msg["args"] or msg["args"][0] is None):
-            raise ValueError(f"Give the param {msg['name']!r} an array or number to start from.")
+        check_site(msg)
         if msg["type"] == "sample" and msg["value"] is None:
             if msg["fn"].support.is_discrete:
-                raise ValueError(
-                    f"Site {msg['name']!r} is discrete, but ppmix sums the assignments out itself. "
-                    + EXPECTED_FORM
-                )
+                raise FormError(f"Site {msg['name']!r} is discrete, which no prior may be.")
             shape = msg["fn"].shape(msg["kwargs"].get("sample_shape", ()))
             msg["value"] = self.convert(made_up(support_of(msg), shape, self.rng, self.size))
         if msg["type"] in ("sample", "param") and msg["name"] in self.values:
@@ -220,11 +262,7 @@ def _likelihood(sites: dict[str, Message], x: np.ndarray, k: int) -> tuple[str, 
     site = observed[0]
     name = site["name"]
     inner = unwrap(site["fn"])
-    if _is_reweighted(site):
-        raise ValueError(
-            f"Site {name!r} is scaled or masked, which ppmix does not honour. Pass sample_weight= "
-            f"to fit, and NaN for missing cells. {EXPECTED_FORM}"
-        )
+    check_unweighted(site)
     mixture = read(inner)
     if mixture is None:
         parts = getattr(inner, "component_distribution", None)
@@ -256,11 +294,7 @@ def _likelihood(sites: dict[str, Message], x: np.ndarray, k: int) -> tuple[str, 
     weights = np.asarray(mixture.weights, dtype=float)
     if weights.shape != (k if mixture.family.noise is None else k + 1,):
         raise ValueError(f"Site {name!r} has {weights.size} weights for {k} components.")
-    if abs(weights.sum() - 1) > 1e-5 or weights.min() < 0:
-        raise ValueError(
-            f"The weights at site {name!r} must be positive and sum to 1. Divide them by their "
-            "sum, or pass logits= to Categorical."
-        )
+    check_weights(name, weights)
     return name, mixture
 
 
