@@ -232,6 +232,9 @@ def load(
     model: ModelFn | None = None,
     *,
     x: Any = None,
+    covariates: Any = None,
+    errors: Any = None,
+    groups: Any = None,
     labels: Any = None,
     sample_weight: Any = None,
     weighting: str | None = None,
@@ -245,10 +248,12 @@ def load(
         model: the NumPyro function, if the model was your own.
         x: the fitted rows, if that model's prior takes more from them than their number, mean and
             covariance.
+        covariates, errors, groups: those of the fitted rows, in the same case.
         labels, sample_weight: those that were fitted, if any.
         weighting: never needed, since the file says how the weights were taken.
     """
-    return _storage.load(Fit, path, model, x, labels, sample_weight, weighting)
+    extras = {"covariates": covariates, "errors": errors, "groups": groups}
+    return _storage.load(Fit, path, model, x, labels, sample_weight, weighting, extras)
 
 
 def _new_names(classes: list[Any], k: int) -> list[Hashable]:

@@ -164,13 +164,6 @@ def with_means(prior, factor=None):
     return model
 
 
-def with_assignments(x, k):
-    weights, (means, scales) = dirichlet(k), normal_gamma(x, k)
-    with numpyro.plate("rows", len(x)):
-        z = numpyro.sample("z", dist.Categorical(weights))
-        numpyro.sample("x", dist.Normal(means[z], scales[z]), obs=x)
-
-
 def subsampled(x, k):
     with numpyro.plate("rows", len(x), subsample_size=10):
         plain(x, k)
@@ -196,7 +189,6 @@ BAD = {
     "weights at site 'x' must be positive and sum to 1": lambda x, k: observe(
         x, np.ones(k), dist.Normal(*normal_gamma(x, k))
     ),
-    "'z' is discrete": with_assignments,
     "'rows' subsamples": subsampled,
     "prior at site 'means' is NaN": with_means(dist.Normal(np.nan, 1.0, validate_args=False)),
     "scale at site 'means' must be positive": with_means(dist.Normal(0, -1, validate_args=False)),

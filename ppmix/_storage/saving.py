@@ -1,7 +1,7 @@
 """`Fit.save` and `ppmix.load`: what a file holds, and how the rest is handed back."""
 
 import hashlib
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -18,9 +18,10 @@ from ppmix._storage.own_models import SavedModel
 from ppmix._storage.records import RECORDS
 from ppmix._util.frozen import freeze
 from ppmix._util.plain import fields_of
+from ppmix.data.extras import Arrays
 from ppmix.data.frames import check_index
 from ppmix.data.labels import recoded
-from ppmix.data.table import as_labels, as_weights, matched, one_per_row
+from ppmix.data.table import Table, as_labels, as_weights, matched, one_per_row
 from ppmix.data.weighting import Weighting
 from ppmix.guides import Factor, Guide
 
@@ -67,6 +68,7 @@ def load(
     labels: object,
     sample_weight: object,
     weighting: str | None,
+    extras: dict[str, object],
 ) -> _Record:
     """`ppmix.load`, which gives the `kind` of record to make."""
     content = archive.read(path)
@@ -86,6 +88,7 @@ def load(
         )
         fit = kind(declaration=declaration, **content["fit"])
         parts["columns"] = fit.density.columns
+        parts["extras"] = fit.density.extras
         shape = (fit.density.n_components, len(fit.density.columns.kept))
         if guide.observation.locations(guide.components())[0].shape != shape:
             raise ValueError("its guide and its density disagree")
@@ -96,7 +99,7 @@ def load(
     if not isinstance(saved["model"], SavedModel):
         parts.update(_built_in_model(fit, saved["model"], model))
     elif model is not None:
-        parts.update(_own_model(fit, saved["model"], model, x))
+        parts.update(_own_model(fit, saved["model"], model, x, extras))
     freeze(declaration)
     return fit
 
@@ -181,29 +184,52 @@ def _fitted_labels(fit: Fitted, digest: str | None, labels: object) -> np.ndarra
     raise ValueError(f"labels are not what was fitted, row for row. {_IN_ORDER}")
 
 
-def _own_model(fit: Fitted, saved: SavedModel, model: ModelFn, x: object) -> dict[str, Any]:
+def _own_model(
+    fit: Fitted, saved: SavedModel, model: ModelFn, x: object, extras: dict[str, object]
+) -> dict[str, Any]:
     if not callable(model):
         raise TypeError(f"model must be the NumPyro function {saved.name}, not {model!r:.60}.")
     if x is None:
         rows = saved.made_up_rows()
     else:
-        rows = np.array(matched(x, fit.columns, fit.means.shape[1]), dtype=float)
+        rows = np.array(matched(x, fit.columns, len(fit.density.columns)), dtype=float)
         rows = rows.reshape(len(rows), *saved.shape[1:])
     rows.flags.writeable = False
     forms = list(model.candidates(fit.data)) if isinstance(model, models.Model) else [model]
     guide = fit.declaration.guide
     if saved.is_of_format_1:
         forms = [format_1.as_fitted(form, guide) for form in forms]
+    given = _own_extras(fit, rows, extras)
     for form in forms:
+        if not isinstance(form, models.Model):
+            try:
+                form = saved.canonical(form, rows, given, fit.n_components)
+            except Exception as error:
+                difference: str | None = f"it fails with {error!r:.200}"
+                continue
+            rows = form.x
         if not (difference := saved.difference(form, rows, guide)):
             if saved.is_of_format_1:
                 format_1.warn_if_out_of_bounds(form, rows, guide)
             return {"function": form, "x": rows}
-    advice = "If its prior is computed from the rows, pass them too: x=..."
+    lacking = ["x"] * (x is None) + [n for n in fit.density.extras.names if n not in given]
+    advice = "Or x is not what was fitted."
+    if lacking:
+        arguments = ", ".join(f"{name}=..." for name in lacking)
+        advice = f"If it computes anything from all the rows, pass them too: {arguments}"
     raise ValueError(
-        f"This is not the model that was fitted, {saved.name!r}: {difference}. "
-        + (advice if x is None else "Or x is not what was fitted.")
+        f"This is not the model that was fitted, {saved.name!r}: {difference}. {advice}"
     )
+
+
+def _own_extras(fit: Fitted, rows: np.ndarray, extras: dict[str, object]) -> Arrays:
+    """Those that were handed back, as the model takes them."""
+    given = {name: values for name, values in extras.items() if values is not None}
+    record = fit.density.extras
+    if "covariates" not in given:
+        record = replace(record, shapes=tuple(s for s in record.shapes if s[0] != "covariates"))
+    table = Table(rows.reshape(len(rows), -1), fit.columns, rows.ndim == 1)
+    return record.as_given(record.read(None, table, given))
 
 
 def _built_in_model(fit: Fitted, saved: models.Model, model: ModelFn | None) -> dict[str, Any]:
