@@ -275,7 +275,9 @@ def _own_model(
     else:
         # A prior may be computed from x or its extras, so the model sees all of them.
         x = np.asarray(table.values)
-        model = OwnModel(function, x[:, 0] if table.is_vector else x, extras.as_given(rows.extras), k)
+        model = OwnModel(
+            function, x[:, 0] if table.is_vector else x, extras.as_given(rows.extras), k
+        )
     model.check_k(n_components or model.written_k or k)
     return model
 
@@ -341,6 +343,7 @@ def _result(
         given.label,
         missing,
         weighed.weighting,
+        problem.summary.extras,
     )
     if converged:
         reason = f"converged: three sweeps gained less than {driver.tol:g} nats"

@@ -16,11 +16,12 @@ from ppmix._fitted import row_sites
 from ppmix._reading.spelling import HiddenLikelihood, OwnModel
 from ppmix._reading.tracing import ModelFn
 from ppmix.data.columns import Columns
+from ppmix.data.extras import NO_EXTRAS, Extras
 from ppmix.data.rows import Rows
-from ppmix.data.table import matched
+from ppmix.data.table import Table, matched
 from ppmix.data.weighting import Weighting
 from ppmix.distributions import Mixture
-from ppmix.families.abilities import Ellipsoids, required
+from ppmix.families.abilities import Ellipsoids
 from ppmix.families.records import Array, allowed
 from ppmix.guides import Guide
 
@@ -38,6 +39,7 @@ class Declaration:
     label: np.ndarray | None
     missing: bool
     weighting: Weighting
+    extras: Extras = NO_EXTRAS
 
     @cached_property
     def weight(self) -> np.ndarray | None:
@@ -68,38 +70,52 @@ class Declaration:
     def n_components(self) -> int:
         return len(self.guide.components().weight)
 
-    def model(self, x: Array = None, explicit: bool = False) -> None:
-        """The NumPyro model. Without `x` it draws as many rows as were fitted.
+    def model(self, x: Array = None, explicit: bool = False, **extras: Any) -> None:
+        """The NumPyro model. Without `x` it draws as many rows as were fitted, or as have extras.
 
         `explicit=True` gives each row's assignment, and its latent scale and missing cells if it
-        has them, a site of its own. Otherwise they are integrated out.
+        has them, a site of its own. Otherwise they are integrated out. The `extras` are the rows'
+        `covariates=`, `errors=` and `groups=`, as `fit` takes them.
         """
-        name, mixture = self.mixture()
         rows = None if x is None else self._fitted_columns(x)
+        of_rows = self._extras_of(x, extras)
+        n = next((len(part) for part in (rows, *of_rows.values()) if part is not None), self.n_rows)
+        self._check_length(n)
+        blank = np.broadcast_to(0.0, (n, len(self.columns.kept)))
+        name, mixture = self.mixture(x=blank if rows is None else rows, extras=of_rows)
         if rows is not None and not mixture.event_shape:
             rows = rows[:, 0]
-        with _EachRow(self.n_rows if rows is None else len(rows), self.weight):
-            if explicit:
-                required(self.guide.observation, Ellipsoids, "explicit=True")
+        with _EachRow(n, self.weight):
+            if explicit and self._has_row_latents:
                 row_sites.model(name, mixture, rows, self.label, self.guide.owner)
+            elif explicit:
+                row_sites.assigned_model(name, mixture, rows, self.label, self.guide.owner)
             else:
                 known = rows is not None and self.label is not None
                 labelled = Labelled(mixture, self.label, self.guide.owner) if known else mixture
                 numpyro.sample(name, labelled, obs=rows)
 
-    def guide_fn(self, x: Array = None, explicit: bool = False) -> None:
+    def guide_fn(self, x: Array = None, explicit: bool = False, **extras: Any) -> None:
         """The fitted guide. `explicit=True` adds the sites of each row, for the explicit model."""
         for factor in self.guide.factors:
             factor.bound(self._run).sample()
-        if explicit:
-            required(self.guide.observation, Ellipsoids, "explicit=True")
-            if x is None or isinstance(x, jax.core.Tracer):
-                raise ValueError(
-                    "The explicit guide needs the rows x as an array, outside any jit."
-                )
-            rows = np.asarray(self._fitted_columns(x))
-            with _EachRow(len(rows), self.weight):
-                row_sites.guide(self.guide, Rows(rows, label=self.label))
+        if not explicit:
+            return
+        if x is None or any(map(_is_traced, (x, *extras.values()))):
+            raise ValueError("The explicit guide needs the rows x as an array, outside any jit.")
+        cells = np.asarray(self._fitted_columns(x))
+        self._check_length(len(cells))
+        rows = Rows(cells, label=self.label, extras=self._extras_of(x, extras))
+        with _EachRow(len(rows), self.weight):
+            if self._has_row_latents:
+                row_sites.guide(self.guide, rows)
+            else:
+                row_sites.assignments(self.guide, rows)
+
+    @property
+    def _has_row_latents(self) -> bool:
+        """Whether `row_sites` knows the rows' scales and missing cells."""
+        return isinstance(self.guide.observation, Ellipsoids) and not self.extras.names
 
     def _run(self) -> None:
         self.function(self.x, self.n_components)
@@ -109,16 +125,51 @@ class Declaration:
             x = x.reshape(len(x), len(self.columns))
         else:
             x = np.asarray(matched(x, self.columns.names, len(self.columns)), dtype=float)
-        if len(x) != self.n_rows and not (self.weight is None and self.label is None):
-            raise ValueError(
-                f"This model holds the weights or labels of the {self.n_rows} fitted rows, "
-                f"but x has {len(x)}."
-            )
         if not self.columns.aside.size:
             return x
         if isinstance(x, jax.core.Tracer):
             return x[:, self.columns.kept]
         return self.columns.narrow(np.asarray(x))
+
+    def _check_length(self, n: int) -> None:
+        if n != self.n_rows and not (self.weight is None and self.label is None):
+            raise ValueError(
+                f"This model holds the weights or labels of the {self.n_rows} fitted rows, "
+                f"but x has {n}."
+            )
+
+    def _extras_of(self, x: Array, given: Mapping[str, Any]) -> dict[str, Array]:
+        """As `Rows` has them. Under a trace, only their shapes can be checked."""
+        given = {name: values for name, values in given.items() if values is not None}
+        has_own = isinstance(self.function, OwnModel) and self.function.own
+        if not (given or self.extras.names or has_own):
+            return {}
+        sized = (part for part in (x, *given.values()) if np.ndim(part))
+        n = next((len(part) for part in sized), self.n_rows)
+        cells = None
+        if x is not None and not _is_traced(x):
+            cells = np.asarray(matched(x, self.columns.names, len(self.columns)), dtype=float)
+        if isinstance(self.function, OwnModel) and not given and self.function.holds(n, cells):
+            return self.function.fitted_extras
+        traced = {name: values for name, values in given.items() if _is_traced(values)}
+        if "groups" in traced:
+            raise ValueError("groups= must be the groups' names as an array, outside any jit.")
+        given |= {name: np.zeros(values.shape) for name, values in traced.items()}
+        blank = np.broadcast_to(0.0, (n, len(self.columns)))
+        table = Table(blank if cells is None else cells, self.columns.names, False)
+        arrays = self.extras.read(None if cells is None else x, table, given)
+        arrays |= {name: values.reshape(arrays[name].shape) for name, values in traced.items()}
+        if isinstance(self.function, OwnModel):
+            return self.function.extras_for(cells, arrays)
+        if "errors" in arrays and self.columns.aside.size:
+            kept = self.columns.kept
+            errors = arrays["errors"][:, kept]
+            arrays["errors"] = errors if errors.ndim == 2 else errors[..., kept]
+        return arrays
+
+
+def _is_traced(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)
 
 
 class _EachRow(numpyro.plate):
@@ -168,4 +219,4 @@ class Labelled(dist.Distribution):
         return logsumexp(jnp.where(possible, joint, -jnp.inf), -1)
 
     def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> Array:
-        return self.mixture.sample(key, sample_shape + self.batch_shape)
+        return self.mixture.expand(self.batch_shape).sample(key, sample_shape)

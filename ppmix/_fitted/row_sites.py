@@ -3,6 +3,8 @@
 The reported ELBO is the bound of this pair. Summing the latents out gives a tighter one.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -13,7 +15,7 @@ from ppmix._sweep.data_pass import DataPass
 from ppmix._util import blocks
 from ppmix.data.rows import Rows
 from ppmix.distributions import Mixture
-from ppmix.families.records import Array, owners
+from ppmix.families.records import Array, allowed, owners
 from ppmix.guides import Guide
 
 
@@ -62,6 +64,27 @@ def model(
         numpyro.factor("noise", jnp.where(is_noise, mixture.noise.log_density(jnp, x), 0))
 
 
+def assigned_model(
+    name: str, mixture: Any, x: Array, label: np.ndarray | None, owner: np.ndarray | None
+) -> None:
+    """The same for any other mixture, whose rows have no latent but z: p(x, z) is one factor."""
+    if x is None:
+        raise ValueError("For these components, the explicit model needs the rows x.")
+    joint = mixture.component_log_probs(x)
+    k = joint.shape[-1]
+    if label is not None:
+        joint = jnp.where(allowed(label, owner, k), joint, -jnp.inf)
+    z: Array = numpyro.sample("assignments", dist.Categorical(np.full(k, 1 / k)).mask(False))
+    numpyro.factor(name, joint[jnp.arange(len(joint)), z])
+
+
+def assignments(fitted: Guide, rows: Rows) -> Array:
+    """q(z) = the responsibilities."""
+    data = DataPass(rows, fitted.observation)
+    chances = data.each_row(fitted.components(), bodies.probabilities)
+    return numpyro.sample("assignments", dist.Categorical(jnp.asarray(chances)))
+
+
 def guide(fitted: Guide, rows: Rows) -> None:
     """The best guide for each row's latents, given the guide of the parameters.
 
@@ -74,8 +97,7 @@ def guide(fitted: Guide, rows: Rows) -> None:
     at = fitted.components()
     family = fitted.elliptical
     k, d = at.mean.shape
-    chances = DataPass(rows, family).each_row(at, bodies.probabilities)
-    drawn: Array = numpyro.sample("assignments", dist.Categorical(jnp.asarray(chances)))
+    drawn = assignments(fitted, rows)
     z = jnp.minimum(drawn, k - 1)
     is_noise = drawn == k
     missing = np.isnan(rows.x)

@@ -195,10 +195,12 @@ def form_of(sites: Sites, x: np.ndarray) -> Form:
     free = free_shapes(sites)
     if not observed:
         raise _nothing_observed(sites)
-    for name in (name for name, shape in free.items() if n in shape):
+    for site in observed:
+        check_unweighted(site)
+    if by_row := [name for name, shape in free.items() if n in shape]:
         raise FormError(
-            f"Site {name!r} is a continuous latent for each row, which no family integrates out. "
-            "Write the row's marginal in its place, such as a StudentT for a Gamma scale, a "
+            f"Site {by_row[0]!r} is a continuous latent for each row, which no family integrates "
+            "out. Write the row's marginal in its place, such as a StudentT for a Gamma scale, a "
             "NegativeBinomial2 for a Gamma rate, or a wider Normal for a value measured with "
             f"error. {EXPECTED_FORM}"
         )
@@ -244,7 +246,6 @@ def _columns_observed(sites: list[Message], x: np.ndarray) -> tuple[Observed, ..
     left = dict(enumerate(x.reshape(n, -1).T))
     found = []
     for site in sites:
-        check_unweighted(site)
         shape = np.shape(site["value"])
         if n not in shape or _is_traced(site["value"]):
             raise not_x(site["name"])
@@ -252,7 +253,7 @@ def _columns_observed(sites: list[Message], x: np.ndarray) -> tuple[Observed, ..
             raise _wrong_shape(site, x)
         columns = []
         for values in np.moveaxis(np.asarray(site["value"]), shape.index(n), -1).reshape(-1, n):
-            same = (j for j, cells in left.items() if _is_column(values, cells))
+            same = (j for j, cells in left.items() if _is_column(values, cells, site))
             if (j := next(same, None)) is None:
                 raise not_x(site["name"])
             columns.append(j)
@@ -266,9 +267,11 @@ def _columns_observed(sites: list[Message], x: np.ndarray) -> tuple[Observed, ..
     return tuple(found)
 
 
-def _is_column(values: np.ndarray, cells: np.ndarray) -> bool:
-    """In single precision, if the values are."""
-    cells = cells.astype(values.dtype) if values.dtype.kind == "f" else cells
+def _is_column(values: np.ndarray, cells: np.ndarray, site: Message) -> bool:
+    """They may be in single precision, or cast to integers for a discrete distribution."""
+    if values.dtype.kind == "f" or getattr(site["fn"].support, "is_discrete", False):
+        with np.errstate(invalid="ignore"):
+            cells = cells.astype(values.dtype)
     return np.array_equal(values, cells, equal_nan=True)
 
 

@@ -62,9 +62,12 @@ class Source(NamedTuple):
         data = dict(values)
         if self.form.assignment is not None:
             data[self.form.assignment] = z.reshape(self.form.assignment_shape)
-        with constants_evaluated(eagerly), handlers.trace() as sites:
-            with handlers.substitute(data=data):
-                self.call({**self.rows, **rows}, self.k)
+        with (
+            constants_evaluated(eagerly),
+            handlers.trace() as sites,
+            handlers.substitute(data=data),
+        ):
+            self.call({**self.rows, **rows}, self.k)
         return sites
 
     def distributions(self, sites: Sites) -> tuple[Any, list[Any]]:
@@ -87,7 +90,9 @@ class Source(NamedTuple):
             return [[Part(unwrap(c), shape, columns, 1)] for c in mixture.component_distributions]
         axis = len(shape) - mixture.event_dim
         shape = (*shape[:axis], 1, *shape[axis:])
-        return [[Part(unwrap(mixture.component_distribution), shape, columns, mixture.mixture_size)]]
+        return [
+            [Part(unwrap(mixture.component_distribution), shape, columns, mixture.mixture_size)]
+        ]
 
 
 class RowLikelihood:
@@ -128,7 +133,7 @@ class RowLikelihood:
         return {name: jnp.reshape(value, -1)}
 
     def each(self, function: Callable[[list[Part]], Any], values: Arrays, row: Arrays) -> Any:
-        """What `function` makes of each component's sites: arrays (width, ...), joined to (K, ...)."""
+        """The (width, ...) arrays that `function` makes of components' sites, as (K, ...)."""
 
         def made(index: int, z: Array) -> list[Any]:
             observed = self._declared(index, values, row, z)[1]
@@ -144,7 +149,9 @@ class RowLikelihood:
         first = sum(len(function.constants) for function in self._functions[:index])
         entries: Sequence[Any] = self.entries[first : first + len(self._functions[index].constants)]
         inputs = {("site", name): value for name, value in values.items()} | {**row, ASSIGNMENT: z}
-        return self._functions[index](inputs, [row[e] if isinstance(e, str) else e for e in entries])
+        return self._functions[index](
+            inputs, [row[e] if isinstance(e, str) else e for e in entries]
+        )
 
     def _traced(self, j: int) -> OneRow:
         source = self.source

@@ -43,7 +43,9 @@ def of_new_rows(likelihood: RowLikelihood, rows: Rows, own: Rows, new: Rows) -> 
     A change of origin and unit is undone, as when a covariate is standardised by its own moments.
     """
     n = len(rows["x"])
-    made = constants_on(likelihood, {name: np.concatenate([rows[name], new[name]]) for name in rows})
+    made = constants_on(
+        likelihood, {name: np.concatenate([rows[name], new[name]]) for name in rows}
+    )
     if made is None or any(made[name].shape[1:] != own[name].shape[1:] for name in own):
         return None
     for name, fitted in own.items():

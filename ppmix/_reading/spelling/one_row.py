@@ -163,7 +163,7 @@ def _evaluate(
     """Run the equations with axes of length 1 in place of those of length n."""
 
     def read(atom: Atom) -> Array:
-        return values[id(atom)] if id(atom) in values else atom.val
+        return values.get(id(atom), atom.val) if isinstance(atom, Literal) else values[id(atom)]
 
     for equation in equations:
         operands = [read(atom) for atom in equation.invars]

@@ -1,6 +1,8 @@
 """A user's model, made canonical."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 import jax
@@ -109,23 +111,53 @@ class OwnModel:
         name, mixture = self._as_written(k) if self._method is None else self._staged(x, k, extras)
         numpyro.sample(name, mixture, obs=x.reshape(len(x), *mixture.event_shape))
 
-    def extras_for(self, x: Array, given: Rows) -> dict[str, np.ndarray]:
-        """Everything that these rows must bring: their `given` extras, and its own for them."""
+    @property
+    def fitted_extras(self) -> dict[str, np.ndarray]:
+        """All those of the fitted rows, as `Rows` has them."""
+        extras = {name: array for name, array in self.rows.items() if name != "x"}
+        for name in extras.keys() - {"groups"}:
+            extras[name] = extras[name][:, None] if extras[name].ndim == 1 else extras[name]
+        return {**extras, **self.own}
+
+    def holds(self, n: int, x: np.ndarray | None) -> bool:
+        """Whether it has the extras of these n rows. Without their cells, it goes by n."""
+        has_extras = all(self.is_fitted(name, self.rows[name]) for name in self.rows.keys() - {"x"})
+        return n == len(self.x) and has_extras and (x is None or self.is_fitted("x", x))
+
+    def is_fitted(self, name: str, values: np.ndarray) -> bool:
+        """Whether these are the fitted rows' x, or the extra of this name."""
+        return digest(values) == self.digests[name]
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """Of the fitted rows. A saved fit sets them, since its model may run on made-up ones."""
+        return {name: digest(values) for name, values in self.rows.items()}
+
+    def extras_for(self, x: np.ndarray | None, given: Rows) -> dict[str, np.ndarray]:
+        """All that some rows must bring: their `given` extras, and its own for them.
+
+        `x` is None for rows that are to be drawn.
+        """
         is_used = self._needs | (set(self.rows) if self.own else set())
-        for name in sorted(is_used - {"x", *self.own, *given}):
-            raise ValueError(f"The model needs {name!r}: pass {name}=, one for each row.")
-        if "groups" in is_used and (unseen := np.flatnonzero(np.asarray(given["groups"]) < 0)).size:
+        _require(is_used - {"x", *self.own}, given)
+        if "groups" in is_used and (unseen := np.flatnonzero(given["groups"] < 0)).size:
             raise ValueError(
                 f"The group of row {unseen[0]} was not fitted, so the model has no parameters for "
                 "it. Pass groups= that the fit has seen."
             )
         if not self.own:
             return dict(given)
-        rows = {"x": x, **given}
-        rows = {n: np.reshape(rows[n], (len(x), *a.shape[1:])) for n, a in self.rows.items()}
-        if all(np.array_equal(rows[n], a, equal_nan=True) for n, a in self.rows.items()):
+        if any(isinstance(values, jax.core.Tracer) for values in given.values()):
+            raise ValueError(
+                "The model applies NumPy to the rows' extras: pass them outside a jit."
+            )
+        rows = dict(given) if x is None else {"x": np.asarray(x), **given}
+        if rows and all(self.is_fitted(name, values) for name, values in rows.items()):
             return {**given, **self.own}
-        if not self._is_closed:
+        if rows and not self._is_closed:
+            n = len(next(iter(rows.values())))
+            rows = {"x": np.resize(self.x, (n, *self.x.shape[1:]))} | rows
+            rows = {name: rows[name].reshape(n, *a.shape[1:]) for name, a in self.rows.items()}
             with scoped():
                 likelihood = self._stage(self._k).likelihood
                 if own := new_rows.of_new_rows(likelihood, self.rows, self.own, rows):
@@ -145,9 +177,9 @@ class OwnModel:
             return name, as_same_family(values)
         if not extras and len(x) == len(self.x):
             extras = {**self.rows, **self.own}
-        for lacking in sorted(self._needs - set(extras)):
-            needs = f"The model needs {lacking!r}: pass {lacking}=, one for each row."
-            raise ValueError(_CLOSED if lacking in self.own else needs)
+        _require(self._needs - set(self.own), extras)
+        if self._needs - set(extras):
+            raise ValueError(_CLOSED)
         return name, RowMixture(likelihood, values, {name: extras[name] for name in self._needs})
 
     def _stage(self, k: int) -> _Stage:
@@ -161,6 +193,17 @@ class OwnModel:
                     likelihood = restaged(source, self._method, self.own, len(self.x))
             self._stages[k, is_double] = _Stage(likelihood, same_family(likelihood))
         return self._stages[k, is_double]
+
+
+def digest(values: np.ndarray) -> str:
+    """Whatever their type, and whether one column is a vector."""
+    cells = np.fmin(np.ascontiguousarray(values, "<f8"), np.inf) + 0.0  # one NaN and one zero
+    return sha256(cells.data).hexdigest()
+
+
+def _require(names: set[str], given: Mapping[str, Array]) -> None:
+    if lacking := sorted(names - set(given)):
+        raise ValueError(f"The model needs {lacking[0]!r}: pass {lacking[0]}=, one for each row.")
 
 
 def _kept(values: np.ndarray, name: str) -> np.ndarray:

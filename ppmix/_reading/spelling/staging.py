@@ -142,7 +142,7 @@ def run_prior(source: Source, eagerly: bool) -> dict[str, Array]:
     return prior.values
 
 
-class _PriorDone(Exception):  # noqa: N818
+class _PriorDone(Exception):
     """The rest of the model is its likelihood, which would cost a pass over the rows."""
 
 
