@@ -18,7 +18,7 @@ from ppmix._reading.tracing import ModelFn
 from ppmix.data.columns import Columns
 from ppmix.data.extras import NO_EXTRAS, Extras
 from ppmix.data.rows import Rows
-from ppmix.data.table import Table, matched
+from ppmix.data.table import Table
 from ppmix.data.weighting import Weighting
 from ppmix.distributions import Mixture
 from ppmix.families.abilities import Ellipsoids
@@ -124,7 +124,7 @@ class Declaration:
         if isinstance(x, jax.Array):
             x = x.reshape(len(x), len(self.columns))
         else:
-            x = np.asarray(matched(x, self.columns.names, len(self.columns)), dtype=float)
+            x = np.asarray(self.columns.read(x).values, dtype=float)
         if not self.columns.aside.size:
             return x
         if isinstance(x, jax.core.Tracer):
@@ -148,7 +148,7 @@ class Declaration:
         n = next((len(part) for part in sized), self.n_rows)
         cells = None
         if x is not None and not _is_traced(x):
-            cells = np.asarray(matched(x, self.columns.names, len(self.columns)), dtype=float)
+            cells = np.asarray(self.columns.read(x).values, dtype=float)
         if isinstance(self.function, OwnModel) and not given and self.function.holds(n, cells):
             return self.function.fitted_extras
         traced = {name: values for name, values in given.items() if _is_traced(values)}

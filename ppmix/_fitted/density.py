@@ -13,14 +13,15 @@ from ppmix._util.frozen import ReadOnly
 from ppmix.data.columns import Columns
 from ppmix.data.completing import completed
 from ppmix.data.extras import NO_EXTRAS, Extras
-from ppmix.data.processes import is_global
+from ppmix.data.levels import decoded
 from ppmix.data.rows import Rows
-from ppmix.data.sources import Source, pieces
-from ppmix.data.table import Table, column_name, matched
+from ppmix.data.sources import pieces
+from ppmix.data.table import Table, column_name
 from ppmix.distributions import NoiseBox
 from ppmix.families import Family
 from ppmix.families.abilities import Conditions, required
 from ppmix.families.records import OwnComponents
+from ppmix.guides import GroupWeights
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,12 +39,21 @@ class Density(ReadOnly):
 
     @classmethod
     def predictive(
-        cls, family: Family, at: OwnComponents, columns: Columns, cell: np.ndarray, extras: Extras
+        cls,
+        family: Family,
+        at: OwnComponents,
+        columns: Columns,
+        cell: np.ndarray,
+        extras: Extras,
+        groups: GroupWeights | None,
     ) -> Self:
         """The posterior predictive of a guide's components. `cell` is (d,) steps of rounding."""
         noise = None if at.log_noise is None else float(np.log(max(1 - at.weight.sum(), 1e-300)))
         at = at._replace(log_weight=np.log(at.weight), log_noise=noise)
-        return cls(*family.predictive(at, cell), columns, extras)
+        family, at = family.predictive(at, cell)
+        if groups is not None:
+            at = at._replace(group_offset=groups.offsets(predictive=True))
+        return cls(family, at, columns, extras)
 
     @property
     def noise(self) -> NoiseBox | None:
@@ -62,6 +72,12 @@ class Density(ReadOnly):
     def noise_weight(self) -> float:
         log_noise = self.components.log_noise
         return 0.0 if log_noise is None else float(np.exp(log_noise))
+
+    @property
+    def group_weights(self) -> np.ndarray | None:
+        """(G, K) for a fit with groups. What a group's lack of 1 is its noise."""
+        offset = getattr(self.components, "group_offset", None)
+        return None if offset is None else self.weights * np.exp(offset[: self.n_components].T)
 
     @property
     def means(self) -> np.ndarray:
@@ -103,27 +119,30 @@ class Density(ReadOnly):
         values = self.columns.widen(self._completed(rows))
         for start, given in pieces(rows.x):
             np.copyto(values[start : start + len(given)], given, where=~np.isnan(given))
-        if isinstance(rows.x, Source) or isinstance(x, Mapping) or is_global(x):
-            return values
-        return completed(x, self.columns.names, values)
+        return completed(x, self.columns, values)
 
     def sample(self, n: int, seed: Any = None, **extras: Any) -> np.ndarray:
         """(n, d) independent rows. The same `seed` gives the same rows; None gives new ones."""
         check_count("n", n, least=0)
         k, rng = self.n_components, np.random.default_rng(seed)
         chances = np.append(self.components.weight, self.noise_weight)
-        drawn = rng.choice(k + 1, n, p=chances / chances.sum())
         d = self.family.n_columns
         x = np.empty((n, d))
         table = Table(np.broadcast_to(0.0, (n, len(self.columns))), self.columns.names, False)
         rows = Rows(table.values, extras=self.extras.read(None, table, extras))
+        if "groups" in rows.extras and (by_group := self.group_weights) is not None:
+            running = np.cumsum(np.vstack([by_group, self.weights]), axis=1)
+            drawn = (running[rows.extras["groups"]] < rng.random((n, 1))).sum(1)
+            drawn = np.minimum(drawn, k - (self.noise is None))
+        else:
+            drawn = rng.choice(k + 1, n, p=chances / chances.sum())
         given = rows.with_columns(self.columns).extras_of(drawn < k)
         x[drawn < k] = self.family.draw_given(self._terms, drawn[drawn < k], given, rng)
         if self.noise is not None:
             x[drawn == k] = self.noise.quantile(np, rng.random(((drawn == k).sum(), d)))
-        return self.columns.widen(x)
+        return decoded(self.columns.widen(x), self.columns.levels)
 
-    def condition(self, given: Mapping[Hashable, float]) -> "Density":
+    def condition(self, given: Mapping[Hashable, Any]) -> "Density":
         """The mixture over the other columns, given values of some, by name or by position."""
         row = self._partial_row(given)
         known = ~np.isnan(row[self.columns.kept])
@@ -133,7 +152,7 @@ class Density(ReadOnly):
             )
         able = required(self.family, Conditions, "Conditioning")
         family, at = able.condition(self.components, row[self.columns.kept])
-        chances, k = self.predict_proba(row[None])[0], self.n_components
+        chances, k = self.predict_proba(Table(row[None], None, False))[0], self.n_components
         noise = None if self.noise is None else float(np.log(chances[k]))
         at = at._replace(weight=chances[:k], log_weight=np.log(chances[:k]), log_noise=noise)
         return Density(family, at, self.columns.given(row))
@@ -143,13 +162,14 @@ class Density(ReadOnly):
         weight = np.maximum(
             as_proportions(weights, self.n_components) * (1 - self.noise_weight), 1e-300
         )
-        return replace(
-            self, components=self.components._replace(weight=weight, log_weight=np.log(weight))
-        )
+        at = self.components._replace(weight=weight, log_weight=np.log(weight))
+        if self.group_weights is not None:
+            at = at._replace(group_offset=None)
+        return replace(self, components=at)
 
     def rows(self, x: Any, **extras: Any) -> Rows:
         """New rows, checked against the fitted columns."""
-        table = Table(matched(x, self.columns.names, len(self.columns)), self.columns.names, False)
+        table = self.columns.read(x)
         rows = Rows(table.values, extras=self.extras.read(x, table, extras))
         missing = rows.refuse_extremes(self.columns.names)
         rows = rows.with_columns(self.columns)
@@ -176,7 +196,7 @@ class Density(ReadOnly):
             values = values + chances[:, k, None] * alone.each_row(rows, bodies.completed)
         return np.asarray(values)
 
-    def _partial_row(self, given: Mapping[Hashable, float]) -> np.ndarray:
+    def _partial_row(self, given: Mapping[Hashable, Any]) -> np.ndarray:
         if not isinstance(given, Mapping):
             raise TypeError(f"Give the condition as {{column: value}}, not {given!r}.")
         columns = self.columns
@@ -184,17 +204,11 @@ class Density(ReadOnly):
         for column, value in given.items():
             j = columns.index(column)
             name = column_name(columns.names, j)
-            if (
-                np.ndim(value)
-                or np.asarray(value).dtype.kind not in "fiub"
-                or not np.isfinite(value)
-            ):
-                raise ValueError(f"The value for {name} must be one finite number, not {value!r}.")
+            row[j] = columns.code(j, value)
             if columns.loading[columns.aside == j].any():
                 raise ValueError(
                     f"The fit set aside {name} as a combination of others; give those."
                 )
-            row[j] = value
         return row
 
     def __repr__(self) -> str:
