@@ -32,7 +32,7 @@ from ppmix.data.rows import Rows
 from ppmix.data.summary import summarise
 from ppmix.data.table import Table, as_table, as_weights
 from ppmix.data.weighting import WEIGHTINGS, Weighed, weigh
-from ppmix.families.abilities import Ellipsoids, required
+from ppmix.families.abilities import Differentiates, Ellipsoids, required
 from ppmix.objectives import VB, Objective, as_objective
 from ppmix.report import notes_on
 from ppmix.result import Fit
@@ -288,18 +288,25 @@ def _own_model(
 
 def _readings(model: ModelFn, problem: Problem, fixed_k: int | None, moves: bool) -> list[Reading]:
     if isinstance(model, OwnModel):
-        return [Reading(model, model.x, fixed_k)]
+        return [Reading(model, model.x, fixed_k, problem.sample)]
     assert isinstance(model, models.Model)
     stub = problem.summary.centre[None]
     # Only a search chooses between forms.
     forms = model.candidates(problem.summary)[: None if moves else 1]
-    return [Reading(form, stub, fixed_k) for form in forms]
+    return [Reading(form, stub, fixed_k, problem.sample) for form in forms]
 
 
 def _run(driver: Driver, readings: list[Reading], init: Init | None) -> Outcome:
     try:
         if readings[0].one_fits_all:
             return driver.fit(readings, init)
+        if isinstance(readings[0].any_guide.observation, Differentiates):
+            if driver.bounds.fewest == driver.bounds.most:
+                # Each K has programs of its own, and the model may run at no other.
+                driver = replace(
+                    driver, bounds=driver.bounds._replace(most_tried=driver.bounds.most)
+                )
+            return driver.fit(readings[:1], init)
         if not isinstance(readings[0].any_guide.observation, Ellipsoids):
             # A prior that was written for one K may run at no other.
             moves = driver.moves and driver.bounds.fewest < driver.bounds.most

@@ -6,7 +6,9 @@ move or be renamed, but its fields keep their names and meanings, and a new one 
 
 from ppmix import guides, models
 from ppmix._fitted.density import Density
-from ppmix._reading.general.factor import Approximation, General
+from ppmix._reading.autodiff import Climber
+from ppmix._reading.general.approximate import Approximation
+from ppmix._reading.general.factor import General
 from ppmix._reading.general.newton import Arrow
 from ppmix._reading.general.program import Layout
 from ppmix._reading.general.sites import Slot
@@ -17,7 +19,8 @@ from ppmix.data.columns import Columns
 from ppmix.data.extras import Extras
 from ppmix.data.summary import Summary
 from ppmix.distributions import NoiseBox
-from ppmix.families import Expectations, LowRank
+from ppmix.families import Autodiff, Expectations, LowRank
+from ppmix.families.autodiff.records import Moments, Position
 from ppmix.families.covariances import Covariances
 from ppmix.families.low_rank.records import Analysers
 from ppmix.guides.factor import Learned
@@ -29,6 +32,7 @@ from ppmix.guides.weights import Simplex
 
 RECORDS: dict[str, type] = {
     "analysers": Analysers,
+    "autodiff": Autodiff,
     "census": Census,
     "columns": Columns,
     "components": guides.Components,
@@ -46,6 +50,7 @@ RECORDS: dict[str, type] = {
     "student-t model": models.StudentT,
     "own model": SavedModel,
     # Factors
+    "autodiff factor": Climber,
     "dirichlet factor": guides.Dirichlet,
     "equal weights factor": guides.EqualWeights,
     "factor analysers factor": guides.FactorAnalysers,
@@ -63,6 +68,8 @@ RECORDS: dict[str, type] = {
     "group belief": GroupBelief,
     "layout": Layout,
     "learned": Learned,
+    "moments": Moments,
+    "position": Position,
     "regressions": Regressions,
     "simplex": Simplex,
     "site": guides.Site,

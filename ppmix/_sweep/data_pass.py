@@ -21,6 +21,7 @@ from ppmix._util.isolation import one_blas_thread
 from ppmix.data.rows import Rows
 from ppmix.data.sources import PIECE_CELLS, Distributed, Source
 from ppmix.families import Family
+from ppmix.families.abilities import Differentiates
 from ppmix.families.records import (
     MOST_COMPILED_BLOCK,
     WIDE_BLOCK,
@@ -61,6 +62,8 @@ class DataPass:
         self.rows = rows.take(np.arange(len(rows))) if few and is_indirect else rows
         self.family = family
         self.one_k = one_k
+        if layout is None and isinstance(family, Differentiates):
+            layout = slabs.for_own_programs(len(rows))
         self.layout = layout or _layout(len(rows), family.block_size)
         self._memo: dict[str, Any] = {}
         may_compile = layout is None and few and len(rows) >= _FEWEST_COMPILED_ROWS

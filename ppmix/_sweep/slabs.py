@@ -42,6 +42,11 @@ ACCELERATOR = Layout(
 )
 
 
+def for_own_programs(n_rows: int) -> Layout:
+    """NumPy, for a kernel that calls compiled programs. Those leave the GIL to other threads."""
+    return EAGER._replace(chunk_rows=8192 if n_rows > 2**15 else 4096, threaded=n_rows > 4096)
+
+
 class Slab(NamedTuple):
     """A `Chunk` with one more leading axis, of which the first `n_chunks` are in use."""
 

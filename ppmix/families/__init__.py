@@ -1,5 +1,6 @@
 """Families of components: what the data pass, the search and a fit need to know of a likelihood."""
 
+from ppmix.families.autodiff.family import Autodiff
 from ppmix.families.base import Family, register
 from ppmix.families.elliptical.family import Elliptical
 from ppmix.families.low_rank.family import LowRank
@@ -7,6 +8,7 @@ from ppmix.families.plain import PlainFamily
 from ppmix.families.records import Chunk, Expectations, Totals
 
 __all__ = [
+    "Autodiff",
     "Chunk",
     "Elliptical",
     "Expectations",

@@ -4,6 +4,7 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
+from ppmix.data.rows import Rows
 from ppmix.data.summary import Summary
 from ppmix.families.base import Family
 from ppmix.families.records import OwnComponents, OwnStatistics
@@ -107,6 +108,25 @@ class Projects(Protocol):
 
         `direction` is (d,), and each of the extras has n entries or one.
         """
+
+
+@runtime_checkable
+class Differentiates(Protocol):
+    """Its kernel runs programs of its own, one for each K, and its sums are gradients.
+
+    So the pass stays on NumPy, the search visits few K's, and a move is a set of responsibilities.
+    """
+
+    def assigned(
+        self, rows: Rows, chances: np.ndarray, total: float, owner: np.ndarray | None
+    ) -> OwnStatistics:
+        """A start with these (K, n) responsibilities, for rows that stand for `total`."""
+
+    def scores(self, at: OwnComponents, rows: Rows) -> np.ndarray:
+        """(K, n, m) derivatives of each ln p(row, component), by m standardised coordinates."""
+
+    def predictors(self, rows: Rows) -> np.ndarray:
+        """(n, p) the extras on which a component's place may depend."""
 
 
 def required(family: Family, ability: type[_Ability] | Any, purpose: str) -> Any:

@@ -52,3 +52,11 @@ class Rescales(Factor):
 
         None if the components share their precision.
         """
+
+
+class Refines(Factor):
+    """In the search it climbs a cheap likeness of its objective, and the real one in the end."""
+
+    @abstractmethod
+    def refined(self) -> Self:
+        """The factor that climbs the real one from here."""
