@@ -1,18 +1,24 @@
 """Read a model's priors from its traces. Built-in models take the same way as a user's."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
+from ppmix._reading.autodiff import Route
 from ppmix._reading.general import General, with_general
 from ppmix._reading.params import learning, nudge
 from ppmix._reading.tracing import ModelFn, Run, accounted, run_model, same_leaves
 from ppmix._reading.validity import check_arguments
 from ppmix._util.blocks import TOLERANCE
 from ppmix._util.isolation import scoped
+from ppmix.data.rows import Rows
 from ppmix.families import Family
+from ppmix.families.abilities import Differentiates, Ellipsoids
 from ppmix.guides import Factor, Guide
 from ppmix.guides.abilities import Learns
 from ppmix.guides.factor import FACTORS
@@ -21,6 +27,17 @@ from ppmix.guides.trace import changed
 _N_PROBES = 3
 # Fitted matrices are less well conditioned than probes.
 _FITTED_TOLERANCE = 1e-6
+_is_forced = ContextVar("is_forced", default=False)
+
+
+@contextmanager
+def by_autodiff() -> Iterator[None]:
+    """Fit every model on the autodiff route, to check that against the faster ones."""
+    token = _is_forced.set(True)
+    try:
+        yield
+    finally:
+        _is_forced.reset(token)
 
 
 class Reading:
@@ -30,24 +47,31 @@ class Reading:
         model: the NumPyro function.
         x: the rows to run it on.
         fixed_k: the only K that the model has to work for, if there is one.
+        sample: of the rows to be fitted, which the autodiff route starts from.
 
     Attributes:
         one_fits_all: whether the same closed forms serve every K, so that one reading is enough.
     """
 
-    def __init__(self, model: ModelFn, x: np.ndarray, fixed_k: int | None = None) -> None:
+    def __init__(
+        self, model: ModelFn, x: np.ndarray, fixed_k: int | None = None, sample: Rows | None = None
+    ) -> None:
         self.model = model
         self.x = x
+        self.sample = sample
+        self._route: Route | None = None  # once no faster one has served
         self._guides: dict[int, Guide] = {}
         self._refuted: set[str] = set()  # roles whose conjugacy failed at fitted values
         try:
             k = max(fixed_k or 2, 2)
             first = self._read(k)
-            self.one_fits_all = _is_closed(first) and self._holds_at(first, k + 1)
+            is_closed = self._route is None and _is_closed(first)
+            self.one_fits_all = is_closed and self._holds_at(first, k + 1)
         except Exception:
             # A prior written out for each of its components runs at no other K.
             if fixed_k is None or (fixed_k > 1 and not self._guides):
                 raise
+            self._route = None
             self._read(fixed_k)
             self.one_fits_all = False
 
@@ -78,7 +102,7 @@ class Reading:
             factors = (replace(f, sites=other.sites) for f, other in zip(guide.factors, again))
             guide = replace(guide, factors=tuple(factors))
         fitted = run_model(self.model, self.x, k, 0, guide.values() | guide.params())
-        again = _reread(guide, fitted)
+        again = list(guide.factors) if self._route else _reread(guide, fitted)
         refuted = {
             role for f, other in zip(guide.factors, again) if other is None for role in f.roles
         }
@@ -113,19 +137,36 @@ class Reading:
     @scoped()  # a distribution may compute a parameter when it is first asked for
     def _read(self, k: int) -> Guide:
         if k not in self._guides:
-            runs = [run_model(self.model, self.x, k, probe) for probe in range(_N_PROBES)]
-            _check_observation(runs)
-            first = self._first = runs[0]
-            check_arguments(first, fitted=False)
-            found = [_recognise(role, runs) for role in first.roles if role not in self._refuted]
-            factors = [factor for factor in found if factor is not None]
-            for name in first.params:
-                factors = self._follow(name, first, factors)
-            if len(factors) < len(first.roles) or _site_names(first) != accounted(*factors):
-                first = first._replace(observation=self._moved_family(first))
-                factors = with_general(factors, self.model, self.x, first)
-            self._guides[k] = Guide(tuple(factors), first.observation)
+            self._guides[k] = self._route.guide(k) if self._route else self._recognised(k)
         return self._guides[k]
+
+    def _recognised(self, k: int) -> Guide:
+        """The guide of the fastest route that is exact for the model."""
+        first = self._first = run_model(self.model, self.x, k, 0)
+        check_arguments(first, fitted=False)
+        if _is_forced.get() or isinstance(first.observation, Differentiates):
+            return self._by_autodiff(first, "the likelihood has no closed form")
+        runs = [first, *(run_model(self.model, self.x, k, probe) for probe in range(1, _N_PROBES))]
+        _check_observation(runs)
+        found = [_recognise(role, runs) for role in first.roles if role not in self._refuted]
+        factors = [factor for factor in found if factor is not None]
+        for name in first.params:
+            factors = self._follow(name, first, factors)
+        left = sorted(_site_names(first) - accounted(*factors))
+        if len(factors) == len(first.roles) and not left:
+            return Guide(tuple(factors), first.observation)
+        if not isinstance(first.observation, Ellipsoids):
+            return self._by_autodiff(first, f"no closed form for {', '.join(left) or 'the prior'}")
+        first = first._replace(observation=self._moved_family(first))
+        return Guide(tuple(with_general(factors, self.model, self.x, first)), first.observation)
+
+    def _by_autodiff(self, run: Run, reason: str) -> Guide:
+        """It serves every K from then on."""
+        if self.sample is None:
+            raise ValueError(f"This needs a model with a faster route than autodiff: {reason}.")
+        self._route = Route(self.model, self.x, run, self.sample, reason)
+        self._guides = {}
+        return self._route.guide(run.trace.n_components)
 
     def _moved_family(self, run: Run) -> Family:
         """The family after the params have moved: they may start equal or diagonal by chance."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppmix._reading.reading import Reading
+from ppmix._search.growth import grow
 from ppmix._search.loop import Ascent, Loop
 from ppmix._search.search import Search
 from ppmix._search.settings import SETTINGS
@@ -16,7 +17,7 @@ from ppmix._sweep.data_pass import DataPass
 from ppmix._util import blocks
 from ppmix.data.rows import Rows
 from ppmix.data.summary import SAMPLE_SIZE, Summary
-from ppmix.families.abilities import Ellipsoids
+from ppmix.families.abilities import Differentiates, Ellipsoids
 from ppmix.families.records import occupied, owners
 from ppmix.guides import Guide
 from ppmix.objectives.base import Objective, State
@@ -62,7 +63,8 @@ class Driver:
         start = None if init is None else init(starts)
         if self.moves:
             search = self._searched(readings, starts, start)
-            best = search.finish(self.tol, self.max_iter)
+            search.finish(self.tol, self.max_iter)
+            best = search.refine(self.tol, self.max_iter)
             loop, ascent = search.trials.loops[best.form], best.ascent
         else:
             search = self._search(readings, self._all_rows(), starts)
@@ -71,6 +73,7 @@ class Driver:
             ascent = loop.run(loop.enter(start), self.tol, self.max_iter)
             if self.escapes and loop.reading.one_fits_all and self._is_saddle(ascent):
                 return replace(self, moves=True).fit(readings, _like(ascent.state))
+            ascent = loop.refined(ascent, self.tol, self.max_iter)
         confirmed = loop.reading.confirm(ascent.state.guide)
         if confirmed is None:
             return self.fit(readings, _like(ascent.state))
@@ -99,7 +102,9 @@ class Driver:
         best = None
         for rows in self._stages() if start is None else [self._all_rows()]:
             search = self._search(readings, rows, starts)
-            if start is None:
+            if start is None and isinstance(starts.family, Differentiates):
+                grow(search)
+            elif start is None:
                 search.explore()
             else:
                 search.resume(start, best)
@@ -157,7 +162,10 @@ def _finished(state: State) -> State:
     factors = tuple(factor.finished(state.stats) for factor in state.guide.factors)
     guide = replace(state.guide, factors=factors)
     value = state.value + (state.guide.penalty() - guide.penalty())
-    return state._replace(guide=guide, value=value)
+    stats = state.stats
+    if isinstance(guide.observation, Differentiates):
+        stats = stats._replace(at=guide.components())  # only now has it any means
+    return state._replace(guide=guide, stats=stats, value=value)
 
 
 def _in_canonical_order(state: State, n_classes: int) -> State:

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,10 +13,11 @@ from ppmix._search.ordering import arranged
 from ppmix._search.secants import Secants
 from ppmix._search.settings import SETTINGS
 from ppmix._search.starts import Start
-from ppmix.families.abilities import Ellipsoids, Extrapolates
-from ppmix.families.records import OwnStatistics
+from ppmix.families.abilities import Differentiates, Ellipsoids, Extrapolates
+from ppmix.families.records import OwnComponents, OwnStatistics
 from ppmix.guides import Guide
-from ppmix.objectives.base import Objective, State, Sweep, gave_up
+from ppmix.guides.abilities import Refines
+from ppmix.objectives.base import Assign, Objective, State, Sweep, gave_up, soft_assign
 
 
 class Ascent(NamedTuple):
@@ -24,6 +26,22 @@ class Ascent(NamedTuple):
     state: State
     history: tuple[float, ...] = ()  # the objective after each step at this K
     converged: bool = False
+
+
+@dataclass(frozen=True)
+class _Repeatable:
+    """Gradients hold only near their point, so their record carries the sweep that made them."""
+
+    sweep: Sweep
+
+    def __call__(
+        self, components: OwnComponents, assign: Assign = soft_assign, parameter: Any = None
+    ) -> OwnStatistics:
+        again = partial(self, assign=assign, parameter=parameter)
+        return self.sweep(components, assign, parameter)._replace(again=again)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.sweep, name)
 
 
 @dataclass(frozen=True)
@@ -37,6 +55,11 @@ class Loop:
     fewest: int  # pruning stops at this K
     on_step: Callable[[State], None]
     is_alone: bool = False  # no moves follow that could undo a jump to a worse optimum
+
+    def __post_init__(self) -> None:
+        is_needed = isinstance(self.reading.any_guide.observation, Differentiates)
+        if is_needed and not isinstance(self.sweep, _Repeatable):
+            object.__setattr__(self, "sweep", _Repeatable(self.sweep))
 
     def enter(self, start: Start, like: Guide | None = None) -> Ascent:
         """The first state from a start or a move, with the hyper-parameters of `like`."""
@@ -103,6 +126,15 @@ class Loop:
                 if target - state.value > patience * abs(state.value - recent[0]):
                     break
         return Ascent(state, tuple(history), False)
+
+    def refined(self, ascent: Ascent, tol: float, max_iter: int) -> Ascent:
+        """A new ascent from this one's end, if a factor has so far climbed a cheap likeness."""
+        guide = ascent.state.guide
+        if not any(isinstance(factor, Refines) for factor in guide.factors):
+            return ascent
+        factors = tuple(f.refined() if isinstance(f, Refines) else f for f in guide.factors)
+        first = self._step(State(replace(guide, factors=factors), ascent.state.stats))
+        return replace(self, fewest=first.n_components).run(Ascent(first), tol, max_iter)
 
     def score(self, state: State) -> float:
         return self.objective.score(state, self.sweep, self.n_classes)

@@ -7,10 +7,13 @@ import numpy as np
 
 from ppmix._search import births, moves
 from ppmix._search.odd_groups import odd_groups
+from ppmix._search.settings import SETTINGS
 from ppmix._search.sketch import Edit, Sketch, sketch
+from ppmix._search.soft import SoftSketch, soft_splits
 from ppmix._search.starts import Start, Starts
 from ppmix._search.trials import Bounds, Trial
 from ppmix._sweep.data_pass import DataPass
+from ppmix.families.abilities import Differentiates
 
 
 @dataclass
@@ -23,7 +26,12 @@ class Proposals:
 
     @cached_property
     def sketch(self) -> Sketch:
-        return sketch(self.trial.stats, self.sample, self.starts)
+        make = SoftSketch if self._is_soft else sketch
+        return make(self.trial.stats, self.sample, self.starts)
+
+    @property
+    def _is_soft(self) -> bool:
+        return isinstance(self.starts.family, Differentiates)
 
     @cached_property
     def _shrinks(self) -> list[Edit]:
@@ -31,7 +39,7 @@ class Proposals:
 
     @cached_property
     def _splits(self) -> list[Edit]:
-        return moves.splits(self.sketch)
+        return soft_splits(self.sketch) if self._is_soft else moves.splits(self.sketch)
 
     @property
     def n_clear_splits(self) -> int:
@@ -57,6 +65,19 @@ class Proposals:
 
     def clumps(self) -> list[Start]:
         return self._each(births.clumps(self.sketch) if self.has_room else [])
+
+    def relocations(self) -> list[Start]:
+        """A shrink and a split at once, where a trial at another K would need other programs."""
+        if not self._is_soft or self.trial.k <= max(self.starts.n_classes, 1):
+            return []
+        pairs = [
+            (rank + other_rank, [shrink, split])
+            for rank, shrink in enumerate(self._shrinks)
+            for other_rank, split in enumerate(self._splits)
+            if split.old[0] not in shrink.old
+        ]
+        pairs.sort(key=lambda pair: pair[0])
+        return [self.sketch.edited(edits) for _, edits in pairs[: SETTINGS.relocations]]
 
     def odd_groups(self) -> list[Start]:
         if self.trial.guide.groups is None or not self.has_room:

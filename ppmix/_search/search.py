@@ -12,6 +12,7 @@ from ppmix._search.starts import Start, Starts
 from ppmix._search.trials import Trial, Trials
 from ppmix._sweep.data_pass import DataPass
 from ppmix.families.records import OwnStatistics
+from ppmix.guides.abilities import Refines
 
 # Up to this K a descent visits every level, so that `path` has no gaps there.
 _EVERY_LEVEL = 10
@@ -65,7 +66,7 @@ class Search:
         first_k = trials.best.k
         while True:
             best = trials.settled_best()
-            proposals = self._proposals(best)
+            proposals = self.proposals(best)
             # The further K has come, the longer the next stride: a long way takes few moves.
             stride = min(best.k - first_k, best.k // 2)
             for kind in kinds:
@@ -97,6 +98,26 @@ class Search:
                 self.improve(thorough=self.data is self.sample)
         return trials.best
 
+    def refine(self, tol: float, max_iter: int) -> Trial:
+        """The best trial by the objective itself, where the search has climbed a likeness of it."""
+        trials = self.trials
+        best = trials.best
+        if not any(isinstance(factor, Refines) for factor in best.guide.factors):
+            return best
+        # On few rows it is cheap to give close neighbours the same chance.
+        steps = (-1, 0, 1) if self.data is self.sample else (0,)
+        near = [k for k in trials.path if k - best.k in steps]
+        waiting = [k for k in near if trials.at_k[k].score > best.score - SETTINGS.clear_loss]
+        done: set[int] = set()
+        while waiting:
+            trial = trials.at_k.pop(k := waiting.pop())
+            ascent = trials.loops[trial.form].refined(trial.ascent, tol, max_iter)
+            trials.record(ascent, trial.form, careful=True)
+            done.add(k)
+            if not waiting and trials.best.k not in done:
+                waiting.append(trials.best.k)
+        return trials.best
+
     def _starts_well(self, parts: OwnStatistics) -> bool:
         """Try one start at a given K: are its clusters apart, whole and all needed?"""
         trials, starts = self.trials, self.starts
@@ -111,7 +132,7 @@ class Search:
         # A split cannot be seen in fewer rows, and so few may be outliers.
         if best.stats.count.min() < 3 * starts.sample.n_columns + 10:
             return False
-        proposals = self._proposals(best)
+        proposals = self.proposals(best)
         proposals.bounds = trials.bounds._replace(fewest=k - 1)
         if least_gap(proposals.sketch) < SETTINGS.apart or proposals.n_clear_splits:
             return False
@@ -151,7 +172,7 @@ class Search:
         for k in (best.k + 1, best.k - 1):
             trial = self.trials.at_k.get(k)
             if trial and trial.score > best.score - 2 * SETTINGS.clear_loss:
-                proposals = self._proposals(trial)
+                proposals = self.proposals(trial)
                 starts += proposals.shrinks(4) if k > best.k else proposals.splits(3, 0)
                 if k > best.k and trial.score > best.score - SETTINGS.clear_loss / 2:
                     starts += proposals.splits(SETTINGS.clear_splits, 0)
@@ -168,7 +189,7 @@ class Search:
         trials = self.trials
         reach = SETTINGS.held_fast * trial.stats.total
         while trial.k <= trials.bounds.most and 0 < trials.best.score - trial.score < reach:
-            starts = self._proposals(trial).reassignments()
+            starts = self.proposals(trial).reassignments()
             freed = trials.attempt(starts[0], SETTINGS.careful, like=trial) if starts else trial
             if freed.score < trial.score + SETTINGS.other_optimum:
                 break
@@ -197,7 +218,7 @@ class Search:
                 return
             hurried = trial.k > _EVERY_LEVEL and (has_turned or trial.k > 3 * most)
             harmless = np.inf if hurried else trial.n_own_parameters
-            (start,) = self._proposals(trial).joint_shrinks(max(trial.k // 4, 1), harmless)
+            (start,) = self.proposals(trial).joint_shrinks(max(trial.k // 4, 1), harmless)
             lower = trials.attempt(start, SETTINGS.glance, like=trial)
             # While the score rises, the next level does the converging.
             if peak.score - far < lower.score < trial.score:
@@ -206,5 +227,5 @@ class Search:
         if fewest == most == trial.k:
             self._loosened(trial)
 
-    def _proposals(self, trial: Trial) -> Proposals:
+    def proposals(self, trial: Trial) -> Proposals:
         return Proposals(trial, self.data, self.sample, self.starts, self.trials.bounds)

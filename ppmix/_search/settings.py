@@ -52,6 +52,7 @@ class Settings:
         "shrinks",
         "splits",
         "clumps",
+        "relocations",
         "odd_groups",
         "forms",
         "swaps",
@@ -70,6 +71,11 @@ class Settings:
     anchors: int = 1024
     #: The fewest rows in a clump; fewer lie close together by chance.
     neighbours: int = 8
+
+    #: Where each K has programs of its own, so many moves are tried that keep it as it is.
+    relocations: int = 3
+    #: And the search goes this far past the best K, from the best start at each.
+    look_ahead: int = 2
 
     # The loop
     #: Progress is judged over this many accepted steps.

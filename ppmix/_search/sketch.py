@@ -30,6 +30,7 @@ class Edit(NamedTuple):
     mean: np.ndarray  # (m, d)
     covariance: np.ndarray  # (m, B, b, b)
     owner: tuple[int, ...] = (-1,)  # the class of each
+    side: np.ndarray | None = None  # (n,) each row's share in the second half of a split
 
 
 class Sketch:

@@ -17,6 +17,7 @@ from ppmix._reading.general.sites import split
 from ppmix.families.autodiff.family import Autodiff
 from ppmix.families.autodiff.records import Gradients, Position
 from ppmix.guides import Tilt
+from ppmix.guides.abilities import Refines
 from ppmix.guides.wishart import LOG_2PI
 
 # An update in the search takes so many steps of L-BFGS, or ends on one that gains this little.
@@ -30,7 +31,7 @@ _NO_PARAMS = Arrow.diagonal(np.zeros(0))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Climber(Approximate):
+class Climber(Approximate, Refines):
     """Climbs the log joint density, with the assignments summed out, by its gradients.
 
     In the search, VB's guide is Laplace's, at the curvature that known assignments would give:

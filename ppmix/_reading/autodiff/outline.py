@@ -39,7 +39,9 @@ def outline(model: ModelFn, x: np.ndarray, k: int) -> Outline:
                 params[name] = np.asarray(msg["args"][0], dtype=float)
                 site = Site(name, params[name].shape, 0)
             elif msg["type"] == "sample" and not msg["is_observed"]:
-                site = Site(name, msg["fn"].shape(msg["kwargs"]["sample_shape"]), msg["fn"].event_dim)
+                site = Site(
+                    name, msg["fn"].shape(msg["kwargs"]["sample_shape"]), msg["fn"].event_dim
+                )
             else:
                 return None
             supports[name] = support_of(msg)

@@ -219,7 +219,7 @@ class ModelProgram:
             return jnp.broadcast_to(values, shape).reshape(-1, self.k, d, d)
 
         ways = {
-            "weights": lambda: jnp.atleast_2d(mixture.mixing_distribution.probs),
+            "weights": lambda: jnp.atleast_2d(_weights(mixture)),
             "means": lambda: moment(mixture.component_mean),
             "variances": lambda: moment(mixture.component_variance),
             "covariances": matrices,
@@ -235,6 +235,11 @@ class ModelProgram:
         if d > 1 and getattr(part, "event_dim", 0):
             found.pop("variances", None)
         return found
+
+
+def _weights(mixture: Any) -> Array:
+    """(C,) or (n, C), by the name that ppmix's mixtures have for them, or else by NumPyro's."""
+    return mixture.weights if hasattr(mixture, "weights") else mixture.mixing_distribution.probs
 
 
 def _log_joint(mixture: Any, value: Array) -> Array:

@@ -2,13 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from math import prod
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-import jax.numpy as jnp
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 from scipy.special import zeta
 
 from ppmix._reading.general import newton, start
@@ -18,9 +14,7 @@ from ppmix._reading.general.joint import Joint, expected_from, predictive_dof
 from ppmix._reading.general.message import Chart
 from ppmix._reading.general.newton import Evaluation
 from ppmix._reading.general.program import Layout, Program
-from ppmix._reading.general.sites import Placed
-from ppmix.families.records import Array, Namespace
-from ppmix.guides import Factor, Statistics, Tilt, Trace
+from ppmix.guides import Factor, Statistics, Tilt
 from ppmix.guides.wishart import LOG_2PI
 
 _PAIRS_PER_ROUND = 250
@@ -212,5 +206,3 @@ class General(Approximate):
 
 def _fixed_draws(centre: np.ndarray, root: newton.Arrow) -> np.ndarray:
     return drawn(centre, root, newton.whitened_draws(*root.cross.shape))
-
-

@@ -21,7 +21,7 @@ from ppmix.families.autodiff.records import (
     Position,
     Program,
 )
-from ppmix.families.base import Family, Likelihood
+from ppmix.families.base import FAMILIES, Family, Likelihood
 from ppmix.families.records import Counts, Kernel, Request, allowed, occupied
 
 # Scores are differences over this share of a standard deviation.
@@ -80,11 +80,11 @@ class Autodiff(Family):
         """Any mixture. Its weights may vary by row, so equal ones stand in for them."""
         if not hasattr(observed, "component_log_probs"):
             return None
-        noise = getattr(observed, "noise", None)
-        size = observed.mixture_size
-        n_weights = size + (noise is not None)
+        # ppmix's own mixtures have `weights` and `noise`, or wrap a `mixture` that has.
+        noise = getattr(getattr(observed, "mixture", observed), "noise", None)
+        n_weights = getattr(observed, "mixture_size", None) or np.shape(observed.weights)[-1]
         family = cls(int(np.prod(observed.event_shape)), _label(observed), noise)
-        return Likelihood(family, size, np.full(n_weights, 1 / n_weights), {})
+        return Likelihood(family, n_weights - bool(noise), np.full(n_weights, 1 / n_weights), {})
 
     def check_rows(self, rows: Rows, missing: bool) -> None:
         rows.everywhere(lambda: self._check_support(rows))
@@ -244,6 +244,9 @@ class Autodiff(Family):
 
     def name(self, at: Position) -> str:
         return self.label
+
+
+FAMILIES.append(Autodiff)  # the last to be tried
 
 
 def _label(observed: Any) -> str:
