@@ -188,25 +188,33 @@ class Fit(Fitted):
         prior_predictive: bool = False,
         posterior_predictive: bool = False,
         seed: Any = 0,
+        **extras: Any,
     ) -> Any:
         """Posterior draws, in the form that the installed ArviZ takes.
 
         Args:
             x: the fitted rows.
             draws: for each chain. Only NUTS has several `chains`.
-            posterior: "corrected" is "linear_response" for a conjugate prior and "laplace" for
-                any other. "mean_field" is the raw guide, and "nuts" runs NumPyro's NUTS.
+            posterior: "corrected" checks "linear_response" (for conjugate Gaussians) or "laplace"
+                by k-hat, and resamples those draws or goes on to "nuts" where it must.
+                "mean_field" is the raw guide.
             log_likelihood: whether to add it for each row. None does, up to 160 MB.
             prior, prior_predictive, posterior_predictive: whether to add these groups.
         """
-        groups = (log_likelihood, prior, prior_predictive, posterior_predictive)
-        return export.to_arviz(self, x, draws, posterior, chains, *groups, seed)
+        asked = export.Asked(log_likelihood, prior, prior_predictive, posterior_predictive)
+        return export.to_arviz(self, x, draws, posterior, chains, asked, seed, extras)
 
     def diagnose(
-        self, x: Any, draws: int | None = None, posterior: str = "corrected", *, seed: Any = 0
+        self,
+        x: Any,
+        draws: int | None = None,
+        posterior: str = "corrected",
+        *,
+        seed: Any = 0,
+        **extras: Any,
     ) -> Diagnosis:
         """Check the draws of `to_arviz` against the model, on the fitted rows x."""
-        return diagnose(self, x, posterior, draws, seed)
+        return diagnose(self, x, posterior, draws, seed, extras)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one file for `ppmix.load`. It holds no code and none of the rows."""

@@ -4,55 +4,69 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from ppmix._fitted.record import Fitted
-from ppmix._fitted.recorded import inverse_scales
-from ppmix._posterior.draws import Draws
-from ppmix._reading.general.factor import General
-from ppmix._reading.general.sites import Slot
-from ppmix._util import blocks
+from ppmix._posterior.axes import site_axes
+from ppmix._posterior.compiled import Compiled, Data
+from ppmix._posterior.draws import SiteDraws, Sites
+from ppmix._posterior.response import standing_for
+from ppmix.data.rows import Rows
 from ppmix.families.records import owners
-from ppmix.guides import Guide
+
+_MATCHED_ROWS = 1000
+# Nats, by which a component that holds none of those rows keeps its name.
+_TIE_BREAK = 1e-6
 
 
-def aligned(draws: Draws, fit: Fitted) -> Draws:
-    """Each draw in the order that is nearest to the fit. Labelled classes stay where they are.
+def aligned(draws: SiteDraws, fit: Fitted, model: Compiled, rows: Rows) -> SiteDraws:
+    """Each draw in the order that is nearest to the fit, of those that the model treats alike.
 
-    To name drawn component j after fitted component i costs the expected -2 ln p(row, j) over
-    the rows of i (Stephens 2000):
-
-        w_i [(m_i - m_j)' T_j (m_i - m_j) + tr(S_i T_j) - ln|T_j| - 2 ln w_j]
+    To name drawn component j after fitted component i gains sum r_i ln p(row, j) over the rows,
+    where r_i is the fit's responsibility (Stephens 2000).
     """
-    guide = fit.posterior.guide
-    n_classes = len(fit.census.labelled)
-    n, k = draws.means.shape[:2]
-    if not guide.is_exchangeable or k - n_classes < 2:
+    k = fit.n_components
+    alike = _alike(fit)
+    if alike.sum() == k:
         return draws
-    at = guide.components()
-    size = guide.observation.block_size
-    covariance = blocks.inverse(inverse_scales(at))
-    owner = owners(guide.owner, k, n_classes)
-    orders = np.tile(np.arange(k), (n, 1))
-    for s, (weights, means, precisions) in enumerate(
-        zip(draws.weights, draws.means, draws.precisions)
-    ):
-        gaps = (at.mean[:, None] - means).reshape(k, k, -1, size)
-        cost = np.einsum("ijab,jabc,ijac->ij", gaps, precisions, gaps)
-        cost += covariance.reshape(k, -1) @ precisions.reshape(k, -1).T
-        cost -= np.linalg.slogdet(precisions)[1].sum(1) + 2 * np.log(weights[:k] + 1e-300)
-        cost = np.where(owner == owner[:, None], cost * at.weight[:, None], np.inf)
-        orders[s, n_classes:] = n_classes + linear_sum_assignment(cost[n_classes:, n_classes:])[1]
+    data = Data.of(standing_for(rows, _MATCHED_ROWS))
+    log_prior, gains = model.matches(draws.sites, data)
+    gains = np.nan_to_num(gains[:, :k, :k])
+    worth = np.where(alike, gains + _TIE_BREAK * np.eye(k), -np.inf)
+    orders = np.array([linear_sum_assignment(each, maximize=True)[1] for each in worth])
+    switched = np.flatnonzero((orders != np.arange(k)).any(1))
+    if not switched.size:
+        return draws
 
-    def moved(values: np.ndarray) -> np.ndarray:
-        return np.concatenate([values[np.arange(n)[:, None], orders], values[:, k:]], axis=1)
-
-    sites = {
-        name: np.stack([slot.reordered(*pair) for pair in zip(draws.sites[name], orders)])
-        for name, slot in own_sites(guide).items()
-    }
-    df = None if draws.df is None else moved(draws.df)
-    return Draws(moved(draws.weights), moved(draws.means), moved(draws.precisions), df, sites)
+    orders = orders[switched]
+    moved = _reordered(draws.take(switched).sites, orders, fit)
+    # The model itself confirms that each new order is the same draw under other names.
+    moved_prior, moved_gains = model.matches(moved, data)
+    expected = np.take_along_axis(gains[switched], orders[:, None], 2)
+    is_same = np.isclose(moved_gains[:, :k, :k], expected).all((1, 2))
+    is_same &= np.isclose(moved_prior, log_prior[switched])
+    sites = {name: values.copy() for name, values in draws.sites.items()}
+    for name, values in sites.items():
+        values[switched[is_same]] = moved[name][is_same]
+    return draws._replace(sites=sites)
 
 
-def own_sites(guide: Guide) -> dict[str, Slot]:
-    """The latent sites that have no closed form, with the axes that their components lie on."""
-    layouts = [f.layout for f in guide.factors if isinstance(f, General) and f.layout]
-    return {s.site.name: s for layout in layouts for s in layout.slots if not s.is_param}
+def _alike(fit: Fitted) -> np.ndarray:
+    """(K, K) whether two components have one prior and one class, and so may change places."""
+    guide = fit.posterior.guide
+    k = fit.n_components
+    kinds = [factor.kinds(k) for factor in guide.factors if not factor.is_exchangeable]
+    traits = np.column_stack([owners(guide.owner, k, len(fit.census.labelled)), *kinds])
+    return np.isclose(traits[:, None], traits).all(2)
+
+
+def _reordered(sites: Sites, orders: np.ndarray, fit: Fitted) -> Sites:
+    """Each draw in its row of the (S, K) orders. A noise component stays last."""
+    n, k = orders.shape
+    with_noise = np.column_stack([orders, np.full(n, k)])
+    axes = site_axes(fit)
+    moved = {}
+    for name, values in sites.items():
+        for axis in axes[name].of_components:
+            first = np.moveaxis(values, axis + 1, 1)
+            first = first[np.arange(n)[:, None], with_noise[:, : first.shape[1]]]
+            values = np.moveaxis(first, 1, axis + 1)
+        moved[name] = values
+    return moved

@@ -1,15 +1,18 @@
 """`Fit.diagnose`: whether the draws can be trusted, and what to do if not."""
 
 import textwrap
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ppmix._fitted.record import Fitted
-from ppmix._posterior import export, sampling
-from ppmix._posterior.importance import KHAT_LIMIT, smoothed, weighted_draws
+from ppmix._posterior import sampling
+from ppmix._posterior.default import CHAIN_LENGTH, CHAINS, Plan, plan
+from ppmix._posterior.importance import Check, weighted_draws
 from ppmix._posterior.response import standing_for
+from ppmix._posterior.variables import mixing
 from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
 from ppmix._util.arguments import check_count
@@ -19,10 +22,7 @@ from ppmix.data.rows import Rows
 _OVERLAP_ROWS = 20_000
 _HEAVY_OVERLAP = 0.1
 _MANY_PARAMETERS = 100
-# Weights this even move no estimate, whatever the shape of their tail.
-_EVEN_EFFICIENCY = 0.95
 _ROUGH_EFFICIENCY = 0.3
-_CHAINS = 4
 _RHAT_LIMIT = 1.01
 _FEWEST_EFFECTIVE = 400
 
@@ -35,7 +35,10 @@ class Diagnosis:
         posterior: the method whose draws were checked.
         ok: whether the fit converged and its draws passed.
         overlap: (K, K), with noise last: the share of component i's rows that j would claim.
-        khat: the Pareto shape of the importance weights, good below 0.7; 0 for exact draws.
+        resampled: whether they are resampled by their importance weights.
+        khat: the Pareto shape of those weights; 0 for exact draws. Where the default went on to
+            NUTS, it is that of the approximation which failed.
+        khat_limit: of a good k-hat: 0.7, or less for under 2,200 draws.
         efficiency: the share of the draws that those weights leave in effect.
         rhat, ess, divergences: of NUTS alone; the worst over the parameters.
 
@@ -51,7 +54,9 @@ class Diagnosis:
     advice: tuple[str, ...]
     converged: bool
     overlap: np.ndarray
+    resampled: bool = False
     khat: float | None = None
+    khat_limit: float | None = None
     efficiency: float | None = None
     rhat: float | None = None
     ess: float | None = None
@@ -62,11 +67,13 @@ class Diagnosis:
         return float((self.overlap - np.diag(self.overlap.diagonal())).max())
 
     def __repr__(self) -> str:
-        lines = [f"draws: {self.posterior.replace('_', ' ')}"]
+        how = self.posterior.replace("_", " ")
+        lines = [f"draws: {how}, resampled" if self.resampled else f"draws: {how}"]
         if self.khat is not None:
-            lines += [f"k-hat: {self.khat:.2f} (good below {KHAT_LIMIT})"]
+            whose = "" if self.rhat is None else " of the approximation"
+            lines += [f"k-hat{whose}: {self.khat:.2f} (good below {self.khat_limit:.2g})"]
             lines += [f"importance weights keep: {self.efficiency:.0%} of the draws"]
-        else:
+        if self.rhat is not None:
             lines += [f"R-hat: {self.rhat:.3f} (good below {_RHAT_LIMIT})", f"ESS: {self.ess:.0f}"]
             lines += [f"divergences: {self.divergences}"]
         lines += [f"converged: {'yes' if self.converged else 'no'}"]
@@ -81,22 +88,30 @@ def diagnose(
     posterior: str,
     draws: int | None,
     seed: int | np.random.Generator | None,
+    extras: Mapping[str, object],
 ) -> Diagnosis:
-    how = sampling.method(fit, posterior)
+    sampling.method(fit, posterior)
+    if draws is not None:
+        check_count("draws", draws, least=100)
     rng = np.random.default_rng(seed)
-    rows = sampling.fitted_rows(fit, x)
+    rows = sampling.fitted_rows(fit, x, **extras)
+    how, is_resampled, check = plan(fit, rows) if posterior == "corrected" else Plan(posterior)
+    figures: dict[str, Any] = {}
     if how == "nuts":
-        figures = _of_chains(fit, rows, 1000 if draws is None else draws, rng)
+        figures = _of_chains(fit, rows, draws or CHAIN_LENGTH, rng)
         passed = figures["rhat"] < _RHAT_LIMIT and figures["ess"] >= _FEWEST_EFFECTIVE
         passed = passed and not figures["divergences"]
     else:
-        log_weights, khat = smoothed(weighted_draws(fit, rows, how, draws, rng).log_weights)
-        efficiency = float(1 / np.exp(2 * log_weights).sum() / len(log_weights))
-        figures = {"khat": khat, "efficiency": efficiency}
-        passed = khat < KHAT_LIMIT or efficiency > _EVEN_EFFICIENCY
+        # By default, the check is the one that chose the draws.
+        if check is None or draws is not None or seed != 0:
+            check = Check.of(weighted_draws(fit, rows, how, draws, rng).log_weights)
+        passed = check.passes
+    if check is not None:
+        figures |= {"khat": check.khat, "khat_limit": check.limit, "efficiency": check.efficiency}
     overlap = _overlap(fit, rows)
     return Diagnosis(
         posterior=how,
+        resampled=is_resampled,
         ok=passed and fit.converged,
         verdict=_verdict(how, passed, fit.converged, figures.get("efficiency", 1.0)),
         advice=tuple(_advice(fit, how, passed, overlap)),
@@ -107,17 +122,9 @@ def diagnose(
 
 
 def _of_chains(fit: Fitted, rows: Rows, n: int, rng: np.random.Generator) -> dict[str, Any]:
-    from arviz_stats.base import array_stats
-
-    check_count("draws", n, least=100)
-    draws, stats = sampling.nuts_draws(fit, rows, n, _CHAINS, rng)
-    flat = np.hstack([v.reshape(len(v), -1) for v in export.variables(fit, draws).values()])
-    chains = flat[:, np.ptp(flat, axis=0) > 1e-12 * np.abs(flat[0])].T.reshape(-1, _CHAINS, n)
-    return {
-        "rhat": float(np.max(array_stats.rhat(chains))),
-        "ess": float(np.min(array_stats.ess(chains))),
-        "divergences": int(stats["diverging"].sum()),
-    }
+    draws, stats = sampling.nuts_draws(fit, rows, n, CHAINS, rng)
+    rhat, ess = mixing(fit, draws, rows, CHAINS)
+    return {"rhat": rhat, "ess": ess, "divergences": int(stats["diverging"].sum())}
 
 
 def _overlap(fit: Fitted, rows: Rows) -> np.ndarray:

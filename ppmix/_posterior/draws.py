@@ -19,9 +19,26 @@ from ppmix.guides import Components, Guide
 _TILE_ROWS = 512
 _TILE_COMPONENTS = 128
 
+#: By name, the value of each site; or its draws, along a first axis.
+Sites = dict[str, Array]
+
+
+class SiteDraws(NamedTuple):
+    """S draws of any model."""
+
+    sites: Sites
+    log_ratio: Array = None  # (S,) ln prior - ln of the density that they were drawn from
+
+    @property
+    def size(self) -> int:
+        return len(next(iter(self.sites.values())))
+
+    def take(self, index: np.ndarray | slice) -> "SiteDraws":
+        return jax.tree.map(lambda values: values[index], self)
+
 
 class Draws(NamedTuple):
-    """S draws, over the fitted columns."""
+    """S draws of Gaussians or Student-t's, over the fitted columns. NumPy alone scores them."""
 
     weights: np.ndarray  # (S, K), or (S, K + 1) with the noise's last
     means: np.ndarray  # (S, K, d)
@@ -29,6 +46,10 @@ class Draws(NamedTuple):
     df: np.ndarray | None  # (S, K)
     sites: dict[str, np.ndarray]  # the model's own sites, where they were drawn
     log_ratio: Array = None  # (S,) ln prior - ln of the density that they were drawn from
+
+    @property
+    def size(self) -> int:
+        return len(self.weights)
 
     def take(self, index: np.ndarray | slice) -> "Draws":
         return jax.tree.map(lambda values: values[index], self)
@@ -57,12 +78,7 @@ class Draws(NamedTuple):
         return at._replace(log_noise=float(np.log(weights[k]))) if has_noise else at
 
 
-def pointwise_log_likelihood(draws: Draws, rows: Rows, guide: Guide) -> np.ndarray:
-    """(S, N) ln p(row, its label | draw), without the rows' weights."""
-    result = np.empty((len(draws.means), len(rows)))
-    for where, values in _tiles(draws, rows, guide):
-        result[where] = values
-    return result
+AnyDraws = Draws | SiteDraws
 
 
 def log_likelihood(draws: Draws, rows: Rows, guide: Guide) -> np.ndarray:
@@ -73,7 +89,7 @@ def log_likelihood(draws: Draws, rows: Rows, guide: Guide) -> np.ndarray:
         each = (draws.components(s)._replace(owner=guide.owner) for s in range(n_draws))
         return np.array([data(at).value for at in each])
     total = np.zeros(n_draws)
-    for (some_draws, some_rows), values in _tiles(draws, rows, guide):
+    for (some_draws, some_rows), values in log_likelihoods(draws, rows, guide):
         total[some_draws] += values @ rows.weights[some_rows]
     return total
 
@@ -87,10 +103,13 @@ def tiles_of(rows: Rows, size: int) -> Iterator[tuple[slice, Rows]]:
             yield slice(first + start, first + part.stop), tile
 
 
-def _tiles(
+def log_likelihoods(
     draws: Draws, rows: Rows, guide: Guide
 ) -> Iterator[tuple[tuple[slice, slice], np.ndarray]]:
-    """Many draws go through the data pass at once, as the components of one large mixture."""
+    """ln p(row, its label | draw), a tile of draws x rows at a time, with its place.
+
+    Many draws go through the data pass at once, as the components of one large mixture.
+    """
     n_draws, k = draws.means.shape[:2]
     family = guide.observation
     step = max(_TILE_COMPONENTS // k, 1)

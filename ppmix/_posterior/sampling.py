@@ -1,4 +1,4 @@
-"""The choice of posterior, and the check that rows are the fitted ones."""
+"""Draws by a named method, and the check that rows are the fitted ones."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,9 +9,10 @@ import numpy as np
 
 from ppmix._fitted.record import Fitted
 from ppmix._posterior.alignment import aligned
+from ppmix._posterior.compiled import Compiled
 from ppmix._posterior.conjugate import Conjugate, is_conjugate
-from ppmix._posterior.draws import Draws
-from ppmix._posterior.joint import Joint
+from ppmix._posterior.draws import AnyDraws, Draws, SiteDraws
+from ppmix._posterior.joint import Joint, normal
 from ppmix._posterior.response import corrected_draws
 from ppmix._posterior.scatter import freeing
 from ppmix._util.arguments import check_choice, check_count
@@ -19,20 +20,24 @@ from ppmix._util.isolation import scoped
 from ppmix.data.census import difference, fingerprint
 from ppmix.data.rows import Rows
 from ppmix.data.weighting import weigh
-from ppmix.families.abilities import Ellipsoids, required
+from ppmix.families.abilities import Ellipsoids
 
 POSTERIORS = ("corrected", "linear_response", "laplace", "mean_field", "nuts")
 # The most entries in the drawn covariances. Several copies are held: about 4 GB.
 _MOST_DRAWN = 10**8
 
-_joints: WeakKeyDictionary[Fitted, dict[bool, Joint]] = WeakKeyDictionary()
+_models: WeakKeyDictionary[Fitted, dict[bool, Compiled]] = WeakKeyDictionary()
+_normals: WeakKeyDictionary[Compiled, dict[bool, tuple[np.ndarray, np.ndarray]]] = (
+    WeakKeyDictionary()
+)
 
 
-def fitted_rows(fit: Fitted, x: object) -> Rows:
+def fitted_rows(fit: Fitted, x: object, **extras: object) -> Rows:
     """x with the fitted weights and labels, if it holds the fitted rows."""
-    required(fit.density.family, Ellipsoids, "Drawing from the posterior")
     declaration = fit.declaration
-    rows = fit.density.rows(x)
+    if lacking := [name for name in fit.density.extras.names if extras.get(name) is None]:
+        raise ValueError(f"The fitted rows had {lacking[0]}: pass them too, as {lacking[0]}=.")
+    rows = fit.density.rows(x, **extras)
     weight = declaration.given_weight
     label = declaration.label
     if len(rows) == fit.n_rows:
@@ -44,7 +49,7 @@ def fitted_rows(fit: Fitted, x: object) -> Rows:
                 found = weigh(found, None).rows
             if not difference(fit.census.fingerprint, fingerprint(found)):
                 return found
-        problem = "the values differ"
+        problem = " or ".join(["the values", *fit.density.extras.names]) + " differ"
     else:
         problem = f"x has {len(rows):,} rows, not {fit.n_rows:,}"
     order = "" if weight is None and label is None else ", in the order of their weights or labels"
@@ -54,15 +59,24 @@ def fitted_rows(fit: Fitted, x: object) -> Rows:
     )
 
 
+def is_elliptical(fit: Fitted) -> bool:
+    """Whether weights, means and precisions alone give a row's density, as `Draws` has them."""
+    return (
+        isinstance(fit.declaration.guide.observation, Ellipsoids) and not fit.density.extras.names
+    )
+
+
 def method(fit: Fitted, posterior: str) -> str:
-    """The method that a `posterior` argument stands for."""
+    """The method that a `posterior` argument names. For "corrected", the first one tried."""
     check_choice("posterior", posterior, POSTERIORS)
-    guide = fit.declaration.guide
     if posterior == "corrected":
-        return "linear_response" if is_conjugate(guide) else "laplace"
-    if posterior == "linear_response" and not is_conjugate(guide):
-        raise ValueError("Linear response needs a conjugate prior; use posterior='laplace'.")
-    if posterior == "mean_field" and guide.is_point:
+        return "linear_response" if _has_response(fit) else "laplace"
+    if posterior == "linear_response" and not _has_response(fit):
+        raise ValueError(
+            "Linear response needs Gaussians or Student-t's under a conjugate prior; "
+            "use posterior='laplace'."
+        )
+    if posterior == "mean_field" and fit.declaration.guide.is_point:
         raise ValueError(
             "This fit holds parameters as points, so its guide has no spread to draw from. "
             "Leave posterior= at its default, or fit with objective='vb' and a proper prior."
@@ -70,43 +84,57 @@ def method(fit: Fitted, posterior: str) -> str:
     return posterior
 
 
+def _has_response(fit: Fitted) -> bool:
+    return is_elliptical(fit) and is_conjugate(fit.declaration.guide)
+
+
 def independent_draws(
     fit: Fitted, rows: Rows, how: str, n: int, rng: np.random.Generator, hold_scatter: bool = False
-) -> Draws:
+) -> AnyDraws:
     """Draws by any method but NUTS, with any dither. `hold_scatter` leaves the prior as it is."""
     check_draws(fit, n)
     guide = fit.posterior.guide
     counts = fit.posterior.counts
     if how == "linear_response":
         return corrected_draws(fit, rows, hold_scatter, n, rng)
-    if how == "mean_field" and is_conjugate(guide):
+    if how == "mean_field" and _has_response(fit):
         q = Conjugate.of(guide, counts, fit.data.total)
         free = freeing(fit)
         draws = q.draws(q.sample(n, rng))
         if free is None or hold_scatter:
             return draws
         return draws._replace(log_ratio=draws.log_ratio + free.log_factor(np, draws.precisions))
-    with _joint(fit, hold_scatter) as joint:
-        return joint.laplace(rows, n, rng) if how == "laplace" else joint.from_guide(n, rng)
+    with compiled(fit, hold_scatter) as model:
+        if how == "laplace":
+            return _in_own_form(fit, model, _joint(fit, model, rows).laplace(n, rng))
+        return _in_own_form(fit, model, model.from_guide(n, rng))
 
 
 def nuts_draws(
     fit: Fitted, rows: Rows, n: int, chains: int, rng: np.random.Generator
-) -> tuple[Draws, dict[str, np.ndarray]]:
+) -> tuple[AnyDraws, dict[str, np.ndarray]]:
     check_draws(fit, n, chains, dense=True)
-    with _joint(fit) as joint:
-        draws, stats = joint.nuts(rows, n, chains, rng)
-    return aligned(draws, fit), stats
+    with compiled(fit) as model:
+        draws, stats = _joint(fit, model, rows).nuts(rows, n, chains, rng)
+        return _in_own_form(fit, model, aligned(draws, fit, model, rows)), stats
 
 
-def prior_draws(fit: Fitted, n: int, rng: np.random.Generator) -> Draws:
-    with _joint(fit, hold_scatter=True) as joint:
-        return joint.from_prior(n, rng)
+def prior_draws(fit: Fitted, n: int, rng: np.random.Generator) -> AnyDraws:
+    with compiled(fit, hold_scatter=True) as model:
+        return _in_own_form(fit, model, model.from_prior(n, rng))
 
 
 def most_draws(fit: Fitted, dense: bool = False) -> int:
     """How many fit in memory, with their covariances as blocks or as whole matrices."""
-    return _MOST_DRAWN // (fit.covariances if dense else fit.density.components.precision).size
+    if is_elliptical(fit) and not dense:
+        return _MOST_DRAWN // fit.density.components.precision.size
+    in_covariances = fit.n_components * len(fit.density.columns) ** 2 if dense else 0
+    return _MOST_DRAWN // max(in_covariances, n_entries(fit))
+
+
+def n_entries(fit: Fitted) -> int:
+    """The size of all the latent sites together."""
+    return max(sum(np.size(values) for values in fit.declaration.guide.values().values()), 1)
 
 
 def check_draws(fit: Fitted, n: int, chains: int = 1, dense: bool = False) -> None:
@@ -114,15 +142,38 @@ def check_draws(fit: Fitted, n: int, chains: int = 1, dense: bool = False) -> No
     check_count("chains", chains)
     if n * chains > (most := most_draws(fit, dense)):
         raise ValueError(
-            f"{n * chains:,} draws of {fit.covariances.shape} covariances would not fit in memory. "
+            f"{n * chains:,} draws of {fit.n_components} components in "
+            f"{len(fit.density.columns)} columns would not fit in memory. "
             f"Use draws={most // chains} or fewer, or fit.intervals()."
         )
 
 
+def is_whole(fit: Fitted, rows: Rows) -> bool:
+    """Whether these are the fitted rows, and not a sample that stands for them."""
+    return not difference(fit.census.fingerprint, fingerprint(rows))
+
+
 @contextmanager
-def _joint(fit: Fitted, hold_scatter: bool = False) -> Iterator[Joint]:
-    free = None if hold_scatter else freeing(fit)
-    known = _joints.setdefault(fit, {})
+def compiled(fit: Fitted, hold_scatter: bool = False) -> Iterator[Compiled]:
+    """The fit's model. Unless `hold_scatter`, its prior integrates over a learned scatter."""
+    free = None if hold_scatter or not is_elliptical(fit) else freeing(fit)
+    known = _models.setdefault(fit, {})
+    if (free is None) not in known:
+        known[free is None] = Compiled(replace(fit.declaration, guide=fit.posterior.guide), free)
     with scoped():
-        declaration = replace(fit.declaration, guide=fit.posterior.guide)
-        yield known.setdefault(free is None, Joint(declaration, free))
+        yield known[free is None]
+
+
+def _joint(fit: Fitted, model: Compiled, rows: Rows) -> Joint:
+    known = _normals.setdefault(model, {})
+    if (whole := is_whole(fit, rows)) not in known:
+        known[whole] = normal(model, rows, whole)
+    return Joint(model, *known[whole])
+
+
+def _in_own_form(fit: Fitted, model: Compiled, draws: SiteDraws) -> AnyDraws:
+    """As `Draws`, if that can hold them."""
+    if not is_elliptical(fit):
+        return draws
+    found = model.moments(draws.sites, None)
+    return Draws(found["weights"], found["means"], found["precisions"], found.get("df"), *draws)

@@ -9,10 +9,12 @@ import numpy as np
 from scipy.special import softmax
 
 from ppmix._posterior import importance
+from ppmix._posterior.loo import leave_one_out
 from ppmix._posterior.sampling import fitted_rows
 from ppmix._util.arguments import check_choice
 from ppmix.comparison.table import Comparison, Entry
 from ppmix.data.census import difference
+from ppmix.data.extras import NAMES
 from ppmix.report import family, structure
 from ppmix.result import Fit
 
@@ -29,6 +31,8 @@ def compare(
     by: str | None = None,
     draws: int | None = None,
     seed: Any = 0,
+    held_out_extras: Mapping[str, Any] | None = None,
+    **extras: Any,
 ) -> Comparison:
     """Rank fits of the same rows by their `log_evidence`.
 
@@ -39,6 +43,9 @@ def compare(
         by: "log_evidence", "sampled_evidence", "loo" or "held_out". The default is
             "log_evidence", or "held_out" where the evidences cannot be compared.
         draws: for importance sampling; 4,000 unless the rows are very many.
+        held_out_extras: `{"covariates": ..., "errors": ..., "groups": ...}` of `held_out`.
+        **extras: `covariates=`, `errors=` and `groups=` of x, or without x of `held_out`. Each fit
+            takes those that it was fitted with.
 
     Example:
         >>> x = ppmix.datasets.galaxies()
@@ -60,11 +67,18 @@ def compare(
     if by == "held_out" and held_out is None:
         raise ValueError("by='held_out' needs rows that no fit has seen: pass held_out=new_rows.")
 
+    if x is None and held_out_extras is None:
+        held_out_extras, extras = extras, {}
+    _check_extras(named, x, "x", extras)
+    _check_extras(named, held_out, "held_out", held_out_extras or {})
+
     parts = [] if obstacle else [_evidence(named)]
     if held_out is not None:
-        parts.append(_held_out(named, held_out))
+        parts.append(_held_out(named, held_out, held_out_extras or {}))
     if x is not None:
-        parts.append([_sampled(fit, x, not obstacle, draws, seed) for fit in named.values()])
+        parts.append(
+            [_sampled(fit, x, extras, not obstacle, draws, seed) for fit in named.values()]
+        )
     entries = [
         _entry(name, fit, ChainMap(*figures))
         for (name, fit), *figures in zip(named.items(), *parts)
@@ -72,7 +86,8 @@ def compare(
     entries.sort(key=lambda entry: -getattr(entry, by))
     ranked = {entry.name: named[entry.name] for entry in entries}
     notes = [f"The evidences are left out: {obstacle}."] if obstacle else []
-    return Comparison(ranked, tuple(entries), by, (*notes, *_cautions(ranked, entries)))
+    limit = importance.khat_limit(draws or min(map(importance.affordable_draws, named.values())))
+    return Comparison(ranked, tuple(entries), by, (*notes, *_cautions(ranked, entries, limit)))
 
 
 def _checked(fits: object) -> Fits:
@@ -102,6 +117,20 @@ def _fitted_columns(fit: Fit, by_name: bool) -> list[Hashable]:
     return [columns.labels()[j] if by_name else j for j in columns.kept.tolist()]
 
 
+def _check_extras(fits: Fits, rows: Any, whose: str, extras: Mapping[str, Any]) -> None:
+    for name in (name for name, values in extras.items() if values is not None):
+        if name not in NAMES:
+            raise TypeError(f"Unexpected argument {name!r}; rows may have {', '.join(NAMES)}.")
+        if rows is None:
+            raise ValueError(f"{name} is given for {whose}, but {whose} itself is not.")
+        if not any(name in fit.density.extras.names for fit in fits.values()):
+            raise ValueError(f"None of the fits was made with {name}=, so none can use them.")
+
+
+def _own(fit: Fit, extras: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: values for name, values in extras.items() if name in fit.density.extras.names}
+
+
 def _different_data(fits: Fits) -> str | None:
     (first, one), *others = fits.items()
     for name, other in others:
@@ -127,21 +156,23 @@ def _evidence(fits: Fits) -> list[dict[str, float]]:
     return [dict(zip(("log_evidence", "difference", "probability"), row)) for row in columns]
 
 
-def _held_out(fits: Fits, rows: Any) -> list[dict[str, float]]:
+def _held_out(fits: Fits, rows: Any, extras: Mapping[str, Any]) -> list[dict[str, float]]:
     """The mean log density, and the standard error of its paired difference from the best."""
-    scores = np.array([fit.score_samples(rows) for fit in fits.values()])
+    scores = np.array([fit.score_samples(rows, **_own(fit, extras)) for fit in fits.values()])
     means = scores.mean(1)
     errors = (scores - scores[means.argmax()]).std(1) / np.sqrt(max(scores.shape[1] - 1, 1))
     return [{"held_out": m, "held_out_se": e} for m, e in zip(means.tolist(), errors.tolist())]
 
 
-def _sampled(fit: Fit, x: Any, evidence: bool, draws: int | None, seed: Any) -> dict[str, float]:
+def _sampled(
+    fit: Fit, x: Any, extras: Mapping[str, Any], evidence: bool, draws: int | None, seed: Any
+) -> dict[str, float]:
     if fit.resolution is not None:
         # Like the bound, these figures dither every rounded column, so that all fits pay alike.
         fit = replace(fit, posterior_factors=None, posterior_counts=None, dither=None)
-    rows = fitted_rows(fit, x)
+    rows = fitted_rows(fit, x, **_own(fit, extras))
     rng = np.random.default_rng(seed)
-    loo, se, khat = importance.leave_one_out(fit, rows, draws, rng)
+    loo, se, khat = leave_one_out(fit, rows, draws, rng)
     figures = {"loo": loo, "loo_se": se, "loo_khat": khat}
     if evidence:
         sampled, khat = importance.evidence(fit, rows, draws, rng)
@@ -163,14 +194,13 @@ def _entry(name: Hashable, fit: Fit, figures: Mapping[str, float]) -> Entry:
     )
 
 
-def _cautions(fits: Fits, entries: list[Entry]) -> list[str]:
+def _cautions(fits: Fits, entries: list[Entry], limit: float) -> list[str]:
     notes = []
     if stopped := [name for name, fit in fits.items() if not fit.converged]:
         notes.append(f"{stopped} did not converge, and may rank too low.")
     for what, field in (("The sampled evidence", "evidence_khat"), ("LOO", "loo_khat")):
-        limit = importance.KHAT_LIMIT
         if rough := [e.name for e in entries if (getattr(e, field) or 0) > limit]:
-            notes.append(f"{what} is unreliable for {rough}: k-hat is above {limit}.")
+            notes.append(f"{what} is unreliable for {rough}: k-hat is above {limit:.2g}.")
     if len({entry.n_rounded for entry in entries}) > 1:
         notes.append(
             "The fits treat different columns as rounded, which costs a fit some evidence. "

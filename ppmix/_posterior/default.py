@@ -1,0 +1,125 @@
+"""The default draws: an approximation where k-hat bears it out, and NUTS where it does not."""
+
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ppmix._fitted.record import Fitted
+from ppmix._posterior import sampling
+from ppmix._posterior.draws import AnyDraws
+from ppmix._posterior.importance import Check, smoothed, weighted_draws
+from ppmix._posterior.joint import MOST_PARAMETERS
+from ppmix._posterior.variables import mixing
+from ppmix.data.rows import Rows
+
+CHAINS = 4
+CHAIN_LENGTH = 1000
+
+# Limits on the work of scoring the rows under one draw. Each is reached in some tens of seconds.
+_MOST_CHECKED = 3 * 10**6
+_MOST_SAMPLED = 3 * 10**5
+# The exponential for one row and component costs about as much as this many parameters do.
+_COMPONENT_COST = 10
+# With weights this even, draws are taken as they are. Linear response has the skew of a small
+# sample, and the normal of Laplace does not.
+_EVEN_EFFICIENCY = {"linear_response": 0.6, "laplace": 0.95}
+# Resampling takes one in this many draws. Below the efficiency, too many would be copies.
+_POOL = 4
+_LEAST_EFFICIENCY = 0.3
+_LARGEST_POOL = 40_000
+_POOR_RHAT = 1.05
+
+
+class Plan(NamedTuple):
+    """How a fit's default draws are made. It does not depend on their number or their seed."""
+
+    method: str
+    is_resampled: bool = False  # by their importance weights
+    check: Check | None = None  # of the approximation; None where the rows are too many
+
+
+class Drawn(NamedTuple):
+    draws: AnyDraws
+    plan: Plan
+    stats: dict[str, np.ndarray]  # (draws,) of NUTS; otherwise empty
+    caution: str | None  # why the draws may be wrong
+
+
+_plans: WeakKeyDictionary[Fitted, dict[bool, Plan]] = WeakKeyDictionary()
+
+
+def plan(fit: Fitted, rows: Rows) -> Plan:
+    """`rows` are the fitted ones, or a sample that stands for them."""
+    known = _plans.setdefault(fit, {})
+    if (is_whole := sampling.is_whole(fit, rows)) not in known:
+        known[is_whole] = _checked(fit, rows, is_whole)
+    return known[is_whole]
+
+
+def default_draws(fit: Fitted, rows: Rows, n: int, rng: np.random.Generator) -> Drawn:
+    """n draws, as one chain. Those of NUTS are taken evenly from all of its chains."""
+    chosen = plan(fit, rows)
+    if chosen.method == "nuts":
+        return _thinned(fit, rows, chosen, n, rng)
+    if chosen.is_resampled:
+        return Drawn(_resampled(fit, rows, chosen.method, n, rng), chosen, {}, None)
+    caution = None
+    if chosen.check is not None and not chosen.check.passes:
+        caution = (
+            f"The draws are approximate: k-hat is {chosen.check.khat:.2f}, above "
+            f"{chosen.check.limit:.2f}, and the fit is too large to run NUTS unasked. "
+            "For exact draws, use fit.to_arviz(x, posterior='nuts')."
+        )
+    return Drawn(sampling.independent_draws(fit, rows, chosen.method, n, rng), chosen, {}, caution)
+
+
+def _checked(fit: Fitted, rows: Rows, is_whole: bool) -> Plan:
+    how = sampling.method(fit, "corrected")
+    size = sampling.n_entries(fit)
+    work = np.count_nonzero(rows.weights) * (size + _COMPONENT_COST * fit.n_components)
+    if not is_whole or work > _MOST_CHECKED:
+        return Plan(how)
+    check = Check.of(weighted_draws(fit, rows, how, None, np.random.default_rng(0)).log_weights)
+    if check.passes and check.efficiency > _EVEN_EFFICIENCY[how]:
+        return Plan(how, False, check)
+    if check.passes and check.efficiency > _LEAST_EFFICIENCY:
+        return Plan(how, True, check)
+    # Under an improper prior the posterior is improper too, and a chain would leave the fit.
+    if work <= _MOST_SAMPLED and fit.declaration.guide.is_proper and _has_model(fit):
+        return Plan("nuts", False, check)
+    return Plan(how, False, check)
+
+
+def _has_model(fit: Fitted) -> bool:
+    """A loaded fit may lack its model, and a conjugate one may be written in NumPy."""
+    try:
+        with sampling.compiled(fit) as model:
+            return len(model.start) <= MOST_PARAMETERS
+    except ValueError:
+        return False
+
+
+def _resampled(fit: Fitted, rows: Rows, how: str, n: int, rng: np.random.Generator) -> AnyDraws:
+    """Systematic resampling from a larger pool, by Pareto-smoothed weights."""
+    size = max(_POOL * n, CHAINS * CHAIN_LENGTH)
+    size = max(min(size, _LARGEST_POOL, sampling.most_draws(fit)), n)
+    pool, log_weights = weighted_draws(fit, rows, how, size, rng)
+    running = np.cumsum(np.exp(smoothed(log_weights)[0]))
+    index = np.searchsorted(running, (np.arange(n) + rng.random()) / n * running[-1])
+    return pool.take(rng.permutation(index))._replace(log_ratio=None)
+
+
+def _thinned(fit: Fitted, rows: Rows, chosen: Plan, n: int, rng: np.random.Generator) -> Drawn:
+    length = max(CHAIN_LENGTH, -(-n // CHAINS))
+    draws, stats = sampling.nuts_draws(fit, rows, length, CHAINS, rng)
+    rhat, _ = mixing(fit, draws, rows, CHAINS)
+    caution = None
+    if not rhat < _POOR_RHAT:
+        caution = (
+            f"The draws come from NUTS, whose chains disagree: R-hat is {rhat:.2f}. The posterior "
+            "may have several modes. Try a smaller K or a stronger prior."
+        )
+    index = np.arange(n) * draws.size // n
+    kept = {name: values.ravel()[index] for name, values in stats.items()}
+    return Drawn(draws.take(index), chosen, kept, caution)
