@@ -7,20 +7,15 @@ import numpy as np
 
 from ppmix._fitted.record import Fitted
 from ppmix._posterior import sampling
+from ppmix._posterior.chains import CHAIN_LENGTH, CHAINS, careful_chains, work
 from ppmix._posterior.draws import AnyDraws
 from ppmix._posterior.importance import Check, smoothed, weighted_draws
 from ppmix._posterior.joint import MOST_PARAMETERS
-from ppmix._posterior.variables import mixing
 from ppmix.data.rows import Rows
 
-CHAINS = 4
-CHAIN_LENGTH = 1000
-
-# Limits on the work of scoring the rows under one draw. Each is reached in some tens of seconds.
+# Limits on the `work`. Each is reached in some tens of seconds.
 _MOST_CHECKED = 3 * 10**6
 _MOST_SAMPLED = 3 * 10**5
-# The exponential for one row and component costs about as much as this many parameters do.
-_COMPONENT_COST = 10
 # With weights this even, draws are taken as they are. Linear response has the skew of a small
 # sample, and the normal of Laplace does not.
 _EVEN_EFFICIENCY = {"linear_response": 0.6, "laplace": 0.95}
@@ -76,9 +71,7 @@ def default_draws(fit: Fitted, rows: Rows, n: int, rng: np.random.Generator) -> 
 
 def _checked(fit: Fitted, rows: Rows, is_whole: bool) -> Plan:
     how = sampling.method(fit, "corrected")
-    size = sampling.n_entries(fit)
-    work = np.count_nonzero(rows.weights) * (size + _COMPONENT_COST * fit.n_components)
-    if not is_whole or work > _MOST_CHECKED:
+    if not is_whole or work(fit, rows) > _MOST_CHECKED:
         return Plan(how)
     check = Check.of(weighted_draws(fit, rows, how, None, np.random.default_rng(0)).log_weights)
     if check.passes and check.efficiency > _EVEN_EFFICIENCY[how]:
@@ -86,7 +79,7 @@ def _checked(fit: Fitted, rows: Rows, is_whole: bool) -> Plan:
     if check.passes and check.efficiency > _LEAST_EFFICIENCY:
         return Plan(how, True, check)
     # Under an improper prior the posterior is improper too, and a chain would leave the fit.
-    if work <= _MOST_SAMPLED and fit.declaration.guide.is_proper and _has_model(fit):
+    if work(fit, rows) <= _MOST_SAMPLED and fit.declaration.guide.is_proper and _has_model(fit):
         return Plan("nuts", False, check)
     return Plan(how, False, check)
 
@@ -112,8 +105,7 @@ def _resampled(fit: Fitted, rows: Rows, how: str, n: int, rng: np.random.Generat
 
 def _thinned(fit: Fitted, rows: Rows, chosen: Plan, n: int, rng: np.random.Generator) -> Drawn:
     length = max(CHAIN_LENGTH, -(-n // CHAINS))
-    draws, stats = sampling.nuts_draws(fit, rows, length, CHAINS, rng)
-    rhat, _ = mixing(fit, draws, rows, CHAINS)
+    draws, stats, rhat, _ = careful_chains(fit, rows, length, rng)
     caution = None
     if not rhat < _POOR_RHAT:
         caution = (

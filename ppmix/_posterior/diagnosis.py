@@ -9,10 +9,10 @@ import numpy as np
 
 from ppmix._fitted.record import Fitted
 from ppmix._posterior import sampling
-from ppmix._posterior.default import CHAIN_LENGTH, CHAINS, Plan, plan
+from ppmix._posterior.chains import CHAIN_LENGTH, RHAT_LIMIT, careful_chains, run_chains
+from ppmix._posterior.default import Plan, plan
 from ppmix._posterior.importance import Check, weighted_draws
 from ppmix._posterior.response import standing_for
-from ppmix._posterior.variables import mixing
 from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
 from ppmix._util.arguments import check_count
@@ -23,8 +23,6 @@ _OVERLAP_ROWS = 20_000
 _HEAVY_OVERLAP = 0.1
 _MANY_PARAMETERS = 100
 _ROUGH_EFFICIENCY = 0.3
-_RHAT_LIMIT = 1.01
-_FEWEST_EFFECTIVE = 400
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -74,7 +72,7 @@ class Diagnosis:
             lines += [f"k-hat{whose}: {self.khat:.2f} (good below {self.khat_limit:.2g})"]
             lines += [f"importance weights keep: {self.efficiency:.0%} of the draws"]
         if self.rhat is not None:
-            lines += [f"R-hat: {self.rhat:.3f} (good below {_RHAT_LIMIT})", f"ESS: {self.ess:.0f}"]
+            lines += [f"R-hat: {self.rhat:.3f} (good below {RHAT_LIMIT})", f"ESS: {self.ess:.0f}"]
             lines += [f"divergences: {self.divergences}"]
         lines += [f"converged: {'yes' if self.converged else 'no'}"]
         lines += [f"largest overlap: {self.max_overlap:.1%}", "", textwrap.fill(self.verdict, 80)]
@@ -98,9 +96,10 @@ def diagnose(
     how, is_resampled, check = plan(fit, rows) if posterior == "corrected" else Plan(posterior)
     figures: dict[str, Any] = {}
     if how == "nuts":
-        figures = _of_chains(fit, rows, draws or CHAIN_LENGTH, rng)
-        passed = figures["rhat"] < _RHAT_LIMIT and figures["ess"] >= _FEWEST_EFFECTIVE
-        passed = passed and not figures["divergences"]
+        run = careful_chains if posterior == "corrected" else run_chains
+        chains = run(fit, rows, draws or CHAIN_LENGTH, rng)
+        figures = {"rhat": chains.rhat, "ess": chains.ess, "divergences": chains.divergences}
+        passed = chains.passes
     else:
         # By default, the check is the one that chose the draws.
         if check is None or draws is not None or seed != 0:
@@ -119,12 +118,6 @@ def diagnose(
         overlap=overlap,
         **figures,
     )
-
-
-def _of_chains(fit: Fitted, rows: Rows, n: int, rng: np.random.Generator) -> dict[str, Any]:
-    draws, stats = sampling.nuts_draws(fit, rows, n, CHAINS, rng)
-    rhat, ess = mixing(fit, draws, rows, CHAINS)
-    return {"rhat": rhat, "ess": ess, "divergences": int(stats["diverging"].sum())}
 
 
 def _overlap(fit: Fitted, rows: Rows) -> np.ndarray:

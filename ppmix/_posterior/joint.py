@@ -25,8 +25,13 @@ _MOST_CURVATURE_WORK = 2 * 10**9
 # Few, since the mode of a hierarchical prior may lie far down a funnel.
 _NEWTON_STEPS = 3
 _WARM_UP = 500
-# Above NumPyro's default, since a component with few rows is a funnel.
-_ACCEPTANCE = 0.9
+
+
+class Tuning(NamedTuple):
+    """Of NUTS."""
+
+    acceptance: float = 0.9  # above NumPyro's default, since a component with few rows is a funnel
+    thinning: int = 1  # transitions for each draw
 
 
 class Joint(NamedTuple):
@@ -45,7 +50,7 @@ class Joint(NamedTuple):
         return SiteDraws(sites, log_prior - log_normal + np.linalg.slogdet(self.root)[1])
 
     def nuts(
-        self, rows: Rows, n: int, chains: int, rng: np.random.Generator
+        self, rows: Rows, n: int, chains: int, rng: np.random.Generator, tuning: Tuning
     ) -> tuple[SiteDraws, dict[str, np.ndarray]]:
         """The chains end to end, and (chains, n) statistics. Laplace starts and whitens them."""
         data = Data.of(rows.take(np.flatnonzero(rows.weights)))
@@ -54,7 +59,7 @@ class Joint(NamedTuple):
         for _ in range(chains):
             start = rng.uniform(-1, 1, len(self.centre))
             bits = random_bits(rng, 1)[0]
-            runs.append(_chain(potential, bits, start, self.centre, self.root, data, n=n))
+            runs.append(_chain(potential, bits, start, self.centre, self.root, data, tuning, n=n))
         white, stats = jax.tree.map(lambda *parts: np.stack(parts), *runs)
         points = self.centre + white.reshape(-1, len(self.centre)) @ self.root.T
         return SiteDraws(self.model.at(points).sites), stats
@@ -97,13 +102,26 @@ def _curvature(potential: Traced, point: Array, data: Data) -> tuple[Array, Arra
 
 @partial(jax.jit, static_argnames="n")
 def _chain(
-    potential: Traced, bits: Array, start: Array, centre: Array, root: Array, data: Data, n: int
+    potential: Traced,
+    bits: Array,
+    start: Array,
+    centre: Array,
+    root: Array,
+    data: Data,
+    tuning: Tuning,
+    n: int,
 ) -> tuple[Array, dict[str, Array]]:
     whitened = jax.jit(lambda white: potential(centre + root @ white, data))
-    kernel = NUTS(potential_fn=whitened, step_size=0.5, target_accept_prob=_ACCEPTANCE)
+    kernel = NUTS(potential_fn=whitened, step_size=0.5, target_accept_prob=tuning.acceptance)
+
+    def transition(_: Array, state: HMCState) -> HMCState:
+        moved = kernel.sample(state, (), {})
+        return moved._replace(diverging=moved.diverging | state.diverging)
 
     def step(state: HMCState, _: None) -> tuple[HMCState, tuple[Array, dict[str, Array]]]:
-        state = kernel.sample(state, (), {})
+        repeats = jnp.where(state.i < _WARM_UP, 1, tuning.thinning)
+        state = state._replace(diverging=jnp.zeros((), bool))
+        state = jax.lax.fori_loop(0, repeats, transition, state)
         stats = {
             "diverging": state.diverging,
             "energy": state.energy,

@@ -12,7 +12,7 @@ from ppmix._posterior.alignment import aligned
 from ppmix._posterior.compiled import Compiled
 from ppmix._posterior.conjugate import Conjugate, is_conjugate
 from ppmix._posterior.draws import AnyDraws, Draws, SiteDraws
-from ppmix._posterior.joint import Joint, normal
+from ppmix._posterior.joint import Joint, Tuning, normal
 from ppmix._posterior.response import corrected_draws
 from ppmix._posterior.scatter import freeing
 from ppmix._util.arguments import check_choice, check_count
@@ -111,11 +111,16 @@ def independent_draws(
 
 
 def nuts_draws(
-    fit: Fitted, rows: Rows, n: int, chains: int, rng: np.random.Generator
+    fit: Fitted,
+    rows: Rows,
+    n: int,
+    chains: int,
+    rng: np.random.Generator,
+    tuning: Tuning | None = None,
 ) -> tuple[AnyDraws, dict[str, np.ndarray]]:
     check_draws(fit, n, chains, dense=True)
     with compiled(fit) as model:
-        draws, stats = _joint(fit, model, rows).nuts(rows, n, chains, rng)
+        draws, stats = _joint(fit, model, rows).nuts(rows, n, chains, rng, tuning or Tuning())
         return _in_own_form(fit, model, aligned(draws, fit, model, rows)), stats
 
 

@@ -10,6 +10,7 @@ from ppmix._posterior.sampling import compiled
 from ppmix._util import blocks
 from ppmix.data.rows import Rows
 from ppmix.guides import GammaTails, Guide, NormalWishart, StickBreaking
+from ppmix.models import Model
 
 # Over which weights that vary by row are averaged.
 _AVERAGED_ROWS = 2000
@@ -23,8 +24,11 @@ def fitted_variables(fit: Fitted, draws: AnyDraws, rows: Rows) -> dict[str, np.n
         found = {"weights": draws.weights, "means": draws.means, "precisions": draws.precisions}
         found |= {} if draws.df is None else {"df": draws.df}
     else:
+        # Without rows, a built-in model gives the mixture of a row whose extras are unknown.
+        is_built_in = isinstance(fit.declaration.function, Model)
+        data = None if is_built_in else Data.of(standing_for(rows, _AVERAGED_ROWS))
         with compiled(fit) as model:
-            found = model.moments(draws.sites, Data.of(standing_for(rows, _AVERAGED_ROWS)))
+            found = model.moments(draws.sites, data)
     if "precisions" in found:
         matrices = blocks.dense(blocks.inverse(np.concatenate(found["precisions"])))
         found["covariances"] = matrices.reshape(draws.size, k, *matrices.shape[1:])
@@ -58,14 +62,3 @@ def latent_sites(guide: Guide, draws: AnyDraws) -> Sites:
         for site, drawn in zip(factor.sites, values):
             sites[site.name] = drawn.reshape(draws.size, *site.shape)
     return sites
-
-
-def mixing(fit: Fitted, draws: AnyDraws, rows: Rows, chains: int) -> tuple[float, float]:
-    """The largest R-hat and the least effective size of chains that lie end to end."""
-    from arviz_stats.base import array_stats
-
-    variables = [*fitted_variables(fit, draws, rows).values(), *draws.sites.values()]
-    flat = np.hstack([values.reshape(draws.size, -1) for values in variables])
-    flat = flat[:, np.ptp(flat, axis=0) > 1e-12 * np.abs(flat[0])]
-    by_chain = flat.T.reshape(flat.shape[1], chains, -1)
-    return float(np.max(array_stats.rhat(by_chain))), float(np.min(array_stats.ess(by_chain)))

@@ -12,6 +12,7 @@ from ppmix._posterior import importance
 from ppmix._posterior.loo import leave_one_out
 from ppmix._posterior.sampling import fitted_rows
 from ppmix._util.arguments import check_choice
+from ppmix._util.text import printable
 from ppmix.comparison.table import Comparison, Entry
 from ppmix.data.census import difference
 from ppmix.data.extras import NAMES
@@ -87,7 +88,12 @@ def compare(
     ranked = {entry.name: named[entry.name] for entry in entries}
     notes = [f"The evidences are left out: {obstacle}."] if obstacle else []
     limit = importance.khat_limit(draws or min(map(importance.affordable_draws, named.values())))
-    return Comparison(ranked, tuple(entries), by, (*notes, *_cautions(ranked, entries, limit)))
+    return Comparison(
+        ranked,
+        tuple(entries),
+        by,
+        (*notes, *_cautions(ranked, entries, limit), *_own_notes(ranked)),
+    )
 
 
 def _checked(fits: object) -> Fits:
@@ -132,11 +138,12 @@ def _own(fit: Fit, extras: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _different_data(fits: Fits) -> str | None:
+    """Their extras may differ: every evidence is a density of x alone, given all of those."""
     (first, one), *others = fits.items()
     for name, other in others:
         if one.columns and other.columns and one.columns != other.columns:
             return f"{first!r} and {name!r} were fitted to different columns, or in another order"
-        if what := difference(one.census.fingerprint, other.census.fingerprint):
+        if what := difference(one.census.of_cells, other.census.of_cells):
             return f"{first!r} and {name!r} were fitted to different {what}"
     return None
 
@@ -192,6 +199,19 @@ def _entry(name: Hashable, fit: Fit, figures: Mapping[str, float]) -> Entry:
         0 if fit.resolution is None else int(np.count_nonzero(fit.resolution)),
         **figures,
     )
+
+
+def _own_notes(fits: Fits) -> list[str]:
+    """Each note of the fits once, after the names of those that have it."""
+    holders: dict[str, list[Hashable]] = {}
+    for name, fit in fits.items():
+        for note in fit.notes:
+            holders.setdefault(note, []).append(name)
+    notes = []
+    for note, names in holders.items():
+        whose = "Every fit" if 1 < len(names) == len(fits) else ", ".join(map(printable, names))
+        notes.append(f"{whose}: {note}")
+    return notes
 
 
 def _cautions(fits: Fits, entries: list[Entry], limit: float) -> list[str]:

@@ -1,6 +1,6 @@
 """`ppmix.select`: fit the built-in families and structures, and rank them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -27,6 +27,7 @@ def select(
     covariance: str | Sequence[str] = _STRUCTURES,
     noise: bool | Sequence[bool] = (False, True),
     held_out: Any = None,
+    held_out_extras: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Comparison:
     """Fit each family and covariance structure, with and without noise, and rank the fits.
@@ -41,6 +42,7 @@ def select(
             Gaussians, and beside others it is tried only in four columns or more.
         noise: False, True, or both.
         held_out: rows whose mean log density the table is to show too.
+        held_out_extras: their `{"covariates": ..., "errors": ..., "groups": ...}`.
         **options: those of `fit`, such as `labels`, `sample_weight`, `max_components` and `seed`.
 
     Example:
@@ -77,8 +79,9 @@ def select(
                 fits[f"{name} {structure}{' noise' if noisy else ''}"] = found
                 leader = max(leader or found, found, key=evidence)
                 if held_out is not None and len(fits) == 1:
-                    found.density.rows(held_out)  # refuse wrong rows before the long part
-    return compare(fits, held_out=held_out)
+                    # Refuse wrong rows before the long part.
+                    found.density.rows(held_out, **(held_out_extras or {}))
+    return compare(fits, held_out=held_out, held_out_extras=held_out_extras)
 
 
 def _choices(name: str, given: Any, allowed: tuple[Any, ...]) -> list[Any]:

@@ -57,7 +57,7 @@ class Comparison(Mapping[Hashable, Fit]):
     Attributes:
         entries: the rows of the table.
         by: the column that ranks them.
-        notes: what you should know before trusting the ranking.
+        notes: what you should know before trusting the ranking, and then each fit's own.
     """
 
     fits: dict[Hashable, Fit]

@@ -1,0 +1,109 @@
+"""Intervals for every fit: in closed form where there is one, and else from the default draws."""
+
+from contextlib import suppress
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ppmix._fitted.marginals import Marginals
+from ppmix._fitted.record import Fitted
+from ppmix._posterior import sampling
+from ppmix._posterior.chains import CHAIN_LENGTH, CHAINS
+from ppmix._posterior.conjugate import has_known_prior
+from ppmix._posterior.default import default_draws
+from ppmix._posterior.intervals import Intervals, intervals
+from ppmix._posterior.joint import MOST_CURVATURE_ROWS
+from ppmix._posterior.response import standing_for
+from ppmix._posterior.variables import fitted_variables, latent_sites
+from ppmix._util.arguments import check_numbers
+from ppmix.data.extras import Extras
+from ppmix.data.rows import Rows
+from ppmix.families.abilities import Ellipsoids
+from ppmix.guides import Guide
+
+# The most entries in the sites for which `summary` and `save` draw. Beyond, it takes minutes.
+_MOST_UNASKED = 500
+_MOST_KEPT_CELLS = 2 * 10**6
+
+_marginals: WeakKeyDictionary[Fitted, Marginals] = WeakKeyDictionary()
+
+
+def has_closed_form(guide: Guide, extras: Extras) -> bool:
+    """Whether its intervals need neither rows nor draws."""
+    return isinstance(guide.observation, Ellipsoids) and has_known_prior(guide) and not extras.names
+
+
+def rows_for_intervals(guide: Guide, rows: Rows, extras: Extras) -> Rows | None:
+    """What a fit keeps in memory for them: its rows, or a sample that stands for many."""
+    if has_closed_form(guide, extras):
+        return None
+    return standing_for(rows, min(MOST_CURVATURE_ROWS, _MOST_KEPT_CELLS // rows.n_columns))
+
+
+def central_intervals(fit: Fitted, level: float) -> Intervals:
+    check_level(level)
+    if has_closed_form(fit.declaration.guide, fit.density.extras):
+        return intervals(fit, level)
+    found = marginals(fit)
+    ends: dict = dict.fromkeys(Intervals._fields) | found.ends(found.variables, level)
+    if ends.get("group_weights") is not None:
+        ends["group_weights"] = dict(zip(fit.density.extras.groups, ends["group_weights"]))
+    ends["parameters"] = found.ends(found.sites, level)
+    return Intervals(*(ends[name] for name in Intervals._fields))
+
+
+def check_level(level: float) -> None:
+    check_numbers("level", level, low=0)
+    if np.ndim(level) or level >= 1:
+        raise ValueError(f"level must be one number between 0 and 1, such as 0.9, not {level!r}.")
+
+
+def are_quick(fit: Fitted) -> bool:
+    """Whether the draws for its intervals take seconds. Factors can turn, which NUTS is slow on."""
+    has_factors = fit.declaration.guide.observation.structure_name == "factor"
+    return sampling.n_entries(fit) <= _MOST_UNASKED and not has_factors
+
+
+def marginals(fit: Fitted) -> Marginals:
+    """Those of the default draws at seed 0, which are made once."""
+    if fit.marginals is not None:
+        return fit.marginals
+    if fit not in _marginals:
+        _marginals[fit] = _drawn(fit, _rows(fit))
+    return _marginals[fit]
+
+
+def marginals_to_save(fit: Fitted) -> Marginals | None:
+    """None where the fit needs none, where they take long, or where it has no draws."""
+    if has_closed_form(fit.declaration.guide, fit.density.extras):
+        return None
+    if are_quick(fit):
+        with suppress(ValueError):
+            return marginals(fit)
+    return fit.marginals or _marginals.get(fit)
+
+
+def _drawn(fit: Fitted, rows: Rows) -> Marginals:
+    n = min(CHAINS * CHAIN_LENGTH, sampling.most_draws(fit, dense=True))
+    draws, plan, _, caution = default_draws(fit, rows, n, np.random.default_rng(0))
+    variables = fitted_variables(fit, draws, rows)
+    if "covariances" in variables:
+        variables["sds"] = np.sqrt(variables.pop("covariances").diagonal(axis1=2, axis2=3))
+    sites = latent_sites(fit.posterior.guide, draws)
+    if (groups := fit.posterior.guide.groups) is not None:
+        variables["group_weights"] = sites[groups.sites[1].name][..., : fit.n_components]
+    return Marginals.of(
+        variables, {name: sites[name] for name in fit.parameters}, plan.method, caution
+    )
+
+
+def _rows(fit: Fitted) -> Rows:
+    if fit.declaration.kept_rows is not None:
+        return fit.declaration.kept_rows
+    try:
+        return sampling.fitted_rows(fit, fit.declaration.x)
+    except ValueError:
+        raise ValueError(
+            "This fit was saved without intervals, and they need its model and its rows. Use "
+            "ppmix.load(path, model=..., x=...), or arviz.summary(fit.to_arviz(x))."
+        ) from None
