@@ -9,6 +9,7 @@ import numpy as np
 
 from ppmix import models
 from ppmix._fitted.declaration import Declaration
+from ppmix._posterior.drawn_intervals import rows_for_intervals
 from ppmix._posterior.settling import settle
 from ppmix._reading.reading import Reading
 from ppmix._reading.spelling import OwnModel
@@ -279,7 +280,9 @@ def _own_model(
     else:
         # A prior may be computed from x or its extras, so the model sees all of them.
         x = np.asarray(table.values)
-        model = OwnModel(function, x[:, 0] if table.is_vector else x, extras.as_given(rows.extras), k)
+        model = OwnModel(
+            function, x[:, 0] if table.is_vector else x, extras.as_given(rows.extras), k
+        )
     model.check_k(n_components or model.written_k or k)
     return model
 
@@ -345,6 +348,7 @@ def _result(
         given.label,
         missing,
         weighed.weighting,
+        kept_rows=rows_for_intervals(state.guide, problem.rows, problem.summary.extras),
     )
     if converged:
         reason = f"converged: three sweeps gained less than {driver.tol:g} nats"

@@ -6,14 +6,12 @@ import numpy as np
 
 from ppmix._clusters import Clusters
 from ppmix._fitted.record import Fitted
-from ppmix._posterior.conjugate import has_known_prior
-from ppmix._posterior.intervals import NEEDS_ROWS, Intervals, intervals
+from ppmix._posterior.intervals import Intervals
+from ppmix._posterior.summarising import site_cells, summary_intervals
 from ppmix._search.driver import Problem
 from ppmix._util.text import Text, aligned, printable
-from ppmix.families.abilities import Ellipsoids
 from ppmix.objectives.base import State
 
-_MOST_FOR_INTERVALS = 5000  # parameters
 _FEW_ROWS = 10
 
 
@@ -84,24 +82,16 @@ def summary(fit: Fitted, clusters: Clusters | None, level: float) -> Text:
     if fit.resolution is not None:
         steps = (f"{name} to {step:.3g}" for name, step in zip(names, fit.resolution) if step)
         lines.append(f"rounded: {', '.join(steps)}")
-    notes, ends = list(fit.notes), None
-    if not isinstance(fit.density.family, Ellipsoids):
-        notes.append(f"There are no intervals for {family(fit)} components; draw from fit.guide.")
-    elif not has_known_prior(fit.declaration.guide):
-        notes.append(NEEDS_ROWS)
-    elif fit.declaration.guide.n_parameters(fit.n_components) > _MOST_FOR_INTERVALS:
-        notes.append("With so many parameters intervals take a while; call fit.intervals().")
-    else:
-        ends = intervals(fit, level)
-        if fit.objective != "vb":
-            is_settled = fit.posterior_factors is not None
-            source = "of the posterior near" if is_settled else "centred on"
-            lines.append(f"intervals: {source} the {fit.objective} estimate")
+    ends, source, cautions = summary_intervals(fit, level)
+    notes = [*fit.notes, *cautions]
+    if source is not None:
+        lines.append(f"intervals: {source}")
     if clusters is None:
         notes.append("Clusters take a while to find in so large a fit; call fit.clusters().")
     elif clusters.n_clusters < fit.n_components:
         lines += ["", *_cluster_table(fit, clusters)]
-    lines += ["", *_component_table(fit, clusters, names, ends, level), *[""] * bool(notes)]
+    lines += ["", *_component_table(fit, clusters, names, ends, level)]
+    lines += [*_site_table(fit, ends, level), *[""] * bool(notes)]
     return Text("\n".join([*lines, *(f"Note: {note}" for note in notes)]))
 
 
@@ -134,9 +124,21 @@ def _component_table(
         if fit.df is not None:
             cells.append(("df", fit.df[j], None if not ends or ends.df is None else ends.df[j]))
         for i, name in enumerate(names):
-            cells.append((f"mean {name}", fit.means[j, i], ends and ends.means[j, i]))
+            cells.append(
+                (
+                    f"mean {name}",
+                    fit.means[j, i],
+                    None if not ends or ends.means is None else ends.means[j, i],
+                )
+            )
         for i, name in enumerate(names):
-            cells.append((f"{spread} {name}", sds[i], ends and ends.sds[j, i]))
+            cells.append(
+                (
+                    f"{spread} {name}",
+                    sds[i],
+                    None if not ends or ends.sds is None else ends.sds[j, i],
+                )
+            )
         table += _block(cluster, printable(component_names[j]), fit.counts[j], cells)
     if fit.density.noise:
         cells = [("weight", fit.noise_weight, ends and ends.noise_weight)]
@@ -144,6 +146,14 @@ def _component_table(
     if clusters is None:
         return aligned([row[1:] for row in table], left=3)
     return aligned(table, left=4)
+
+
+def _site_table(fit: Fitted, ends: Intervals | None, level: float) -> list[str]:
+    """The latent sites of a user's own model."""
+    if not (cells := list(site_cells(fit, ends))):
+        return []
+    heading = ["site", "estimate", *([] if ends is None else [f"{100 * level:g}% interval"])]
+    return ["", *aligned([heading, *(row[3:] for row in _block("", "", 0, cells))], left=1)]
 
 
 def _block(cluster: str, component: str, count: float, cells: list[Any]) -> list[list[str]]:

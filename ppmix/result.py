@@ -16,7 +16,8 @@ from ppmix._fitted.density import Density
 from ppmix._fitted.record import Fitted
 from ppmix._posterior import export
 from ppmix._posterior.diagnosis import Diagnosis, diagnose
-from ppmix._posterior.intervals import Intervals, intervals
+from ppmix._posterior.drawn_intervals import central_intervals
+from ppmix._posterior.intervals import Intervals
 from ppmix._posterior.settling import Settled
 from ppmix._reading.tracing import ModelFn
 from ppmix._util.arguments import as_proportions, check_numbers
@@ -176,7 +177,7 @@ class Fit(Fitted):
 
     def intervals(self, level: float = 0.9) -> Intervals:
         """Central intervals, corrected for overlap, missing cells and a learned scatter."""
-        return intervals(self, level)
+        return central_intervals(self, level)
 
     def to_arviz(
         self,

@@ -1,7 +1,7 @@
 """A fit as ordinary NumPyro callables: `fit.model` and `fit.guide`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -37,6 +37,7 @@ class Declaration:
     label: np.ndarray | None
     missing: bool
     weighting: Weighting
+    kept_rows: Rows | None = field(default=None, kw_only=True)  # for intervals; never saved
 
     @cached_property
     def weight(self) -> np.ndarray | None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ppmix._fitted.declaration import Declaration
 from ppmix._fitted.density import Density
+from ppmix._fitted.marginals import Marginals
 from ppmix._fitted.recorded import Recorded
 from ppmix._util.frozen import ReadOnly
 from ppmix.data.census import Census
@@ -45,6 +46,7 @@ class Fitted(ReadOnly):
     posterior_counts: np.ndarray | None = None
     observed: np.ndarray | None = None
     dither: np.ndarray | None = None
+    marginals: Marginals | None = None  # in a loaded fit whose intervals came from draws
 
     @cached_property
     def covariances(self) -> np.ndarray:
@@ -128,6 +130,12 @@ class Fitted(ReadOnly):
             guide = replace(guide, factors=self.posterior_factors, observation=family)
         counts = self.counts if self.posterior_counts is None else self.posterior_counts
         return Recorded(guide, counts, self.observed, self.dither)
+
+    @property
+    def parameters(self) -> dict[str, np.ndarray]:
+        """The posterior mean of each latent site of the model, or its point estimate."""
+        means = self.declaration.guide.means()
+        return {name: np.array(value, dtype=float) for name, value in means.items()}
 
     @property
     def hyper_parameters(self) -> dict[str, np.ndarray]:

@@ -49,6 +49,7 @@ class Intervals(NamedTuple):
     sds: np.ndarray  # (K, d, 2) the roots of the diagonals of `covariances`
     df: np.ndarray | None  # (K, 2), where it is fitted
     noise_weight: np.ndarray | None  # (2,)
+    parameters: dict[str, np.ndarray] | None = None  # (..., 2) for each latent site
 
 
 def intervals(fit: Fitted, level: float) -> Intervals:

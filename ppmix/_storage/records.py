@@ -6,6 +6,7 @@ move or be renamed, but its fields keep their names and meanings, and a new one 
 
 from ppmix import guides, models
 from ppmix._fitted.density import Density
+from ppmix._fitted.marginals import Marginals
 from ppmix._reading.general.factor import Approximation, General
 from ppmix._reading.general.newton import Arrow
 from ppmix._reading.general.program import Layout
@@ -37,6 +38,7 @@ RECORDS: dict[str, type] = {
     "expectations": Expectations,
     "extras": Extras,
     "low rank": LowRank,
+    "marginals": Marginals,
     "noise box": NoiseBox,
     "observation": guides.Observation,
     "summary": Summary,

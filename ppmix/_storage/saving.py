@@ -9,6 +9,7 @@ import numpy as np
 from ppmix import models
 from ppmix._fitted.declaration import Declaration
 from ppmix._fitted.record import Fitted
+from ppmix._posterior.drawn_intervals import marginals_to_save
 from ppmix._reading.reading import Reading
 from ppmix._reading.tracing import ModelFn
 from ppmix._storage import archive, format_1
@@ -55,6 +56,7 @@ class Loaded(Declaration):
 def save(fit: Fitted, path: archive.PathLike) -> None:
     declaration = fit.declaration
     facts = {f.name: getattr(fit, f.name) for f in fields(fit) if f.name != "declaration"}
+    facts["marginals"] = marginals_to_save(fit)
     saved = getattr(declaration, "saved", None) or _without_rows(fit)
     archive.write(path, {"fit": facts, "declaration": saved})
 

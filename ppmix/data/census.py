@@ -20,6 +20,12 @@ class Census(NamedTuple):
     labelled: np.ndarray  # (classes,) the weight of each class's labelled rows
     patterns: np.ndarray  # (m, d) which cells are missing, in a sample of the rows
     pattern_shares: np.ndarray  # (m,) summing to 1
+    without_extras: np.ndarray | None = None  # the fingerprint, where the rows had extras
+
+    @property
+    def of_cells(self) -> np.ndarray:
+        """The fingerprint of the rows without their extras."""
+        return self.fingerprint if self.without_extras is None else self.without_extras
 
 
 def take_census(rows: Rows, sample: Rows) -> Census:
@@ -33,7 +39,8 @@ def take_census(rows: Rows, sample: Rows) -> Census:
         kept, counts = np.unique(np.searchsorted(running, picks), return_counts=True)
         patterns = patterns[kept]
         shares = counts / _MOST_PATTERNS
-    return Census(fingerprint(rows), rows.class_weights, patterns, shares)
+    without_extras = fingerprint(replace(rows, extras={})) if rows.extras else None
+    return Census(fingerprint(rows), rows.class_weights, patterns, shares, without_extras)
 
 
 def fingerprint(rows: Rows) -> np.ndarray:

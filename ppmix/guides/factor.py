@@ -190,6 +190,10 @@ class Factor(ABC):
         """After an update, a bolder one for any of the factors. It is undone if it loses."""
         return factors
 
+    def means(self) -> dict[str, np.ndarray]:
+        """The mean of each site under q, where `values` is another central value."""
+        return self.values()
+
     def finished(self, stats: OwnStatistics) -> Self:
         """As a `Fit` keeps it, after the sweep that gave `stats`."""
         return self

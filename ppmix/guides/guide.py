@@ -68,6 +68,10 @@ class Guide:
         """A central value of each latent site."""
         return {k: v for factor in self.factors for k, v in factor.values().items()}
 
+    def means(self) -> dict[str, np.ndarray]:
+        """The mean of each latent site."""
+        return {k: v for factor in self.factors for k, v in factor.means().items()}
+
     def params(self) -> dict[str, np.ndarray]:
         """The learned value of each `numpyro.param` site."""
         return {k: v for factor in self.factors for k, v in factor.params().items()}

@@ -252,6 +252,17 @@ class Conjugate(Rescales):
             means.name: self.q.mean.reshape(means.shape),
         }
 
+    def means(self) -> dict[str, np.ndarray]:
+        """An inverse Wishart has a mean only if its dof is above b + 1."""
+        values = self.values()
+        if self.inverted and (dof := self.q.dof) is not None:
+            site = self.sites[0]
+            spare = dof - self.size - 1
+            gain = np.divide(dof, spare, out=np.ones(dof.shape), where=spare > 0)
+            matrices = gain[..., None, None] * blocks.inverse(self.q.precision)
+            values[site.name] = matrices.reshape(site.shape)
+        return values
+
     def sample(self) -> None:
         precisions, means = self.sites
         q, values = self.q, self.values()
