@@ -15,7 +15,7 @@ from ppmix._posterior.intervals import Intervals, intervals
 from ppmix._posterior.joint import MOST_CURVATURE_ROWS
 from ppmix._posterior.response import standing_for
 from ppmix._posterior.variables import fitted_variables, latent_sites
-from ppmix._util.arguments import check_numbers
+from ppmix._util.arguments import check_level
 from ppmix.data.extras import Extras
 from ppmix.data.rows import Rows
 from ppmix.families.abilities import Ellipsoids
@@ -50,12 +50,6 @@ def central_intervals(fit: Fitted, level: float) -> Intervals:
         ends["group_weights"] = dict(zip(fit.density.extras.groups, ends["group_weights"]))
     ends["parameters"] = found.ends(found.sites, level)
     return Intervals(*(ends[name] for name in Intervals._fields))
-
-
-def check_level(level: float) -> None:
-    check_numbers("level", level, low=0)
-    if np.ndim(level) or level >= 1:
-        raise ValueError(f"level must be one number between 0 and 1, such as 0.9, not {level!r}.")
 
 
 def are_quick(fit: Fitted) -> bool:

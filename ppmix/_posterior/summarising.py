@@ -10,11 +10,11 @@ from ppmix._fitted.record import Fitted
 from ppmix._posterior.drawn_intervals import (
     are_quick,
     central_intervals,
-    check_level,
     has_closed_form,
     marginals,
 )
 from ppmix._posterior.intervals import Intervals
+from ppmix._util.arguments import check_level
 from ppmix._util.text import printable
 from ppmix.models import Model
 
