@@ -87,7 +87,7 @@ def to_arviz(
         groups["prior"] = _parameters(fit, from_prior, rows, of_prior=True)[0]
     if asked.prior_predictive:
         groups["prior_predictive"] = _predicted(fit, from_prior, used, rng, of_prior=True)
-    groups |= _data(fit, replace(replace(rows, columns=None).take(index), weight=weight))
+    groups |= _data(replace(rows, columns=None).take(index), copies[index])
     return _assembled(fit, groups, index, chains, drawn.plan)
 
 
@@ -220,8 +220,9 @@ def _predicted(
     return {"x": _by_row(x)}
 
 
-def _data(fit: Fitted, rows: Rows) -> dict[str, Group]:
+def _data(rows: Rows, copies: np.ndarray) -> dict[str, Group]:
     given = {"sample_weight": rows.weight, "label": rows.label, "groups": rows.extras.get("groups")}
+    given["copies"] = copies if copies.max() > 1 else None
     constants = {name: Variable(v, ["row"]) for name, v in given.items() if v is not None}
     if (covariates := rows.extras.get("covariates")) is not None:
         constants["covariates"] = Variable(covariates, ["row", "covariate"])
