@@ -115,6 +115,7 @@ def test_pointwise_log_likelihood_is_scipys():
     options = {"labels": label, "sample_weight": weight, "weighting": "counts"}
     fit = ppmix.fit(x, models.student_t(), n_components=3, **options)
     data = fit.to_arviz(x, 3)
+    np.testing.assert_array_equal(np.bincount(data.log_likelihood["row"]), weight)
     weights, means, scales, df = (
         data.posterior[name].values[0, 2] for name in ("weights", "means", "covariances", "df")
     )
@@ -124,7 +125,7 @@ def test_pointwise_log_likelihood_is_scipys():
             multivariate_t(means[k, seen], scales[k][seen][:, seen], df[k]).logpdf(x[i, seen])
             for k in range(3)
         ]
-        assert found == pytest.approx(weight[i] * (joint[Z[i]] if i < 20 else logsumexp(joint)))
+        assert found == pytest.approx(joint[Z[i]] if i < 20 else logsumexp(joint))
 
 
 def test_columns_set_aside_are_reported():

@@ -12,11 +12,11 @@ from ppmix import models
 from ppmix._posterior import importance, sampling
 from ppmix._posterior.alignment import aligned
 from ppmix._posterior.conjugate import Conjugate
-from ppmix._posterior.draws import log_likelihood
-from ppmix._posterior.export import variables
+from ppmix._posterior.draws import SiteDraws, log_likelihood
 from ppmix._posterior.information import MissingInformation
 from ppmix._posterior.scatter import free_scatter
 from ppmix._posterior.stretch import stretch
+from ppmix._posterior.variables import fitted_variables
 from ppmix._sweep.data_pass import DataPass
 from ppmix.data.rows import Rows
 
@@ -49,7 +49,9 @@ def weighted(fit, x, how="linear_response", n=3000):
     """The draws as `to_arviz` names them, and their normalised importance weights."""
     rows = sampling.fitted_rows(fit, x)
     draws, log_weights = importance.weighted_draws(fit, rows, how, n, np.random.default_rng(0))
-    return variables(fit, draws), np.exp(importance.smoothed(log_weights)[0])
+    return draws.sites | fitted_variables(fit, draws, rows), np.exp(
+        importance.smoothed(log_weights)[0]
+    )
 
 
 def sd(values, weights=None):
@@ -74,7 +76,7 @@ def test_linear_response_and_laplace_agree_with_nuts_where_mean_field_does_not()
     x = blobs(1000, [[0], [3.5]], seed=2)[0]
     fit = ppmix.fit(x, n_components=2)
     rows, rng = sampling.fitted_rows(fit, x), np.random.default_rng(0)
-    exact = variables(fit, sampling.nuts_draws(fit, rows, 1500, 2, rng)[0])
+    exact = fitted_variables(fit, sampling.nuts_draws(fit, rows, 1500, 2, rng)[0], rows)
     for name, values in exact.items():
         for how in ("linear_response", "laplace"):
             np.testing.assert_allclose(sd(weighted(fit, x, how)[0][name]), sd(values), rtol=0.15)
@@ -168,8 +170,8 @@ def test_a_prior_with_no_closed_form_gets_laplace_and_its_own_sites():
     assert found.posterior == "laplace" and found.efficiency > 0.6
     draws, _ = weighted(fit, x, "laplace", 4000)
     np.testing.assert_allclose(draws["mu"], draws["means"][..., 0])
-    with pytest.raises(ValueError, match="need the rows"):
-        fit.intervals()
+    width = np.ptp(fit.intervals().parameters["mu"], axis=1)
+    np.testing.assert_allclose(width, 3.29 * sd(draws["mu"]), rtol=0.1)
     assert 0 < ppmix.compare([fit], x).entries[0].sampled_evidence - fit.log_evidence < 1.5
     with pytest.raises(ValueError, match="conjugate"):
         fit.diagnose(x, posterior="linear_response")
@@ -183,9 +185,9 @@ def test_a_prior_with_no_closed_form_gets_laplace_and_its_own_sites():
         return values[np.arange(200)[:, None], flip] if values.shape[1:2] == (2,) else values
 
     sites = {name: switched(values) for name, values in raw.sites.items()}
-    back = aligned(type(raw)(*map(switched, raw[:3]), None, sites), fit)
-    np.testing.assert_array_equal(back.means, raw.means)
-    np.testing.assert_array_equal(back.sites["sigma"], raw.sites["sigma"])
+    with sampling.compiled(fit) as model:
+        back = aligned(SiteDraws(sites), fit, model, rows)
+    np.testing.assert_equal(back.sites, raw.sites)
 
 
 def test_diagnose_flags_the_mean_field_guide_and_says_what_to_do():
