@@ -70,7 +70,7 @@ def _of_every_group(rows: Rows, rng: np.random.Generator) -> tuple[Rows, np.ndar
 
 
 def _surprise(drawn: Sketch, j: int, mass: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """(2, G) chi-squares of each group's rows in component j: of their mean, and of their spread."""
+    """(2, G) chi-squares of each group's rows in component j: of their mean and their spread."""
     held = np.flatnonzero(mass > 0.01)
     n_groups = groups.max() + 1
     if not held.size:
