@@ -65,6 +65,10 @@ class Grouped(dist.Distribution):
         """(n, K) each row's."""
         return jnp.vstack([self.group_weights, self.mixture.weights])[self.groups]
 
+    def over(self, mixture: Any) -> "Grouped":
+        """The same groups, over the components of another mixture."""
+        return Grouped(mixture, self.group_weights, self.groups)
+
     def component_log_probs(self, value: Any) -> jax.Array:
         """ln p(row, component) of (..., n, d) rows, as (..., n, K), with any noise last."""
         unweighted = self._with_weights(np.ones(jnp.shape(self.mixture.weights)))
