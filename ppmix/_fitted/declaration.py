@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from ppmix.data.extras import NO_EXTRAS, Extras
 from ppmix.data.rows import Rows
 from ppmix.data.table import Table
 from ppmix.data.weighting import Weighting
-from ppmix.distributions import Mixture
+from ppmix.distributions import Grouped, Mixture, unwrap
 from ppmix.families.abilities import Ellipsoids
 from ppmix.families.records import Array, allowed
 from ppmix.guides import Guide
@@ -64,7 +64,10 @@ class Declaration:
             x = self.x
         with _Intercept(len(x), self.guide.params() | (params or {})) as observed:
             self.function(x, self.n_components, **extras)
-        return observed["name"], self.guide.observation.declared(observed["fn"], self.missing)
+        declared = partial(self.guide.observation.declared, missing=self.missing)
+        if isinstance(grouped := unwrap(observed["fn"]), Grouped):
+            return observed["name"], grouped.over(declared(grouped.mixture))
+        return observed["name"], declared(observed["fn"])
 
     @cached_property
     def n_components(self) -> int:
@@ -115,7 +118,7 @@ class Declaration:
     @property
     def _has_row_latents(self) -> bool:
         """Whether `row_sites` knows the rows' scales and missing cells."""
-        return isinstance(self.guide.observation, Ellipsoids) and not self.extras.names
+        return isinstance(self.guide.observation, Ellipsoids) and {*self.extras.names} <= {"groups"}
 
     def _run(self) -> None:
         self.function(self.x, self.n_components)

@@ -14,20 +14,22 @@ from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
 from ppmix._util import blocks
 from ppmix.data.rows import Rows
-from ppmix.distributions import Mixture
+from ppmix.distributions import Grouped, Mixture
 from ppmix.families.records import Array, allowed, owners
 from ppmix.guides import Guide
 
 
 def model(
-    name: str, mixture: Mixture, x: Array, label: np.ndarray | None, owner: np.ndarray | None
+    name: str, observed: Mixture | Grouped, x: Array, label: np.ndarray | None, owner: np.ndarray | None
 ) -> None:
     """The sites of the (N, d) rows, inside their plate; or new rows, if `x` is None.
 
     z ~ Categorical(weights), u ~ Gamma(a_z, b_z) and x ~ Normal(mean_z, (u T_z)^-1).
     """
+    weights = jnp.asarray(observed.weights)
+    mixture = observed.mixture if isinstance(observed, Grouped) else observed
     k, d = jnp.shape(mixture.means)
-    drawn: Array = numpyro.sample("assignments", dist.Categorical(jnp.asarray(mixture.weights)))
+    drawn: Array = numpyro.sample("assignments", dist.Categorical(weights))
     if label is not None:
         size = len(mixture.weights)
         drawn_class = jnp.asarray(owners(owner, size, size))[drawn]
