@@ -24,14 +24,14 @@ Fitter = Callable[..., Fit]
 
 
 def is_wide(summary: Summary) -> bool:
-    """Whether the columns are many for the rows."""
-    d = len(summary.centre)
+    """Whether the numeric columns are many for the rows."""
+    d = summary.n_numeric
     return d >= _MANY_COLUMNS and summary.total < _FEW_ROWS_PER_COLUMN * d
 
 
 def best_structure(fit: Fitter, summary: Summary, *, may_cap: bool) -> Fit:
     """The Gaussian mixture with the highest evidence, with a note that says which it is."""
-    d = len(summary.centre)
+    d = summary.n_numeric
     fits = [fit(models.dnw())] if d <= _MOST_SEARCHED_COLUMNS else []
     for covariance in ("factor", "diag"):
         best = max(fits, key=evidence, default=None)

@@ -1,5 +1,6 @@
 """Find the columns that are constant, or that earlier ones explain to their last digits."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -50,14 +51,17 @@ def can_regress(n: int, d: int) -> bool:
     return n > 2 * d + 5 and d <= _MOST_REGRESSED
 
 
-def find_redundant(rows: Rows, sample: np.ndarray, names: Names) -> Columns:
+def find_redundant(
+    rows: Rows, sample: np.ndarray, names: Names, nominal: Sequence[int] = ()
+) -> Columns:
     """Keep each column that varies and is no combination of earlier ones.
 
     The (n, d) distinct rows of `sample` suggest which to set aside, and all rows must bear it out.
+    The `nominal` columns hold codes, which enter no combination.
     """
     d = rows.n_columns
     low, high = np.fmin.reduce(sample), np.fmax.reduce(sample)
-    varying = np.flatnonzero(high > low)
+    varying = np.flatnonzero((high > low) & ~np.isin(np.arange(d), nominal))
     constant = np.flatnonzero(high == low)
     complete = np.nan_to_num(sample[~np.isnan(sample[:, varying]).any(1)])
     slopes: dict[int, np.ndarray] = {}

@@ -7,6 +7,7 @@ from scipy.spatial.distance import cdist
 
 from ppmix.data.cuts import partition
 from ppmix.data.extras import NO_EXTRAS, Extras
+from ppmix.data.kinds import Kinds
 from ppmix.data.kmeans import anchors
 from ppmix.data.moments import moments
 from ppmix.data.redundancy import can_regress
@@ -40,6 +41,19 @@ class Summary(NamedTuple):
     most_observed: np.ndarray | float = 0.0  # nearly the `observed` of the best observed cluster
     extras: Extras = NO_EXTRAS  # which the rows have, with their names
     group_rows: np.ndarray | None = None  # (G,) the weight of each group's rows
+    kinds: Kinds | None = None  # None if every column is a plain number
+    numeric: "Summary | None" = None  # with `kinds`, that of the amounts, if there are any
+
+    @property
+    def n_numeric(self) -> int:
+        return len(self.centre if self.kinds is None else self.kinds.numeric)
+
+    @property
+    def of_amounts(self) -> "Summary | None":
+        """What the prior of the numeric columns starts from; None if there are none."""
+        if self.kinds is None:
+            return self
+        return self.numeric and self.numeric._replace(extras=self.extras)
 
     @property
     def dithered(self) -> np.ndarray:
@@ -47,10 +61,14 @@ class Summary(NamedTuple):
         return np.maximum(self.observed, self.most_observed)
 
 
-def summarise(rows: Rows, names: Names = None) -> tuple[Summary, Rows]:
-    """The summary, and the sample that it took its scales from. No seed enters either."""
-    rng = np.random.default_rng(0)
-    sample = rows.sample(SAMPLE_SIZE, rng).merged()
+def first_sample(rows: Rows) -> Rows:
+    """The distinct rows that scales and kinds are taken from. No seed enters them."""
+    return rows.sample(SAMPLE_SIZE, np.random.default_rng(0)).merged()
+
+
+def summarise(rows: Rows, names: Names = None, sample: Rows | None = None) -> tuple[Summary, Rows]:
+    """The summary of numeric rows, and their `first_sample`, unless that is given."""
+    sample = first_sample(rows) if sample is None else sample
     whole = moments(rows, names)
     low, high = whole.low, whole.high
     resolution = rounding_steps(sample)
@@ -86,6 +104,38 @@ def summarise(rows: Rows, names: Names = None) -> tuple[Summary, Rows]:
     )
     _refuse_placeholders(summary, names)
     return summary, sample
+
+
+def summarise_kinds(rows: Rows, names: Names, sample: Rows, kinds: Kinds) -> Summary:
+    """The summary of rows of several kinds. A category or a count has no clusters' scale in it."""
+    whole = moments(rows, names)
+    spread = np.where(whole.high > whole.low, whole.variance, 1)
+    scales = {
+        "spread": spread,
+        "floor": 1e-12 * spread,
+        "resolution": np.zeros(len(spread)),
+        "observed": whole.weight / whole.total,
+        "most_observed": np.zeros(len(spread)),
+    }
+    numeric = None
+    if kinds.numeric.size:
+        own = tuple((names or range(len(spread)))[j] for j in kinds.numeric.tolist())
+        amounts = kinds.numeric_rows(sample).take(slice(None)).merged()
+        numeric = summarise(kinds.numeric_rows(rows), own, amounts)[0]
+        for name, values in scales.items():
+            values[kinds.numeric] = getattr(numeric, name)
+    groups = rows.extras.get("groups")
+    return Summary(
+        whole.total,
+        whole.mean,
+        whole.variance,
+        whole.low,
+        whole.high,
+        **scales,  # type: ignore[arg-type]
+        group_rows=None if groups is None else np.bincount(groups, rows.weights),
+        kinds=kinds,
+        numeric=numeric,
+    )
 
 
 def filled(x: np.ndarray, values: np.ndarray) -> np.ndarray:

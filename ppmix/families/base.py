@@ -6,7 +6,8 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 import numpyro.distributions as dist
 
-from ppmix.data.rows import Rows
+from ppmix.data.kinds import Kinds
+from ppmix.data.rows import Batch, Rows
 from ppmix.data.summary import Summary
 from ppmix.distributions import NoiseBox, unwrap
 from ppmix.families.covariances import Covariances
@@ -48,6 +49,8 @@ class Family(ABC):
     noise: NoiseBox | None = None
     #: (d,) steps to which the columns were rounded, where its density allows for that.
     resolution: np.ndarray | None = None
+    #: Which columns are categories and counts. None if one family describes them all.
+    kinds: Kinds | None = None
 
     @abstractmethod
     def draw(self, terms: Any, z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -107,6 +110,14 @@ class Family(ABC):
         return self.roles
 
     # The data pass
+
+    def encoded(self, batch: Batch) -> Batch:
+        """With further extras for its kernel. They are worked out once, and kept with the rows."""
+        return batch
+
+    def statistics_for(self, roles: tuple[str, ...], stats: OwnStatistics) -> OwnStatistics:
+        """What the factor of these roles takes of a sweep's record."""
+        return stats
 
     @abstractmethod
     def components(self, **expected: Any) -> OwnComponents:
@@ -173,6 +184,11 @@ class Family(ABC):
 
     def name(self, at: OwnComponents) -> str:
         return type(self).__name__
+
+    @property
+    def of_amounts(self) -> "Family | None":
+        """The family of the numeric columns: itself, unless it has `kinds`."""
+        return self
 
     @property
     def structure_name(self) -> str:

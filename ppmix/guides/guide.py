@@ -25,23 +25,37 @@ class Guide:
     def posterior(self, stats: OwnStatistics) -> Self:
         """An H-step, then the coordinate update of variational Bayes."""
         factors = (f.learn() if _can_learn(f) else f for f in self.factors)
-        return replace(self, factors=tuple(factor.posterior(stats) for factor in factors))
+        return replace(self, factors=tuple(f.posterior(self._own(f, stats)) for f in factors))
 
     def mode(self, stats: OwnStatistics, tilt: Tilt | None = None) -> Self:
         """An H-step, then the most probable point. A block without a prior takes no tilt."""
         factors = (
-            f.learn() if _can_learn(f) and f.has_joint_mode(stats, tilt) else f
+            f.learn() if _can_learn(f) and f.has_joint_mode(self._own(f, stats), tilt) else f
             for f in self.factors
         )
-        modes = (factor.mode(stats, None if factor.is_flat else tilt) for factor in factors)
+        modes = (f.mode(self._own(f, stats), None if f.is_flat else tilt) for f in factors)
         return replace(self, factors=tuple(modes))
 
     def leap(self, stats: OwnStatistics) -> Self | None:
         """A bolder form of the update just made, which may lose; None if no factor has one."""
         factors = self.factors
         for index in range(len(factors)):
-            factors = factors[index].leap(stats, factors)
+            factors = factors[index].leap(self._own(factors[index], stats), factors)
         return None if factors is self.factors else replace(self, factors=factors)
+
+    def _own(self, factor: Factor, stats: OwnStatistics) -> OwnStatistics:
+        return self.observation.statistics_for(factor.roles, stats)
+
+    @property
+    def of_amounts(self) -> Self:
+        """The guide of the weights and the numeric columns alone, which there must be."""
+        family = self.observation.of_amounts
+        if family is self.observation:
+            return self
+        assert family is not None
+        roles = {"weights", *family.roles}
+        factors = tuple(factor for factor in self.factors if roles.intersection(factor.roles))
+        return replace(self, factors=factors, observation=family)
 
     def components(self) -> OwnComponents:
         """The expectations that the data pass takes."""
@@ -61,7 +75,12 @@ class Guide:
         return sum(factor.penalty() for factor in self.factors)
 
     def factor(self, role: str) -> Factor:
-        """The factor that fits the "weights", or one of the family's roles."""
+        """The factor that fits the "weights", or one of the family's roles.
+
+        Without numeric columns, the "components" are the levels or else the counts.
+        """
+        if role == "components" and self.observation.of_amounts is None:
+            return next(factor for factor in self.factors if "weights" not in factor.roles)
         return next(factor for factor in self.factors if role in factor.roles)
 
     def values(self) -> dict[str, np.ndarray]:

@@ -12,13 +12,23 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpy.typing import ArrayLike
+from numpyro.distributions.constraints import Constraint
 
 from ppmix._util.arguments import check_choice, check_numbers, is_option
 from ppmix._util.frozen import ReadOnly
+from ppmix.data.describing import Rules, describe
 from ppmix.data.rows import Rows
-from ppmix.data.summary import Summary, summarise
-from ppmix.data.table import as_table
-from ppmix.distributions import LowRankMixture, Mixture, NoiseBox, as_mixture
+from ppmix.data.summary import Summary
+from ppmix.data.table import Table, as_table
+from ppmix.distributions import (
+    LowRankMixture,
+    Mixture,
+    NoiseBox,
+    ProductMixture,
+    ProductNoise,
+    as_mixture,
+)
+from ppmix.models.discrete import sample_probabilities, sample_rates
 from ppmix.models.groups import by_group
 
 
@@ -36,12 +46,15 @@ class Model(ReadOnly, ABC):
                 "A built-in model takes its prior from x, so x cannot be traced. Close over x, "
                 "or use fit.model, whose prior is frozen."
             )
-        x = x if isinstance(x, np.ndarray | jax.Array) else np.asarray(as_table(x).values, float)
         extras = {} if groups is None else {"groups": groups}
-        summary = self.summary or summarise(Rows(as_table(x).values, extras=extras))[0]
+        summary = self.summary or self._summary_of(as_table(x), extras)
+        if not (isinstance(x, np.ndarray | jax.Array) and x.dtype.kind not in "OSU"):
+            x = np.asarray(as_table(x).values, float)
 
         def declare() -> Any:
-            return self._observed(self.prior(summary, n_components), summary)
+            if summary.kinds is None:
+                return self._of_amounts(summary, n_components)
+            return self._of_kinds(summary, n_components)
 
         sizes = summary.group_rows
         mixture = declare() if sizes is None else by_group(declare, sizes, groups)
@@ -56,6 +69,37 @@ class Model(ReadOnly, ABC):
         The model's `noise` and `resolution` are added to it, unless it has its own. With noise,
         give K + 1 weights, or else K that share what a Beta(1, K) noise weight leaves.
         """
+
+    def _summary_of(self, table: Table, extras: dict[str, Any]) -> Summary:
+        rules = self.rules._replace(sets_aside=False)
+        return describe(Rows(table.values, extras=extras), table, rules, missing=False).summary
+
+    def _of_amounts(self, summary: Summary, k: int) -> Any:
+        """The distribution of a row's numeric cells, from their summary."""
+        return self._observed(self.prior(summary, k), summary)
+
+    def _of_kinds(self, summary: Summary, k: int) -> ProductMixture:
+        """The distribution of a row with categories or counts."""
+        kinds, amounts = summary.kinds, summary.of_amounts
+        assert kinds is not None
+        numeric = None if amounts is None else self._of_amounts(amounts, k)
+        weights = self._sample_weights(self._n_weights(k)) if numeric is None else numeric.weights
+        probabilities = sample_probabilities(summary, k, self._discrete_hyper)
+        rates = sample_rates(summary, k, self._discrete_hyper)
+        box = None if numeric is None else numeric.noise
+        noise = None
+        if self.noise or box is not None:
+            noise = ProductNoise(kinds, box, (summary.high[kinds.counts] + 1) / 2)
+        return ProductMixture(weights, kinds, numeric, probabilities, rates, noise)
+
+    def _sample_weights(self, size: int) -> Any:
+        """For a table without numeric columns, on which `prior` cannot run."""
+        raise ValueError(
+            f"{self!r} needs a numeric column. For text alone, use ppmix.models.dnw()."
+        )
+
+    def _discrete_hyper(self, name: str, start: np.ndarray, constraint: Constraint) -> Any:
+        return numpyro.param(name, start, constraint=constraint)
 
     def _observed(
         self, declared: Mixture | LowRankMixture, summary: Summary
@@ -77,6 +121,11 @@ class Model(ReadOnly, ABC):
     def follows_data(self) -> bool:
         """Whether no prior was given in the data's units, so columns may be set aside."""
         return np.ndim(self.resolution) == 0
+
+    @property
+    def rules(self) -> Rules:
+        """What is decided from the rows. `prior` is given every column that is not text."""
+        return Rules(sets_aside=self.follows_data)
 
     @property
     def detects_rounding(self) -> bool:

@@ -1,5 +1,6 @@
 """Dirichlet-Normal-Wishart mixtures of Gaussians and of Student-t's."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,6 +10,8 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
 from ppmix._util.arguments import check_choice, check_count, check_numbers, is_option
+from ppmix.data.describing import Rules
+from ppmix.data.kinds import KINDS
 from ppmix.data.summary import Summary
 from ppmix.distributions import Beta, LowRankMixture, Mixture, MultivariateNormal, Wishart
 from ppmix.families.elliptical.structure import FULL, STRUCTURES, Structure
@@ -38,6 +41,7 @@ class DNW(Model):
     covariance: str = "full"
     weights: str = "dirichlet"
     rank: int | None = None
+    kinds: Any = None
 
     def prior(self, summary: Summary, k: int) -> Mixture | LowRankMixture:
         weights = self._sample_weights(self._n_weights(k))
@@ -147,6 +151,9 @@ class DNW(Model):
             return given
         return numpyro.param(name, start, constraint=constraint) if self._learns(name) else start
 
+    def _discrete_hyper(self, name: str, start: Array, constraint: constraints.Constraint) -> Array:
+        return super()._discrete_hyper(name, start, constraint) if self.learn else start
+
     def _learns(self, name: str) -> bool:
         return name == "mean_precision" if self.learn == "means" else bool(self.learn)
 
@@ -160,14 +167,20 @@ class DNW(Model):
         return super().follows_data and self.scatter is None and not gave_mean
 
     @property
+    def rules(self) -> Rules:
+        """A prior in the data's units, or a subclass's own, is written for every numeric column."""
+        by_values = self.follows_data and type(self).prior is DNW.prior
+        return Rules(self.kinds, by_values, self.follows_data)
+
+    @property
     def detects_rounding(self) -> bool:
         return self.scatter is None
 
     def candidates(self, summary: Summary) -> tuple[Self, ...]:
-        d = len(summary.centre)
+        d = summary.n_numeric
         forms: tuple[bool | str, ...] = (self.learn,)
         learns_scatter = self.learn is True and self._learns("scatter") and self.scatter is None
-        if learns_scatter and self.covariance != "factor":
+        if d and learns_scatter and self.covariance != "factor":
             if self._structure.is_tied:
                 # One precision would pay for a learned scatter, and then again for itself.
                 forms = (True, "means")
@@ -194,6 +207,8 @@ class DNW(Model):
             check_numbers("mean", self.mean)
         if self.scatter is not None:
             _check_scatter(self.scatter)
+        if self.kinds is not None:
+            _check_kinds(self.kinds)
         if self.rank is not None:
             check_count("rank", self.rank)
             if self.covariance != "factor":
@@ -249,6 +264,16 @@ def _most_mean_precision(n: float, d: int) -> float:
     return min(2.0, n / 15) if d <= 2 else min(1.0, n / (50 * d))
 
 
+def _check_kinds(kinds: object) -> None:
+    if isinstance(kinds, str):
+        check_choice("kinds", kinds, KINDS)
+    elif isinstance(kinds, Mapping):
+        for column, kind in kinds.items():
+            check_choice(f"The kind of column {column!r}", kind, KINDS)
+    else:
+        raise TypeError(f"kinds must be {{column: kind}} or one kind, not {kinds!r:.60}.")
+
+
 def _check_scatter(scatter: Any) -> None:
     check_numbers("scatter", scatter, low=0 if np.ndim(scatter) < 2 else -np.inf)
     if np.ndim(scatter) < 2:
@@ -273,6 +298,7 @@ def dnw(
     resolution: Any = "auto",
     weights: str = "dirichlet",
     rank: int | None = None,
+    kinds: Mapping[Any, str] | str | None = None,
 ) -> DNW:
     """A Gaussian mixture with a Dirichlet-Normal-Wishart prior.
 
@@ -300,6 +326,9 @@ def dnw(
         weights: "dirichlet", or "stick_breaking" for a truncated Dirichlet process.
         rank: for "factor", the number of columns of each W_k. A component leaves at 0 those that
             its rows do not support. By default there are d / 2, or 64 if that is less.
+        kinds: `{column: "numeric", "categorical" or "count"}`, by name or position, or one kind
+            for all columns but text. By default a column's type and values decide: text, flags
+            and short scales are categorical. The priors above are those of the numeric columns.
     """
     return DNW(**locals())
 

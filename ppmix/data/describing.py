@@ -1,0 +1,75 @@
+"""What is decided about the columns before a search: their kinds, which to fit, and the summary."""
+
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+from ppmix.data.columns import Columns
+from ppmix.data.kinds import CATEGORICAL
+from ppmix.data.redundancy import find_redundant
+from ppmix.data.rows import Rows
+from ppmix.data.sorting import Sorted, check_counts, sort_columns
+from ppmix.data.summary import Summary, first_sample, summarise, summarise_kinds
+from ppmix.data.table import Table, column_name
+
+
+class Rules(NamedTuple):
+    """What a model leaves to be decided from the rows."""
+
+    #: The option `kinds`: by column, or one for all that are not text.
+    kinds: Mapping[Hashable, str] | str | None = None
+    by_values: bool = False  # whether a numeric column's values may give it another kind
+    sets_aside: bool = False  # whether constants and combinations are left out
+
+
+class Described(NamedTuple):
+    rows: Rows  # over the fitted columns, as are the next two
+    sample: Rows
+    summary: Summary
+    columns: Columns
+
+
+def describe(rows: Rows, table: Table, rules: Rules | None, missing: bool) -> Described:
+    """Of a table's rows, with their effective weights. Without `rules`, all cells are numbers."""
+    names = table.names
+    columns = Columns.all(names, rows.n_columns).coded_as(table)
+    sample = first_sample(rows)
+    found = Sorted()
+    if rules is not None:
+        given = given_kinds(rules.kinds, columns)
+        found = sort_columns(rows, sample, columns, given, by_values=rules.by_values)
+        check_counts(rows, found.counts, names)
+        if rules.sets_aside:
+            columns = find_redundant(rows, sample.x, names, found.nominal).coded_as(table)
+    if columns.aside.size:
+        rows = rows.with_columns(columns)
+        rows = rows.without_empty() if missing else rows
+        sample = first_sample(rows)
+        names = tuple(columns.labels()[j] for j in columns.kept)
+    kinds = found.kinds(columns, sample)
+    if kinds is None:
+        return Described(rows, sample, summarise(rows, names, sample)[0], columns)
+    return Described(rows, sample, summarise_kinds(rows, names, sample, kinds), columns)
+
+
+def given_kinds(kinds: Mapping[Hashable, str] | str | None, columns: Columns) -> dict[int, str]:
+    """The option `kinds`, by the columns' positions."""
+    if isinstance(kinds, str):
+        return {j: kinds for j in range(len(columns)) if j not in columns.levels}
+    given = {}
+    for column, kind in (kinds or {}).items():
+        if column in columns.left_out.values():
+            raise ValueError(
+                f"kinds names column {column!r}, in which nearly every value differs, so it is "
+                "left out. Take it out of kinds."
+            )
+        try:
+            j = columns.index(column)
+        except ValueError as error:
+            raise ValueError(f"kinds names a column that x lacks. {error}") from None
+        if j in columns.levels and kind != CATEGORICAL:
+            raise ValueError(
+                f"kinds makes {column_name(columns.names, j)} {kind!r}, but it holds text or "
+                "categories. Convert it to numbers first."
+            )
+        given[j] = kind
+    return given

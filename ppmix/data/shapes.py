@@ -1,0 +1,79 @@
+"""What a numeric column's values show: a short scale of ratings, or spikes among amounts."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy.optimize import minimize
+from scipy.special import ndtr, xlogy
+
+from ppmix.data.ties import CROWDED, lattice_step
+
+#: A scale from 0 to 10 is the longest in common use.
+MOST_RATINGS = 11
+_TAIL = 0.02  # the share of the rows on an outermost level, below which a histogram tapers off
+_FEWEST_TAPERED = 7  # levels; a shorter scale may have rare ends and any shape between
+_FEWEST_AT_SPIKE = 8
+_HEAP = 5  # times the rows of the values around it
+_HEAP_AT_END = 2
+_STANDARD_ERRORS = 5
+_COMMON = 0.9  # the quantile of the values' rows that stands for a common value
+
+
+def is_rating(values: np.ndarray, mass: np.ndarray) -> bool:
+    """Whether a few sorted values, with so many rows each, are no rounded measurement.
+
+    A measurement tapers off at both ends, or each run of adjacent values is one rounded Gaussian.
+    Any other shape would be tiled with components.
+    """
+    if mass.sum() < CROWDED * len(values):
+        return False
+    if len(values) >= _FEWEST_TAPERED and mass[[0, -1]].max() < _TAIL * mass.sum():
+        return False
+    step = lattice_step(values)
+    if not step:
+        return True
+    runs = np.split(mass, 1 + np.flatnonzero(np.diff(values) > 1.5 * step))
+    if any(len(run) < 3 and run.sum() > _TAIL * mass.sum() for run in runs):
+        return True
+    return sum(_misfit(run) for run in runs if len(run) > 2) > np.log(mass.sum())
+
+
+def _misfit(mass: np.ndarray) -> float:
+    """The nats by which adjacent cells' own shares beat those of the best rounded Gaussian."""
+    share = mass / mass.sum()
+    cell = np.arange(len(mass))
+    edges = np.arange(len(mass) + 1) - 0.5
+
+    def divergence(gaussian: np.ndarray) -> float:
+        chance = np.diff(ndtr((edges - gaussian[0]) * np.exp(-gaussian[1])))
+        return xlogy(share, share / np.maximum(chance, 1e-300)).sum()
+
+    mean = share @ cell
+    start = [mean, np.log(max(share @ (cell - mean) ** 2 - 1 / 12, 0.05)) / 2]
+    return float(mass.sum() * minimize(divergence, start).fun)
+
+
+def spikes(column: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """The sorted values, such as 0 or a limit, at which far more rows lie than at those around.
+
+    The rows are distinct. The heaviest at each value counts as a usual one, so that the copies of
+    one row make no spike.
+    """
+    is_seen = ~np.isnan(column)
+    values, level = np.unique(column[is_seen], return_inverse=True)
+    if len(values) <= MOST_RATINGS or len(values) == len(level):
+        return values[:0]
+    weight = weight[is_seen] / max(weight.min(), 1)
+    heaviest = np.zeros(len(values))
+    np.maximum.at(heaviest, level, weight)
+    mass = np.bincount(level, weight)
+    others = mass - heaviest + np.minimum(heaviest, np.median(weight))
+
+    # A tight cluster on a fine grid has frequent values too, but they lie side by side.
+    window = sliding_window_view(np.pad(mass, 1), 3)
+    beside = np.maximum(window[:, 0], window[:, 2])
+    common = np.quantile(mass, _COMMON, method="lower")
+    is_heap = others >= _HEAP * np.maximum(beside, common)
+    is_heap[0] |= others[0] >= _HEAP_AT_END * mass[1:3].max()
+    is_heap[-1] |= others[-1] >= _HEAP_AT_END * mass[-3:-1].max()
+    is_sure = others - beside > _STANDARD_ERRORS * np.sqrt(beside * np.median(weight) + 1)
+    return values[is_heap & is_sure & (others >= _FEWEST_AT_SPIKE)]

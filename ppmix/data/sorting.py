@@ -1,0 +1,250 @@
+"""Decide the kind of each column. A sample suggests, and all the rows must bear it out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from ppmix.data import shapes
+from ppmix.data.categories import Categories, Category
+from ppmix.data.columns import Columns
+from ppmix.data.correspondence import principal_levels
+from ppmix.data.exclusive import exclusive_groups
+from ppmix.data.kinds import CATEGORICAL, COUNT, Kinds
+from ppmix.data.levels import MOST_LEVELS
+from ppmix.data.rows import Rows
+from ppmix.data.table import Names, column_name
+
+# Finding the flags that exclude each other takes a matrix with an entry for each pair.
+_MOST_COMPARED_FLAGS = 2048
+# A table with more cells at spikes in a row is sparse. Its zeros are its structure, and a full
+# covariance would cost the cube of their number.
+_MOST_SPIKES_IN_A_ROW = 8
+_LEAST_SHARE = 1e-4  # of an even one, so that a prior's rarest level keeps its digits
+
+
+class Histogram(NamedTuple):
+    """A column's sorted values, and the weight of the rows at each."""
+
+    values: np.ndarray
+    mass: np.ndarray
+
+    def joined(self, other: "Histogram") -> "Histogram":
+        return _histogram(*map(np.concatenate, zip(self, other)))
+
+
+@dataclass(frozen=True)
+class Sorted:
+    """The columns that are not plain numbers, by their places among all of the table's."""
+
+    categories: list[Category] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    limits: dict[int, tuple[float, float]] = field(default_factory=dict)  # of a hurdle's amounts
+    nominal: list[int] = field(default_factory=list)  # which no sum of columns may include
+
+    def kinds(self, columns: Columns, sample: Rows) -> Kinds | None:
+        """Of the fitted columns, over which `sample` is. None if all are plain numbers."""
+        kept = columns.kept
+        categories = [
+            one._replace(column=np.searchsorted(kept, one.column))
+            for one in self.categories
+            if one.column[0] in kept
+        ]
+        is_count = np.isin(kept, self.counts)
+        if not (categories or is_count.any()):
+            return None
+        is_numeric = ~is_count
+        for one in categories:
+            is_numeric[one.column] = one.is_spikes
+        limits = [self.limits.get(j, (-np.inf, np.inf)) for j in kept[is_numeric].tolist()]
+        kinds = Kinds.of(
+            np.flatnonzero(is_numeric),
+            np.flatnonzero(is_count),
+            Categories.of(categories) if categories else None,
+            *np.reshape(limits, (-1, 2)).T,
+        )
+        if kinds.categories is None:
+            return kinds
+        are_alone = not (is_numeric | is_count).any()
+        return kinds._replace(axes=principal_levels(kinds.categories, sample, are_alone=are_alone))
+
+
+def sort_columns(
+    rows: Rows, sample: Rows, columns: Columns, given: Mapping[int, str], *, by_values: bool
+) -> Sorted:
+    """Text is categorical, and a column has the kind that is `given`.
+
+    If the rest go `by_values`, flags and short scales are categorical, flags that exclude each
+    other are one category, and spikes make a hurdle. `sample` is of distinct rows.
+    """
+    declared = [j for j, kind in given.items() if kind == CATEGORICAL and j not in columns.levels]
+    counts = [j for j, kind in given.items() if kind == COUNT]
+    free = np.full(rows.n_columns, by_values)
+    free[[*given, *columns.levels]] = False
+    if (errors := sample.extras.get("errors")) is not None:
+        free &= ~errors.any(tuple(range(errors.ndim - 1)))
+    n_values = _n_values(sample.x)
+    is_short = n_values <= (shapes.MOST_RATINGS if rows.n_columns > 1 else 2)
+    has_ties = n_values < (~np.isnan(sample.x)).sum(0)
+
+    most = dict.fromkeys(np.flatnonzero(free & is_short).tolist(), shapes.MOST_RATINGS)
+    most |= dict.fromkeys([*declared, *columns.levels], MOST_LEVELS)
+    found = _histograms(rows, most)
+    for j in declared:
+        _check_levels(found[j], columns.names, j)
+    levels = {j: _with_all(found[j], len(names)) for j, names in columns.levels.items()}
+    levels |= {j: found[j] for j in declared}
+    levels |= {j: one for j, one in found.items() if free[j] and _is_coded(one, rows.n_columns)}
+
+    flags = {j: one for j, one in levels.items() if len(one.values) == 2}
+    groups = _indicators(rows, {j: one for j, one in flags.items() if j not in columns.levels})
+    grouped = [j for one in groups for j in np.unique(one.column).tolist()]
+    categories = [_coded(j, levels[j]) for j in levels.keys() - grouped if levels[j].mass.size]
+    hurdles, limits = _hurdles(rows, sample, np.flatnonzero(free & ~is_short & has_ties))
+    nominal = [*columns.levels, *(j for j in declared if j not in flags), *grouped]
+    return Sorted([*categories, *groups, *hurdles], counts, limits, nominal)
+
+
+def check_counts(rows: Rows, counts: list[int], names: Names) -> None:
+    """Refuse a negative or fractional cell in these columns."""
+
+    def check() -> None:
+        for batch in rows.batches():
+            cells = batch.x[:, counts]
+            if wrong := np.argwhere((cells < 0) | (cells % 1 > 0))[:1].tolist():
+                row, j = wrong[0]
+                raise ValueError(
+                    f"x is {cells[row, j]} in row {batch.start + row}, "
+                    f"{column_name(names, counts[j])}, but a count is a whole number of 0 or "
+                    "more. Correct it, set it to NaN, or fit the column as 'numeric'."
+                )
+
+    if counts:
+        rows.everywhere(check)
+
+
+def _n_values(x: np.ndarray) -> np.ndarray:
+    """(d,) the number of distinct values in each column."""
+    return (np.diff(np.sort(x, axis=0), axis=0) > 0).sum(0) + 1
+
+
+def _histogram(cells: np.ndarray, weight: np.ndarray) -> Histogram:
+    is_counted = ~np.isnan(cells) & (weight > 0)
+    cells = cells[is_counted]
+    values = np.unique(cells)
+    mass = np.bincount(np.searchsorted(values, cells), weight[is_counted], len(values))
+    return Histogram(values, mass)
+
+
+def _histograms(rows: Rows, most: Mapping[int, int]) -> dict[int, Histogram]:
+    """Of some columns over all rows. One is given up once it has more than its `most` values."""
+    if not most:
+        return {}
+
+    def count() -> dict[int, Histogram]:
+        found = dict.fromkeys(most, Histogram(np.zeros(0), np.zeros(0)))
+        for batch in rows.batches():
+            for j, earlier in found.items():
+                if len(earlier.values) <= most[j]:
+                    found[j] = earlier.joined(_histogram(batch.x[:, j], batch.weight))
+        return found
+
+    parts = rows.everywhere(count)
+    return {j: reduce(Histogram.joined, (part[j] for part in parts)) for j in most}
+
+
+def _with_all(found: Histogram, n_levels: int) -> Histogram:
+    """With the codes that only rows of no weight have."""
+    mass = np.bincount(found.values.astype(int), found.mass, n_levels)
+    return Histogram(np.arange(n_levels, dtype=float), mass) if found.values.size else found
+
+
+def _check_levels(found: Histogram, names: Names, j: int) -> None:
+    if len(found.values) > MOST_LEVELS:
+        raise ValueError(
+            f"kinds makes {column_name(names, j)} categorical, but it has over {MOST_LEVELS:,} "
+            "distinct values. Group them, or fit the column as 'numeric'."
+        )
+
+
+def _is_coded(found: Histogram, n_columns: int) -> bool:
+    """Whether a numeric column is a flag or a short scale. Two rows are no sign of a flag."""
+    values, mass = found
+    if len(values) == 2:
+        return mass.sum() > 2 or values.tolist() == [0, 1]
+    # A lone category would have no clusters at all.
+    is_short = n_columns > 1 and 2 < len(values) <= shapes.MOST_RATINGS
+    return is_short and shapes.is_rating(values, mass)
+
+
+def _shares(mass: np.ndarray) -> np.ndarray:
+    smoothed = mass + (1 + _LEAST_SHARE * mass.sum()) / max(len(mass), 1)
+    return smoothed / smoothed.sum()
+
+
+def _coded(j: int, found: Histogram) -> Category:
+    size = len(found.values)
+    return Category(np.full(size, j), found.values, np.full(size, np.nan), _shares(found.mass))
+
+
+def _indicators(rows: Rows, flags: Mapping[int, Histogram]) -> list[Category]:
+    """The categories that several flags make. The higher of a flag's values is "on"."""
+    if not 1 < len(flags) <= _MOST_COMPARED_FLAGS:
+        return []
+    column = np.array(sorted(flags))
+    off, on = np.transpose([flags[j].values for j in column])
+    mass = np.array([flags[j].mass for j in column])
+
+    def both() -> np.ndarray:
+        found = np.zeros((len(column), len(column)), bool)
+        for batch in rows.batches():
+            is_on = (batch.x[:, column] == on)[batch.weight > 0].astype(np.float32)
+            found |= is_on.T @ is_on > 0
+        return found
+
+    groups = exclusive_groups(np.any(rows.everywhere(both), axis=0), mass[:, 1], mass.sum(1))
+
+    def references() -> list[float]:
+        found = np.zeros(len(groups))
+        for batch in rows.batches():
+            is_off = batch.x[:, column] == off
+            found += [batch.weight @ is_off[:, group].all(1) for group in groups]
+        return found.tolist()
+
+    categories = []
+    for group, reference in zip(groups, np.sum(rows.everywhere(references), 0) if groups else []):
+        value, count = on[group], mass[group, 1]
+        if reference > 0:
+            group = np.r_[group, group[0]]
+            value, count = np.r_[value, np.nan], np.r_[count, reference]
+        categories.append(Category(column[group], value, off[group], _shares(count)))
+    return categories
+
+
+def _hurdles(
+    rows: Rows, sample: Rows, tied: np.ndarray
+) -> tuple[list[Category], dict[int, tuple[float, float]]]:
+    """The spikes of those among the `tied` columns that have any, and their amounts' limits."""
+    categories = []
+    for j in tied:
+        cells = sample.x[:, j]
+        spikes = shapes.spikes(cells, sample.weights)
+        if spikes.size:
+            mass = sample.weights @ (cells[:, None] == spikes)
+            rest = sample.weights @ ~np.isnan(cells) - mass.sum()
+            categories.append(_coded(j, Histogram(np.r_[spikes, np.nan], np.r_[mass, rest])))
+    if not categories or sum(1 - one.share[-1] for one in categories) > _MOST_SPIKES_IN_A_ROW:
+        return [], {}
+    column = [int(one.column[0]) for one in categories]
+
+    def ranges() -> list[np.ndarray]:
+        cells = (batch.x[:, column][batch.weight > 0] for batch in rows.batches())
+        return [how.reduce(x) for x in cells if len(x) for how in (np.fmin, np.fmax)]
+
+    ends = np.array([end for part in rows.everywhere(ranges) for end in part])
+    limits = {}
+    for j, one, low, high in zip(column, categories, np.fmin.reduce(ends), np.fmax.reduce(ends)):
+        limits[j] = (low if low in one.value else -np.inf, high if high in one.value else np.inf)
+    return categories, limits

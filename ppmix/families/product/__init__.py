@@ -1,0 +1,1 @@
+"""The product of a numeric family with those of categories and counts."""

@@ -1,0 +1,66 @@
+"""What the factors of levels and of counts share: a prior whose weight is learned for each column.
+
+The weight says how alike the components are. Where it is high, a column costs a component next to
+nothing, so columns that are unrelated to the clusters do not merge them.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import ClassVar, Self
+
+import numpy as np
+
+from ppmix.families.records import OwnStatistics
+from ppmix.guides.abilities import Learns
+from ppmix.guides.factor import Factor, Learned, Tilt
+
+# The evidence is flat in the weight, so a ladder of values serves, and an ascent ends exactly.
+_RUNGS = 1.5 ** np.array([0.0, 1.0, -1.0])[:, None]
+
+
+class LearnsWeight(Learns):
+    """It learns one field, with an entry for each column, in the update itself."""
+
+    #: The name of that field.
+    weight_field: ClassVar[str]
+
+    def claim(self, name: str, how: Learned) -> bool:
+        return name == self.weight_field and how.low > 0 and how.high < np.inf
+
+    def follow(self, how: Learned, value: np.ndarray, moved: Factor) -> None:
+        """Its param feeds one field."""
+
+    def learn(self) -> Self:
+        """`posterior` does this, on the evidence. A step on q alone would crawl."""
+        return self
+
+    def has_joint_mode(self, stats: OwnStatistics, tilt: Tilt | None = None) -> bool:
+        """A prior that narrows onto a point rises for ever."""
+        return False
+
+    def inherit(self, other: Factor) -> Self:
+        return replace(self, **{name: getattr(other, name) for name in self.learned})
+
+    def params(self) -> dict[str, np.ndarray]:
+        return {
+            how.site: (getattr(self, name) - how.intercept) / how.slope
+            for name, how in self.learned.items()
+        }
+
+    @property
+    def n_learned(self) -> int:
+        return sum(np.size(getattr(self, name)) for name in self.learned)
+
+    def best_weight(self, log_evidence: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """(C,) the nearest peaks of a function from (m, C) weights to each one's evidence."""
+        weight = getattr(self, self.weight_field)
+        how = self.learned.get(self.weight_field)
+        while how is not None:
+            tried = np.clip(weight * _RUNGS, how.low, how.high)
+            gain = log_evidence(tried)
+            gain[0] += 1e-6  # so that rounding moves nothing
+            best = gain.argmax(0)
+            if not best.any():
+                break
+            weight = tried[best, np.arange(len(weight))]
+        return weight

@@ -1,0 +1,124 @@
+"""The Dirichlet factor of each component's level probabilities."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import numpyro.distributions as dist
+from scipy.special import digamma, gammaln
+
+from ppmix.data.categories import normalised, totals
+from ppmix.families.categorical import Categorical
+from ppmix.families.records import OwnStatistics
+from ppmix.guides.discrete import LearnsWeight
+from ppmix.guides.factor import Tilt, emit, emit_point, register
+from ppmix.guides.trace import Trace
+from ppmix.guides.weights import Simplex
+
+FLOOR = 1.0
+
+
+@register
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LevelProbabilities(LearnsWeight):
+    """probabilities_kc ~ Dirichlet(1 + level_rows_c x shares_c), for component k and category c.
+
+    A site holds all categories of L levels, as (K, C_L, L). `q` is a `Simplex` of (K, F) arrays,
+    with the categories side by side.
+    """
+
+    roles = (Categorical.role,)
+    weight_field = "level_rows"
+
+    sizes: np.ndarray  # (C,)
+    shares: np.ndarray  # (F,)
+    level_rows: np.ndarray  # (C,)
+
+    @classmethod
+    def recognise(cls, trace: Trace) -> Self | None:
+        latents = [one for one in trace.of_type(dist.Dirichlet) if len(one.site.shape) == 3]
+        k = trace.n_components
+        if not latents or any(one.site.shape[0] != k for one in latents):
+            return None
+        drawn = np.concatenate([one.value.reshape(k, -1) for one in latents], axis=1)
+        priors = [np.asarray(one.prior.concentration, dtype=float) for one in latents]
+        is_shared = all(p.shape == one.site.shape[1:] for p, one in zip(priors, latents))
+        if not (is_shared and np.array_equal(drawn, trace.parameters["probabilities"])):
+            return None
+        sizes = np.concatenate([np.full(len(prior), prior.shape[1]) for prior in priors])
+        rows = np.concatenate([prior.ravel() for prior in priors]) - FLOOR
+        if rows.min() <= 0:
+            return None
+        return cls(
+            sites=tuple(one.site for one in latents),
+            sizes=sizes,
+            shares=normalised(rows, sizes),
+            level_rows=totals(rows, sizes),
+        )
+
+    def prior(self, level_rows: np.ndarray | None = None) -> np.ndarray:
+        """(..., F) concentrations, for its own `level_rows` or for (..., C) others."""
+        level_rows = self.level_rows if level_rows is None else level_rows
+        return FLOOR + level_rows.repeat(self.sizes, axis=-1) * self.shares
+
+    def posterior(self, stats: OwnStatistics) -> Self:
+        """The evidence of a category is sum_k ln B(prior + its levels' rows in k) - ln B(prior)."""
+        rows = stats.sums[Categorical.role]
+
+        def log_evidence(level_rows: np.ndarray) -> np.ndarray:
+            prior = self.prior(level_rows)
+            return self._log_beta(prior[:, None] + rows).sum(1) - len(rows) * self._log_beta(prior)
+
+        level_rows = self.best_weight(log_evidence)
+        concentration = self.prior(level_rows) + rows
+        total = totals(concentration, self.sizes)
+        mean = concentration / total.repeat(self.sizes, axis=1)
+        log = digamma(concentration) - digamma(total).repeat(self.sizes, axis=1)
+        return replace(self, level_rows=level_rows, q=Simplex(mean, log, concentration))
+
+    def mode(self, stats: OwnStatistics, tilt: Tilt | None = None) -> Self:
+        """A message length is that of the probabilities' roots, which adds 1/2 to each power."""
+        powers = self.prior() - (0.5 if tilt else 1) + np.maximum(stats.sums[Categorical.role], 0)
+        mean = normalised(powers, self.sizes)
+        return replace(self, q=Simplex(mean, np.log(mean), None))
+
+    def log_jacobian(self) -> float:
+        """Of the roots, in which the Fisher information is constant."""
+        return -float(self.q.log.sum()) / 2
+
+    def expected(self) -> dict[str, Any]:
+        return {"probabilities": self.q.mean, "log_probabilities": self.q.log}
+
+    def penalty(self) -> float:
+        q, prior = self.q, self.prior()
+        penalty = len(q.mean) * self._log_beta(prior).sum()
+        if q.concentration is None:
+            return float(penalty - ((prior - 1) * q.log).sum())
+        penalty += np.vdot(q.concentration - prior, q.log)
+        return float(penalty - self._log_beta(q.concentration).sum())
+
+    def _log_beta(self, concentration: np.ndarray) -> np.ndarray:
+        """(..., C) of (..., F) concentrations."""
+        sizes = self.sizes
+        return totals(gammaln(concentration), sizes) - gammaln(totals(concentration, sizes))
+
+    def by_site(self, values: np.ndarray) -> dict[str, np.ndarray]:
+        """(..., K, F) values as each site's (..., K, C_L, L)."""
+        ends = np.cumsum([site.shape[1] * site.shape[2] for site in self.sites])
+        parts = zip(self.sites, np.split(values, ends, axis=-1))
+        return {site.name: v.reshape(*v.shape[:-1], *site.shape[1:]) for site, v in parts}
+
+    def values(self) -> dict[str, np.ndarray]:
+        return self.by_site(self.q.mean)
+
+    def sample(self) -> None:
+        if self.is_point:
+            for site, value in zip(self.sites, self.values().values()):
+                emit_point(site, value)
+            return
+        for site, concentration in zip(self.sites, self.by_site(self.q.concentration).values()):
+            emit(site, dist.Dirichlet(concentration))
+
+    @property
+    def is_point(self) -> bool:
+        return self.q.concentration is None
