@@ -21,14 +21,13 @@ from ppmix._util.arguments import check_choice, check_count, check_numbers
 from ppmix._util.isolation import one_blas_thread
 from ppmix.data.census import take_census
 from ppmix.data.columns import Columns
+from ppmix.data.describing import describe
 from ppmix.data.extras import Extras
 from ppmix.data.frames import check_index
 from ppmix.data.labels import Unstated, as_classes
 from ppmix.data.pooling import pooled, pooled_extras
 from ppmix.data.processes import is_global
-from ppmix.data.redundancy import find_redundant
 from ppmix.data.rows import Rows
-from ppmix.data.summary import summarise
 from ppmix.data.table import Table, as_table, as_weights
 from ppmix.data.weighting import WEIGHTINGS, Weighed, weigh
 from ppmix.families.abilities import Ellipsoids, required
@@ -226,16 +225,8 @@ def _problem(
     missing: bool,
     extras: Extras,
 ) -> tuple[Problem, Columns]:
-    names = table.names
-    summary, sample = summarise(rows, names)
-    columns = Columns.all(names, rows.n_columns)
-    if isinstance(model, models.Model) and model.follows_data:
-        columns = find_redundant(rows, sample.x, names)
-    columns = columns.coded_as(table)
-    if columns.aside.size:
-        rows = rows.with_columns(columns)
-        rows = rows.without_empty() if missing else rows
-        summary, sample = summarise(rows)
+    rules = model.rules if isinstance(model, models.Model) else None
+    rows, sample, summary, columns = describe(rows, table, rules, missing)
     return Problem(rows, sample, summary._replace(extras=extras), n_classes), columns
 
 

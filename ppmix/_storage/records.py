@@ -12,17 +12,21 @@ from ppmix._reading.general.program import Layout
 from ppmix._reading.general.sites import Slot
 from ppmix._storage.own_factors import SavedFactor
 from ppmix._storage.own_models import SavedModel
+from ppmix.data.categories import Categories
 from ppmix.data.census import Census
 from ppmix.data.columns import Columns
 from ppmix.data.extras import Extras
+from ppmix.data.kinds import Kinds
 from ppmix.data.summary import Summary
-from ppmix.distributions import NoiseBox
-from ppmix.families import Expectations, LowRank
+from ppmix.distributions import NoiseBox, ProductNoise
+from ppmix.families import Expectations, LowRank, Product
 from ppmix.families.covariances import Covariances
 from ppmix.families.low_rank.records import Analysers
+from ppmix.families.product.records import Parts
 from ppmix.guides.factor import Learned
 from ppmix.guides.group_weights import GroupBelief
 from ppmix.guides.normal_wishart import Belief
+from ppmix.guides.rates import Rates
 from ppmix.guides.regressions import Regressions
 from ppmix.guides.tails import Tails
 from ppmix.guides.weights import Simplex
@@ -40,6 +44,15 @@ RECORDS: dict[str, type] = {
     "noise box": NoiseBox,
     "observation": guides.Observation,
     "summary": Summary,
+    # Column kinds
+    "categories": Categories,
+    "kinds": Kinds,
+    "level probabilities factor": guides.LevelProbabilities,
+    "parts": Parts,
+    "poisson rates factor": guides.PoissonRates,
+    "product": Product,
+    "product noise": ProductNoise,
+    "rates": Rates,
     # Models
     "dnw model": models.DNW,
     "improper model": models.Improper,

@@ -202,7 +202,7 @@ class DataPass:
 
     def _cut(self, layout: Layout) -> Iterator[Maker]:
         for batch in self.rows.batches():
-            for make in slabs.cut(batch, layout, self.family.block_size):
+            for make in slabs.cut(self.family.encoded(batch), layout, self.family.block_size):
                 yield lambda make=make: programs.place(make(), layout)  # type: ignore[misc]
 
     @property

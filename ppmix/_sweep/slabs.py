@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppmix.data.rows import Batch, is_ordinary
-from ppmix.families.records import Chunk, Holes
+from ppmix.families.records import AMOUNTS, Chunk, Holes
 
 N_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -58,12 +58,13 @@ Maker = Callable[[], Slab]
 
 def cut(batch: Batch, layout: Layout, block_size: int) -> Iterator[Maker]:
     """The slabs of one batch. Complete rows are kept apart from the others, on the fast path."""
-    if is_ordinary(batch.x):
+    cells = batch.extras.get(AMOUNTS, batch.x)
+    if is_ordinary(cells):
         yield from _stack(batch, layout, Holes.NONE, range(len(batch.x)))
         return
-    missing = np.isnan(batch.x)
+    missing = np.isnan(cells)
     n_missing = np.count_nonzero(missing, axis=1)
-    d = batch.x.shape[1]
+    d = cells.shape[1]
 
     def suited(n_rows: int, width: int = 2) -> Layout:
         """NumPy, for rows that are too little work to repay a program of their own."""
@@ -164,11 +165,12 @@ def _slab(
     x = batch.x[part]
     label = None if batch.label is None else batch.label[part]
     extras = {name: values[part] for name, values in batch.extras.items()}
-    d = x.shape[1]
+    amounts = extras.get(AMOUNTS, x)
+    d = amounts.shape[1]
     length = len(x) if shape is None else shape[1]
     holes = None
     if width:
-        missing = np.isnan(x[::length] if kind is Holes.ONE_PATTERN else x)
+        missing = np.isnan(amounts[::length] if kind is Holes.ONE_PATTERN else amounts)
         holes = np.sort(np.where(missing, np.arange(d, dtype=np.int32), d), axis=1)[:, :width]
     if shape is None:
         if kind is Holes.MANY_PATTERNS and holes is not None:

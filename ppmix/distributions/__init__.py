@@ -12,6 +12,7 @@ from ppmix.distributions.priors import (
     MultivariateNormal,
     Wishart,
 )
+from ppmix.distributions.product import ProductMixture, ProductNoise
 
 __all__ = [
     "Beta",
@@ -24,6 +25,8 @@ __all__ = [
     "Mixture",
     "MultivariateNormal",
     "NoiseBox",
+    "ProductMixture",
+    "ProductNoise",
     "Wishart",
     "as_mixture",
     "unwrap",

@@ -4,6 +4,7 @@ from ppmix.families.base import Family, register
 from ppmix.families.elliptical.family import Elliptical
 from ppmix.families.low_rank.family import LowRank
 from ppmix.families.plain import PlainFamily
+from ppmix.families.product.family import Product
 from ppmix.families.records import Chunk, Expectations, Totals
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "Family",
     "LowRank",
     "PlainFamily",
+    "Product",
     "Totals",
     "register",
 ]

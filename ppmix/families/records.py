@@ -18,6 +18,8 @@ OwnStatistics: TypeAlias = Any
 #: Matrices of the first size run fastest on NumPy's threads, and on a CPU above the second even
 #: beside a compiled program.
 WIDE_BLOCK, MOST_COMPILED_BLOCK = 36, 64
+#: The extra in which a family may encode the cells whose gaps its arithmetic has to know of.
+AMOUNTS = "amounts"
 
 
 class AnyComponents(Protocol):

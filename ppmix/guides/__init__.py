@@ -6,7 +6,9 @@ from ppmix.guides.factor import Factor, Tilt, emit, emit_point, register
 from ppmix.guides.factor_analysers import FactorAnalysers
 from ppmix.guides.group_weights import GroupWeights
 from ppmix.guides.guide import Guide
+from ppmix.guides.levels import LevelProbabilities
 from ppmix.guides.normal_wishart import NormalWishart
+from ppmix.guides.rates import PoissonRates
 from ppmix.guides.tails import FixedTails, GammaTails
 from ppmix.guides.trace import Site, Trace
 from ppmix.guides.weights import Dirichlet, EqualWeights, StickBreaking
@@ -21,8 +23,10 @@ __all__ = [
     "GammaTails",
     "GroupWeights",
     "Guide",
+    "LevelProbabilities",
     "NormalWishart",
     "Observation",
+    "PoissonRates",
     "Site",
     "Statistics",
     "StickBreaking",
