@@ -9,6 +9,7 @@ import numpy as np
 
 from ppmix import models
 from ppmix._fitted.declaration import Declaration
+from ppmix._k_posterior import rows_to_keep
 from ppmix._posterior.settling import settle
 from ppmix._reading.reading import Reading
 from ppmix._reading.stand_in import stand_in
@@ -154,7 +155,10 @@ def fit(
         escapes = search == "moves" and tol > 0
         driver = Driver(problem, objective, bounds, tol, max_iter, moves, rng, on_step, escapes)
         outcome = _run(driver, readings, start)
-        result = _result(outcome, driver, columns, classes, rows, weighed, missing, max_components)
+        ceiling = n_components or max_components
+        result = _result(
+            outcome, driver, columns, classes, rows, weighed, missing, max_components, ceiling
+        )
         if n_components is not None or result.n_components < most_tried:
             return result
         note = f"K is at {most_tried}, the most that fit in memory; more components may fit better."
@@ -315,6 +319,7 @@ def _result(
     weighed: Weighed,
     missing: bool,
     max_components: int | None,
+    ceiling: int | None,
 ) -> Fit:
     (state, history, converged), problem = outcome.ascent, driver.problem
     if missing and columns.aside.size:
@@ -329,6 +334,7 @@ def _result(
         given.label,
         missing,
         weighed.weighting,
+        few_rows=rows_to_keep(problem),
     )
     if converged:
         reason = f"converged: three sweeps gained less than {driver.tol:g} nats"
@@ -345,6 +351,7 @@ def _result(
         log_evidence=driver.objective.log_evidence(state, problem.n_classes),
         history=np.array(history),
         path=outcome.path,
+        k_limits=(driver.bounds.fewest, None if ceiling is None else int(ceiling)),
         converged=converged,
         stop_reason=reason,
         notes=(

@@ -1,15 +1,15 @@
 """The result of a fit."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from itertools import count, islice
 from os import PathLike
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import digamma, softmax
+from scipy.special import digamma
 
-from ppmix import _storage, report
+from ppmix import _k_posterior, _storage, report
 from ppmix._clusters import Clusters, find_clusters, is_quick
 from ppmix._fitted.declaration import Declaration
 from ppmix._fitted.density import Density
@@ -44,6 +44,7 @@ class Fit(Fitted):
             improper prior.
         history: the objective after each sweep at the final K.
         path: the best score found at each K that was tried.
+        k_limits: the fewest and the most components that the fit was allowed; None for no ceiling.
         notes: what you should know about this fit.
         density: the posterior predictive distribution.
     """
@@ -150,22 +151,27 @@ class Fit(Fitted):
         return ((concentration + counts) / (concentration + counts).sum())[:k]
 
     def k_posterior(
-        self, prior: Callable[[int], float] | Mapping[int, float] | None = None
-    ) -> dict[int, float]:
-        """Approximate p(K | x) over the K's in `path`. `prior` gives each K a weight."""
-        if self.log_evidence is None:
-            raise ValueError("p(K | x) needs the evidence: use objective='vb' and a proper prior.")
-        lookup = (
-            (lambda k: prior.get(k, 0)) if isinstance(prior, Mapping) else prior or (lambda k: 1)
-        )
-        weight = np.array([float(lookup(k)) for k in self.path])
-        if not (np.isfinite(weight).all() and weight.min() >= 0 and weight.any()):
-            raise ValueError(
-                f"prior must be finite, not negative, and above 0 for one of {list(self.path)}."
-            )
-        with np.errstate(divide="ignore"):
-            chances = softmax(np.log(weight) + list(self.path.values()))
-        return dict(zip(self.path, chances.tolist()))
+        self,
+        prior: _k_posterior.KPrior = None,
+        *,
+        x: Any = None,
+        method: str = "auto",
+        tol: float = _k_posterior.TOL,
+        seed: Any = 0,
+        progress: bool | None = None,
+        **extras: Any,
+    ) -> _k_posterior.KPosterior:
+        """p(K | x) as `{K: probability}`, with a `.standard_error`, a `.method` and a `.note`.
+
+        Args:
+            prior: each K's weight, as a function or a dict. By default uniform.
+            x: the fitted rows, with their `extras`. Only a loaded fit needs them.
+            method: "auto" samples on up to 1,000 rows, where the model allows. "sampling" refuses
+                to do otherwise, and "bound" takes the scores in `path`, at once.
+            tol: sampling stops at this standard error, in total variation.
+            progress: None shows it for a slow run, on a terminal or in a notebook.
+        """
+        return _k_posterior.k_posterior(self, prior, x, extras, method, tol, seed, progress)
 
     def summary(self, level: float = 0.9, *, n_clusters: int | None = None) -> str:
         """The fit as a table, with `clusters(n_clusters)`, `intervals(level)` and its notes."""

@@ -37,19 +37,20 @@ class Declaration:
     label: np.ndarray | None
     missing: bool
     weighting: Weighting
+    few_rows: Rows | None = None  # for `k_posterior`; never saved
 
     @cached_property
     def weight(self) -> np.ndarray | None:
         """(N,) effective weights, to which the model raises each row's density."""
         return self.weighting.effective(self.given_weight, self.n_rows)
 
-    def mixture(self, params: dict[str, Array] | None = None) -> tuple[str, Any]:
+    def mixture(self, params: dict[str, Array] | None = None, n_components: int | None = None) -> tuple[str, Any]:
         """Emit the prior's sites, and return the observed site's name and distribution.
 
         `params` replaces learned hyper-parameters.
         """
         with _Intercept(len(self.x), self.guide.params() | (params or {})) as observed:
-            self._run()
+            self._run(n_components)
         return observed["name"], self.guide.observation.declared(observed["fn"], self.missing)
 
     def model(self, x: Array = None, explicit: bool = False) -> None:
@@ -85,8 +86,8 @@ class Declaration:
             with _EachRow(len(rows), self.weight):
                 row_sites.guide(self.guide, Rows(rows, label=self.label))
 
-    def _run(self) -> None:
-        self.function(self.x, len(self.guide.components().weight))
+    def _run(self, n_components: int | None = None) -> None:
+        self.function(self.x, n_components or len(self.guide.components().weight))
 
     def _fitted_columns(self, x: Array) -> Array:
         if isinstance(x, jax.Array):

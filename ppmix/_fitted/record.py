@@ -45,6 +45,7 @@ class Fitted(ReadOnly):
     posterior_counts: np.ndarray | None = None
     observed: np.ndarray | None = None
     dither: np.ndarray | None = None
+    k_limits: tuple[int, int | None] | None = None  # None in a file that does not say
 
     @cached_property
     def covariances(self) -> np.ndarray:

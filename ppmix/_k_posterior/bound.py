@@ -1,0 +1,54 @@
+"""p(K | x) from the scores of the search, with an allowance for its luck.
+
+A search ends at a local optimum, so the step in `path` from one K to the next is off by an error e.
+The evidence is close to concave about its peak, so a bend upwards is a sign of such errors. With D
+the second differences of the scores near the top, and independent errors of variance s^2,
+
+    s^2 = mean max(D, 0)^2        p(K | x) = E softmax(ln prior + score + the running sum of e)
+
+Clean clusters have a smooth path, and then this is the plain softmax.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+from scipy.special import softmax
+
+from ppmix._k_posterior.prior import KPrior, log_weights
+
+# Further below the best, in nats, a trial was stopped early or lacks a whole cluster.
+_NEAR = 50.0
+_BEYOND = 2  # K's past an end of the path that still has mass
+_NO_MASS = 20.0  # nats below the best
+_PAIRS = 2000
+
+
+def from_bound(
+    path: Mapping[int, float], prior: KPrior, allowed: range, rng: np.random.Generator
+) -> tuple[dict[int, float], float]:
+    """`{K: probability}` without gaps, and s in nats."""
+    tried = np.array(sorted(path))
+    scores = np.array([path[k] for k in tried])
+    scores = np.interp(np.arange(tried[0], tried[-1] + 1), tried, scores - scores.max())
+    spread = _roughness(scores)
+    below = _continued(scores[::-1], tried[0] - allowed[0])[::-1]
+    above = _continued(scores, allowed[-1] - tried[-1])
+    scores = np.r_[below, scores, above]
+    ks = range(tried[0] - len(below), tried[-1] + len(above) + 1)
+    errors = spread * rng.standard_normal((_PAIRS, len(ks))).cumsum(1)
+    chances = softmax(log_weights(prior, ks) + scores + np.r_[errors, -errors], axis=1).mean(0)
+    return dict(zip(ks, chances.tolist())), spread
+
+
+def _roughness(scores: np.ndarray) -> float:
+    """s, from the scores of consecutive K's, of which the best is 0."""
+    is_near = scores > -_NEAR
+    bends = np.diff(scores, 2)[is_near[:-2] & is_near[1:-1] & is_near[2:]]
+    return float(np.sqrt(np.mean(np.maximum(bends, 0) ** 2))) if len(bends) else 0.0
+
+
+def _continued(scores: np.ndarray, room: int) -> np.ndarray:
+    """The scores past the last, if that has mass: the last step goes on, if it is a fall."""
+    if len(scores) < 2 or not -_NO_MASS < scores[-1] < scores[-2]:
+        return np.zeros(0)
+    return scores[-1] + (scores[-1] - scores[-2]) * np.arange(1, min(room, _BEYOND) + 1)

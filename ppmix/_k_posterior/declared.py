@@ -1,0 +1,154 @@
+"""A fitted model at other K's. Use all of this under `scoped`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from numpyro import handlers
+from numpyro.distributions import biject_to
+from numpyro.primitives import Messenger
+
+from ppmix._fitted.declaration import Declaration
+from ppmix._k_posterior.partitions import WeightPrior
+from ppmix._k_posterior.record import CannotSampleError
+from ppmix._reading.general.sites import Slot, log_densities
+from ppmix._reading.supports import support_of
+from ppmix._reading.tracing import Message, is_factor, sites_of
+from ppmix.data.rows import Rows
+from ppmix.distributions import unwrap
+from ppmix.families.records import Array
+from ppmix.guides import Site
+
+# Weights that the model fixes at 1 / K are the limit of a Dirichlet.
+_EQUAL_WEIGHTS = 1e7
+
+
+class Layout(NamedTuple):
+    """The model's sites at one K."""
+
+    latents: dict[str, Slot]
+    params: dict[str, tuple[int, ...]]  # their shapes
+    weights: str | None  # the latent with a Dirichlet prior on one entry for each weight
+
+
+@dataclass(frozen=True, eq=False)
+class Declared:
+    """The model with its learned params held, and the rows to score."""
+
+    declaration: Declaration
+    rows: Rows
+    _layouts: dict[int, Layout] = field(default_factory=dict)
+
+    @property
+    def n_noise(self) -> int:
+        return 0 if self.declaration.guide.observation.noise is None else 1
+
+    def run(self, k: int, kind: Array, *around: Messenger) -> tuple[dict[str, Message], Array]:
+        """The prior's sites, and (N, k) ln p(row, component) with any noise in a further column.
+
+        The handlers give the latents their values. Where each component has a learned param of
+        its own, the k components take those of the fit's components `kind`.
+        """
+        params = self.declaration.guide.params()
+        for name, axis in self.own_params.items():
+            params[name] = jnp.take(jnp.asarray(params[name]), kind, axis)
+        mixtures = []
+
+        def model() -> None:
+            mixtures.append(self.declaration.mixture(params, n_components=k)[1])
+
+        for handler in around:
+            handler.fn = model
+            model = handler
+        sites = handlers.trace(model).get_trace()
+        x = self.rows.x if mixtures[0].event_shape else self.rows.x[:, 0]
+        return sites, mixtures[0].component_log_probs(x)
+
+    @property
+    def own_params(self) -> dict[str, int]:
+        """The axis of the components in each learned param that has one."""
+        two, three = self.layout(2).params, self.layout(3).params
+        learned = self.declaration.guide.params()
+        return {n: component_axis(two[n], three[n]) for n in learned if two[n] != three[n]}
+
+    def layout(self, k: int) -> Layout:
+        if k not in self._layouts:
+            jax.eval_shape(lambda fill: self._layouts.update({k: self._read(k, fill)[0]}), 1.0)
+        return self._layouts[k]
+
+    def weight_prior(self, most: int) -> WeightPrior:
+        """Read at each K up to `most`, and twice, in case it depends on a latent."""
+        n_noise = self.n_noise
+
+        def tables(fill: Array) -> list[tuple[Array, Array]]:
+            return [self._read(k, fill)[1:] for k in range(1, most + 1)]
+
+        read = jax.jit(tables)
+        first, second = (jax.device_get(read(fill)) for fill in (0.25, 0.5))
+        if not all(map(np.allclose, jax.tree.leaves(first), jax.tree.leaves(second))):
+            raise CannotSampleError("the prior of its weights depends on a latent site")
+        by_k = [concentration for concentration, _ in first]
+        if not all(np.allclose(a[: len(a) - n_noise], a[0], rtol=1e-9, atol=0) for a in by_k):
+            raise CannotSampleError("the prior of its weights does not treat the components alike")
+        return WeightPrior(
+            np.array([a[0] for a in by_k], float),
+            np.array([a[-1] for a in by_k], float) if n_noise else None,
+            np.array([log_factor for _, log_factor in first], float),
+        )
+
+    def _read(self, k: int, fill: Array) -> tuple[Layout, Array, Array]:
+        """With the weights' concentration and the sum of the factors. Every latent is `fill`."""
+
+        def filled(site: Message) -> Any:
+            if is_latent(site):
+                shape = site["fn"].shape(site["kwargs"].get("sample_shape", ()))
+                return jnp.broadcast_to(fill, shape)
+
+        declaration = self.declaration
+        handler = handlers.substitute(substitute_fn=filled)
+        try:
+            sites = sites_of(declaration.function, declaration.x, k, handler)
+        except (AssertionError, IndexError, TypeError, ValueError) as error:
+            raise CannotSampleError(f"the model does not run at K = {k}") from error
+        size = k + self.n_noise
+        latents = {name: _slot(site) for name, site in sites.items() if is_latent(site)}
+        priors = {n: unwrap(sites[n]["fn"]) for n, s in latents.items() if s.site.shape == (size,)}
+        weights = next((n for n, prior in priors.items() if type(prior) is dist.Dirichlet), None)
+        concentration = priors[weights].concentration if weights else np.full(size, _EQUAL_WEIGHTS)
+        factors = [n for n, site in sites.items() if site["type"] == "sample" and is_factor(site)]
+        params = {n: jnp.shape(s["value"]) for n, s in sites.items() if s["type"] == "param"}
+        return Layout(latents, params, weights), concentration, log_density(sites, factors)
+
+
+def is_latent(site: Message) -> bool:
+    return site["type"] == "sample" and not site["is_observed"]
+
+
+def log_density(sites: dict[str, Message], names: Iterable[str]) -> Array:
+    """The sum over these sites."""
+    return sum(log_densities(sites, set(names)).values(), 0.0)
+
+
+def coordinates(sites: dict[str, Message], slots: Iterable[Slot]) -> Array:
+    """The unconstrained coordinates of these sites' values, end to end."""
+    chosen = (sites[slot.site.name] for slot in slots)
+    pieces = [biject_to(support_of(site)).inv(site["value"]).ravel() for site in chosen]
+    return jnp.concatenate([jnp.zeros(0), *pieces])
+
+
+def component_axis(at_two: tuple[int, ...], at_three: tuple[int, ...]) -> int:
+    """The one axis that has K entries, from an array's shapes at K = 2 and 3."""
+    grown = [axis for axis, sizes in enumerate(zip(at_two, at_three)) if len(set(sizes)) > 1]
+    if len(grown) != 1 or (at_two[grown[0]], at_three[grown[0]]) != (2, 3):
+        raise CannotSampleError("it has a site that is neither shared nor one for each component")
+    return grown[0]
+
+
+def _slot(site: Message) -> Slot:
+    shape = jnp.shape(site["value"])
+    free_shape = tuple(biject_to(support_of(site)).inverse_shape(shape))
+    return Slot(Site(site["name"], shape, site["fn"].event_dim), free_shape, False, ())

@@ -1,0 +1,136 @@
+"""`Fit.k_posterior`: sample where that can be done, and otherwise say why not."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ppmix._fitted.record import Fitted
+from ppmix._k_posterior.bound import from_bound
+from ppmix._k_posterior.declared import Declared
+from ppmix._k_posterior.prior import KPrior, log_weights, sampled_range
+from ppmix._k_posterior.record import CannotSampleError, KPosterior
+from ppmix._k_posterior.sampling import Effort, by_chains
+from ppmix._posterior.sampling import fitted_rows
+from ppmix._search.driver import Problem
+from ppmix._search.progress import share_done
+from ppmix._util.arguments import check_choice, check_numbers
+from ppmix._util.isolation import one_blas_thread, scoped
+from ppmix.data.rows import Rows
+from ppmix.data.summary import SAMPLE_SIZE
+
+MOST_ROWS = 1000
+TOL = 0.02
+_WORK = 20.0
+_UNSETTLED = 3  # times `tol`
+_NO_MASS = 1e-6
+
+
+def rows_to_keep(problem: Problem) -> Rows | None:
+    """All the rows, merged and with their effective weights, if they are few enough to sample."""
+    is_few = len(problem.rows) <= SAMPLE_SIZE and _is_few(problem.summary.total)
+    return problem.sample if is_few else None
+
+
+def k_posterior(
+    fit: Fitted,
+    prior: KPrior,
+    x: Any,
+    extras: dict[str, Any],
+    method: str,
+    tol: float,
+    seed: Any,
+    progress: bool | None,
+) -> KPosterior:
+    check_choice("method", method, ("auto", "sampling", "bound"))
+    check_numbers("tol", tol, low=0)
+    _check_proper(fit)
+    rng = np.random.default_rng(seed)
+    if method == "bound":
+        return _by_bound(fit, prior, rng, "that was asked for")
+    # A smaller tol is allowed the longer run that it needs.
+    effort = Effort(tol, _WORK * max(TOL / tol, 1) ** 2)
+    try:
+        return _by_sampling(fit, prior, _rows(fit, prior, x, extras), effort, rng, progress)
+    except CannotSampleError as cause:
+        if method == "sampling":
+            raise ValueError(f"This fit's p(K | x) cannot be sampled, because {cause}.") from None
+        return _by_bound(fit, prior, rng, str(cause))
+
+
+def _check_proper(fit: Fitted) -> None:
+    improper = [factor for factor in fit.declaration.guide.factors if not factor.is_proper]
+    if improper:
+        names = [site.name for factor in improper for site in factor.sites]
+        raise ValueError(
+            f"p(K | x) needs the evidence, and an improper prior has none: that of {names} is "
+            "improper, or has a factor whose normaliser is unknown. Fit with a proper prior."
+        )
+
+
+def _is_few(total: float) -> bool:
+    return total < MOST_ROWS + 0.5
+
+
+def _rows(fit: Fitted, prior: KPrior, x: Any, extras: dict[str, Any]) -> Rows:
+    """The fitted rows, each as often as its weight says."""
+    if prior is None and fit.k_limits is not None and fit.k_limits[0] == fit.k_limits[1]:
+        raise CannotSampleError("K was given; pass prior= to weigh other K's")
+    if not _is_few(fit.data.total):
+        raise CannotSampleError(f"there are more than {MOST_ROWS:,} rows")
+    if fit.classes is not None:
+        raise CannotSampleError("the model has no prior on which class a further component is of")
+    rows = fit.declaration.few_rows
+    if x is not None:
+        rows = fitted_rows(fit, x, **extras)
+        rows = rows.take(np.flatnonzero(rows.weights)).merged()
+    if rows is None:
+        raise CannotSampleError("the fit does not hold its rows; pass them as x=")
+    repeats = np.round(rows.weights).astype(int)
+    if not np.allclose(repeats, rows.weights):
+        raise CannotSampleError("the rows' effective weights are not whole numbers")
+    return replace(rows, weight=None).take(np.repeat(np.arange(len(rows)), repeats))
+
+
+def _by_sampling(
+    fit: Fitted,
+    prior: KPrior,
+    rows: Rows,
+    effort: Effort,
+    rng: np.random.Generator,
+    progress: bool | None,
+) -> KPosterior:
+    fewest, ceiling = fit.k_limits or (1, None)
+    ks = sampled_range(prior, fit.n_components, len(rows), None if fewest == ceiling else ceiling)
+    log_prior = log_weights(prior, ks)
+    declared = Declared(fit.declaration, rows)
+    # Draws from a vague prior may overflow. They then take no rows, or are rejected.
+    quietly = np.errstate(all="ignore")
+    with scoped(), one_blas_thread(), quietly, share_done(progress, "p(K | x)") as on_progress:
+        estimate = by_chains(fit, declared, log_prior, effort, rng, on_progress)
+    note = estimate.note
+    if fit.hyper_parameters:
+        note += " The learned hyper-parameters are held at the fit's."
+    if estimate.error > _UNSETTLED * effort.tol:
+        caution = f"The runs disagree on p(K | x): its standard error is {estimate.error:.2f}."
+        warnings.warn(f"{caution} A smaller tol runs longer.", RuntimeWarning, stacklevel=4)
+        note += f" {caution}"
+    last = max(np.flatnonzero(estimate.chances > _NO_MASS)[-1] + 1, max(fit.path))
+    chances, errors = (dict(zip(ks[:last], part.tolist())) for part in estimate[:2])
+    total = sum(chances.values())
+    return KPosterior({k: p / total for k, p in chances.items()}, "sampling", note, errors)
+
+
+def _by_bound(fit: Fitted, prior: KPrior, rng: np.random.Generator, cause: str) -> KPosterior:
+    if fit.log_evidence is None:
+        raise ValueError(
+            f"p(K | x) is not sampled, because {cause}. So it needs the evidence: use "
+            "objective='vb' and a proper prior."
+        )
+    fewest, ceiling = fit.k_limits or (min(fit.path), max(fit.path))
+    chances, spread = from_bound(fit.path, prior, range(fewest, (ceiling or fit.n_rows) + 1), rng)
+    note = f"From the bound, not sampled, because {cause}."
+    if len(chances) > 1:
+        note += f" The search's scores vary by about {spread:.1f} nats from one K to the next."
+    return KPosterior(chances, "bound", note)
