@@ -7,7 +7,7 @@ proposes a split or a merge.
 """
 
 import numpy as np
-from scipy.special import log_expit, softmax
+from scipy.special import softmax
 
 from ppmix._k_posterior import cuts
 from ppmix._k_posterior.components import Clusters, ComponentSampler
@@ -112,15 +112,9 @@ class Chains:
         is_split = one == other
         whole = old.member[one] | old.member[other]
         anchor = _categorical(old.member[one], rng)
-        free = whole.copy()
-        free[moves, anchor] = False
-        other_anchor = _categorical(old.member[other] & free, rng)
-        free[moves, other_anchor] = False
-        odds = cuts.log_odds(self.points, whole, np.stack([anchor, other_anchor]), rng)
-        drawn = free & (rng.logistic(size=odds.shape) < odds)
-        drawn[moves, anchor] = True
-        first = np.where(is_split[:, None], drawn, old.member[one])
-        log_cut = (free * log_expit(np.where(first, odds, -odds))).sum(1)
+        is_spare = np.arange(whole.shape[1]) != anchor[:, None]
+        anchors = np.stack([anchor, _categorical(old.member[other] & is_spare, rng)])
+        first, log_cut = cuts.cut(self.points, whole, anchors, old.member[one], is_split, rng)
 
         # The wholes, the first parts and the second parts; each is either current or proposed.
         three = self._new(np.tile(chain, 3), np.concatenate([whole, first, whole & ~first]))

@@ -10,7 +10,7 @@ class Clusters(NamedTuple):
 
     chain: np.ndarray  # (B,)
     member: np.ndarray  # (B, N) whether each row belongs to it
-    kind: np.ndarray  # (B,) which of the fit's components lends it any params of its own
+    kind: np.ndarray  # (B,) which of the fit's components it takes its narrowing from
     theta: np.ndarray  # (B, P) its parameters; P is 0 where they are integrated out
 
     @property

@@ -1,13 +1,10 @@
 """Proposals for how to split a cluster. They affect the sampler's speed, never its target."""
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import gammaln, log_expit
 
-_MOST_STEPS = 5
 _MOST_FULL = 12  # columns; beyond this each part has a diagonal covariance
-# Each part's covariance is shrunk, by this many rows, towards a share of that of both.
-_PRIOR_ROWS = 2.0
-_PRIOR_SHARE = 0.3
+_GROWTH = 1.6  # of the number of rows that have been allocated, in each step
 _MOST_ODDS = 12.0
 
 
@@ -17,43 +14,92 @@ def standardised(points: np.ndarray) -> np.ndarray:
     return ((cells - cells.mean(0)) / cells.std(0)).filled(0)
 
 
-def log_odds(
-    points: np.ndarray, member: np.ndarray, anchors: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
-    """(C, N) for each row to go with the first of two anchors, after a few steps of EM.
+def cut(
+    points: np.ndarray,
+    whole: np.ndarray,
+    anchors: np.ndarray,
+    first: np.ndarray,
+    is_drawn: np.ndarray,
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The (C, N) rows that go with the first anchor, and the (C,) log probability of that cut.
 
-    As the launch state of Jain and Neal (2004), it depends only on the (C, N) rows of both parts
-    and on the (2, C) anchors, so a merge can tell how likely the split that undoes it is.
+    Each part starts from one of the (2, C) anchors. The other rows of `whole` follow in a random
+    order, each by its predictive density given those before it (Dahl and Newcomb 2022), though a
+    few at a time. Where not `is_drawn` they go as in `first`, which tells a merge how likely the
+    split is that undoes it.
     """
-    chains = np.arange(len(member))
-    nearness = -((points - points[anchors][:, :, None]) ** 2).sum(-1)
-    # Half of the cuts start midway, and the rest with one part far smaller than the other.
-    reach = np.where(rng.random(len(member)) < 0.5, 1, rng.random(len(member)) ** 3)
-    first = (nearness[0] >= reach[:, None] * nearness[1]).astype(float)
-    both = member / member.sum(1, keepdims=True)
-    floor = _PRIOR_ROWS * (_PRIOR_SHARE * (both @ points**2 - (both @ points) ** 2) + 1e-9)
-    for _ in range(rng.integers(_MOST_STEPS) + 1):
-        first[chains, anchors[0]] = 1
-        first[chains, anchors[1]] = 0
-        scores = _log_joint(points, np.stack([first, 1 - first]) * member, floor)
-        odds = np.clip(scores[0] - scores[1], -_MOST_ODDS, _MOST_ODDS)
-        first = expit(odds)
-    return odds
+    moves = np.arange(len(whole))
+    rank = np.where(whole, rng.random(whole.shape), 2)
+    rank[moves, anchors[0]] = -2
+    rank[moves, anchors[1]] = -1
+    order = moves[:, None], rank.argsort(1)[:, : whole.sum(1).max()]
+    is_member = whole[order]
+    parts = _Parts(points[order[1]], is_member, rng)
+    goes_first = first[order]
+    goes_first[:, :2] = True, False
+    # A row goes first if its log odds exceed this.
+    bar = np.where(goes_first, -np.inf, np.inf)
+    bar[is_drawn] = rng.logistic(size=bar.shape)[is_drawn]
+    odds = np.zeros(bar.shape)
+    rows = slice(0, 2)
+    while rows.stop < bar.shape[1]:
+        parts.add(rows, goes_first[:, rows])
+        rows = slice(rows.stop, int(_GROWTH * rows.stop))
+        odds[:, rows] = parts.log_odds(rows).clip(-_MOST_ODDS, _MOST_ODDS)
+        goes_first[:, rows] = odds[:, rows] > bar[:, rows]
+    log_chance = (is_member * log_expit(np.where(goes_first, odds, -odds)))[:, 2:].sum(1)
+    first = np.zeros_like(whole)
+    first[order] = goes_first & is_member
+    return first, log_chance
 
 
-def _log_joint(points: np.ndarray, weight: np.ndarray, floor: np.ndarray) -> np.ndarray:
-    """(2, C, N) ln count + ln density, of Gaussians fitted under these weights of the rows."""
-    count = weight.sum(-1, keepdims=True)
-    offsets = points - (weight @ points / count)[..., None, :]
-    rows = count + _PRIOR_ROWS
-    if points.shape[1] == 1 or points.shape[1] > _MOST_FULL:
-        widths = np.sqrt(((weight[..., None, :] @ offsets**2)[..., 0, :] + floor) / rows)
-        white = offsets / widths[..., None, :]
-    else:
-        scatter = (weight[..., None] * offsets).mT @ offsets
-        scatter += floor[..., None] * np.eye(points.shape[1])
-        root = np.linalg.cholesky(scatter / rows[..., None])
-        widths = root.diagonal(axis1=-2, axis2=-1)
-        white = offsets @ np.linalg.inv(root).mT
-    distances = np.einsum("...i,...i->...", white, white)
-    return np.log(count) - np.log(widths).sum(-1, keepdims=True) - distances / 2
+class _Parts:
+    """Two Normal-Wishart posteriors for each of C wholes, as arrays (2, C, blocks, ...).
+
+    Their prior is drawn at random, but always predicts the whole's own mean and covariance.
+    """
+
+    def __init__(self, points: np.ndarray, is_member: np.ndarray, rng: np.random.Generator) -> None:
+        n_moves, n_rows, m = points.shape
+        size = m if m <= _MOST_FULL else 1
+        count = is_member.sum(1)[:, None, None]
+        centre = is_member[:, None] @ points / count
+        offsets = (points - centre) * is_member[:, :, None]
+        self.offsets = offsets.reshape(n_moves, n_rows, -1, size).swapaxes(1, 2)
+        floor = 1e-9 + 0.1 / count[..., None] * (self.offsets**2).mean(2, keepdims=True)
+        covariance = self.offsets.mT @ self.offsets / count[..., None] + floor * np.eye(size)
+        each = (n_moves, 1, 1, 1)
+        within = rng.uniform(0.1, 0.8, each)  # the share of the variance that is within a part
+        self.beta = within / (1 - within)
+        self.dof = size * np.exp(rng.uniform(1, 3.5, each))
+        self.concentration = np.exp(rng.uniform(-1.5, 1, each))
+        self.count = np.zeros((2, *each))
+        self.first = np.zeros((2, n_moves, m // size, 1, size))
+        self.second = np.stack([self.dof * within * covariance] * 2)
+
+    def add(self, rows: slice, goes_first: np.ndarray) -> None:
+        chosen = np.array([goes_first, ~goes_first])[:, :, None, :, None]
+        offsets = chosen * self.offsets[:, :, rows]
+        self.count += chosen.sum(3, keepdims=True)
+        self.first += offsets.sum(3, keepdims=True)
+        self.second += offsets.mT @ offsets
+
+    def log_odds(self, rows: slice) -> np.ndarray:
+        """(C, rows) of the first part, under each part's Student-t predictive."""
+        size = self.offsets.shape[-1]
+        beta = self.beta + self.count
+        dof = self.dof + self.count
+        mean = self.first / beta
+        scale = (self.second - mean.mT * self.first) * (1 + 1 / beta)
+        offsets = self.offsets[:, :, rows] - mean
+        if size == 1:
+            distances = offsets**2 / scale
+            log_det = np.log(scale)
+        else:
+            distances = (offsets @ np.linalg.inv(scale) * offsets).sum(-1, keepdims=True)
+            log_det = np.linalg.slogdet(scale)[1][..., None, None]
+        power = (dof + size) / 2
+        density = gammaln(power) - gammaln(dof / 2) - log_det / 2 - power * np.log1p(distances)
+        joint = density.sum(2, keepdims=True) + np.log(self.concentration + self.count)
+        return (joint[0] - joint[1])[:, 0, :, 0]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -50,12 +51,12 @@ class Declared:
     def run(self, k: int, kind: Array, *around: Messenger) -> tuple[dict[str, Message], Array]:
         """The prior's sites, and (N, k) ln p(row, component) with any noise in a further column.
 
-        The handlers give the latents their values. Where each component has a learned param of
-        its own, the k components take those of the fit's components `kind`.
+        The handlers give the latents their values. If a narrowing was learned, the k components
+        take those of the fit's components `kind`.
         """
         params = self.declaration.guide.params()
-        for name, axis in self.own_params.items():
-            params[name] = jnp.take(jnp.asarray(params[name]), kind, axis)
+        for name in self._narrowings:
+            params[name] = jnp.asarray(params[name])[kind]
         mixtures = []
 
         def model() -> None:
@@ -69,11 +70,24 @@ class Declared:
         return sites, mixtures[0].component_log_probs(x)
 
     @property
-    def own_params(self) -> dict[str, int]:
-        """The axis of the components in each learned param that has one."""
-        two, three = self.layout(2).params, self.layout(3).params
-        learned = self.declaration.guide.params()
-        return {n: component_axis(two[n], three[n]) for n in learned if two[n] != three[n]}
+    def fitted_k(self) -> int:
+        return len(self.declaration.guide.components().weight)
+
+    @property
+    def n_kinds(self) -> int:
+        """How many of the fit's components a component may take its narrowing from."""
+        return self.fitted_k if self._narrowings else 1
+
+    @cached_property
+    def _narrowings(self) -> set[str]:
+        """The sites of those that were learned. Any other param must serve every K as it is."""
+        guide = self.declaration.guide
+        learned = guide.params().keys()
+        names = {f.learned["narrowing"].site for f in guide.factors if "narrowing" in f.learned}
+        for name in learned - names:
+            if self.layout(2).params.get(name) != self.layout(3).params.get(name):
+                raise CannotSampleError(f"its param {name!r} was learned for one K only")
+        return learned & names
 
     def layout(self, k: int) -> Layout:
         if k not in self._layouts:
@@ -138,14 +152,6 @@ def coordinates(sites: dict[str, Message], slots: Iterable[Slot]) -> Array:
     chosen = (sites[slot.site.name] for slot in slots)
     pieces = [biject_to(support_of(site)).inv(site["value"]).ravel() for site in chosen]
     return jnp.concatenate([jnp.zeros(0), *pieces])
-
-
-def component_axis(at_two: tuple[int, ...], at_three: tuple[int, ...]) -> int:
-    """The one axis that has K entries, from an array's shapes at K = 2 and 3."""
-    grown = [axis for axis, sizes in enumerate(zip(at_two, at_three)) if len(set(sizes)) > 1]
-    if len(grown) != 1 or (at_two[grown[0]], at_three[grown[0]]) != (2, 3):
-        raise CannotSampleError("it has a site that is neither shared nor one for each component")
-    return grown[0]
 
 
 def _slot(site: Message) -> Slot:

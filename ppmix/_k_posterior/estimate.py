@@ -1,7 +1,6 @@
 """`Fit.k_posterior`: sample where that can be done, and otherwise say why not."""
 
 import warnings
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from ppmix._k_posterior.bound import from_bound
 from ppmix._k_posterior.declared import Declared
 from ppmix._k_posterior.prior import KPrior, log_weights, sampled_range
 from ppmix._k_posterior.record import CannotSampleError, KPosterior
-from ppmix._k_posterior.sampling import Effort, by_chains
+from ppmix._k_posterior.sampling import Effort, sampled
 from ppmix._posterior.sampling import fitted_rows
 from ppmix._search.driver import Problem
 from ppmix._search.progress import share_done
@@ -74,7 +73,7 @@ def _is_few(total: float) -> bool:
 
 
 def _rows(fit: Fitted, prior: KPrior, x: Any, extras: dict[str, Any]) -> Rows:
-    """The fitted rows, each as often as its weight says."""
+    """The fitted rows, merged, with their effective weights."""
     if prior is None and fit.k_limits is not None and fit.k_limits[0] == fit.k_limits[1]:
         raise CannotSampleError("K was given; pass prior= to weigh other K's")
     if not _is_few(fit.data.total):
@@ -87,10 +86,7 @@ def _rows(fit: Fitted, prior: KPrior, x: Any, extras: dict[str, Any]) -> Rows:
         rows = rows.take(np.flatnonzero(rows.weights)).merged()
     if rows is None:
         raise CannotSampleError("the fit does not hold its rows; pass them as x=")
-    repeats = np.round(rows.weights).astype(int)
-    if not np.allclose(repeats, rows.weights):
-        raise CannotSampleError("the rows' effective weights are not whole numbers")
-    return replace(rows, weight=None).take(np.repeat(np.arange(len(rows)), repeats))
+    return rows
 
 
 def _by_sampling(
@@ -102,13 +98,14 @@ def _by_sampling(
     progress: bool | None,
 ) -> KPosterior:
     fewest, ceiling = fit.k_limits or (1, None)
-    ks = sampled_range(prior, fit.n_components, len(rows), None if fewest == ceiling else ceiling)
+    n_rows = round(fit.data.total)
+    ks = sampled_range(prior, fit.n_components, n_rows, None if fewest == ceiling else ceiling)
     log_prior = log_weights(prior, ks)
     declared = Declared(fit.declaration, rows)
     # Draws from a vague prior may overflow. They then take no rows, or are rejected.
     quietly = np.errstate(all="ignore")
     with scoped(), one_blas_thread(), quietly, share_done(progress, "p(K | x)") as on_progress:
-        estimate = by_chains(fit, declared, log_prior, effort, rng, on_progress)
+        estimate = sampled(declared, log_prior, effort, rng, on_progress)
     note = estimate.note
     if fit.hyper_parameters:
         note += " The learned hyper-parameters are held at the fit's."

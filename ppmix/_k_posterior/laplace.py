@@ -60,7 +60,7 @@ class Laplace:
         self.n_parameters = single.n_own
         self.cost = cost_of(single)
         fitted = single.fitted()
-        self.n_kinds = len(fitted) if single.declared.own_params else 1
+        self.n_kinds = single.declared.n_kinds
         self.phi = np.tile(fitted[0, : single.n_shared], (n_chains, 1))
         self._phi_unit = 10 * (1 + np.abs(self.phi[0]))
         chain = np.zeros(_N_PRIOR_DRAWS, int)

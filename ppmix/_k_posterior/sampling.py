@@ -1,11 +1,11 @@
 """Choose a sampler for the components, and run the chains until p(K | x) is known well enough."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from ppmix._fitted.record import Fitted
 from ppmix._k_posterior import cuts
 from ppmix._k_posterior.chains import N_CHAINS, Chains, starts
 from ppmix._k_posterior.collapsed import Collapsed
@@ -15,6 +15,7 @@ from ppmix._k_posterior.laplace import Laplace, cost_of
 from ppmix._k_posterior.partitions import Partitions
 from ppmix._k_posterior.record import CannotSampleError, Estimate
 from ppmix._k_posterior.single import Single
+from ppmix._k_posterior.tempering import by_tempering
 from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
 
@@ -22,6 +23,7 @@ _ROUND = 50  # sweeps between looks at the error
 _FEWEST_ROUNDS = 6
 _WARMING_ROUNDS = 2  # in which proposals adapt
 _DISCARDED = 0.25  # of a run, at its start
+_SLOWER = 4  # how much more work K by K may take
 
 
 class Effort(NamedTuple):
@@ -31,34 +33,65 @@ class Effort(NamedTuple):
     work: float  # roughly seconds
 
 
-def by_chains(
-    fit: Fitted,
+def sampled(
     declared: Declared,
     log_prior: np.ndarray,
     effort: Effort,
     rng: np.random.Generator,
     on_progress: Callable[[float], None],
 ) -> Estimate:
-    """For a model whose components are independent and alike, given what they share."""
-    guide, rows, most = fit.declaration.guide, declared.rows, len(log_prior)
+    """By chains across K if the components are independent and alike, or else K by K."""
+    try:
+        chains = _chains(_repeated(declared), log_prior, effort, rng)
+    except CannotSampleError as cause:
+        try:
+            return by_tempering(declared, log_prior, _SLOWER * effort.work, rng, on_progress)
+        except CannotSampleError as other:
+            raise CannotSampleError(", and ".join(dict.fromkeys([str(cause), str(other)]))) from None
+    return _run(chains, effort, on_progress)
+
+
+def _repeated(declared: Declared) -> Declared:
+    """With each row as often as its weight says, since each copy has an assignment of its own."""
+    rows = declared.rows
+    repeats = np.round(rows.weights).astype(int)
+    if not np.allclose(repeats, rows.weights):
+        raise CannotSampleError("the rows' effective weights are not whole numbers")
+    index = np.repeat(np.arange(len(rows)), repeats)
+    return replace(declared, rows=replace(rows, weight=None).take(index))
+
+
+def _chains(
+    declared: Declared, log_prior: np.ndarray, effort: Effort, rng: np.random.Generator
+) -> Chains:
+    guide = declared.declaration.guide
     family = guide.observation
-    components: ComponentSampler | None = Collapsed.of(fit.declaration, rows, most, rng)
-    single = None if components else Single(declared)
-    cost = cost_of(single) if single else components.cost
-    if cost * N_CHAINS * (fit.n_components + 2) * _ROUND * _FEWEST_ROUNDS > 2 * effort.work:
-        raise CannotSampleError("its components have too many parameters for so many rows")
-    weights = declared.weight_prior(max(most, 3))
-    if single:
-        components = Laplace(single, N_CHAINS, rng)
-        for k in sorted({2, max(most, 3)}):
-            single.confirm(k, components.probes, weights, rng)
+    rows = declared.rows
+    most = max(len(log_prior), 3)  # the model's form is checked there
+    most_cost = 2 * effort.work / (N_CHAINS * (declared.fitted_k + 2) * _ROUND * _FEWEST_ROUNDS)
+    components: ComponentSampler | None = Collapsed.of(declared.declaration, rows, most, rng)
+    if components is None:
+        single = Single(declared)
+        _check_cost(cost_of(single), most_cost)
+        weights = declared.weight_prior(most)
+        components = laplace = Laplace(single, N_CHAINS, rng)
+        for k in (2, most):
+            single.confirm(k, laplace.probes, weights, rng)
+    else:
+        _check_cost(components.cost, most_cost)
+        weights = declared.weight_prior(most)
     partitions = Partitions(weights, log_prior, len(rows))
     points = cuts.standardised(family.coordinates(rows))
     log_noise = None if family.noise is None else family.noise.log_density(np, rows.x)
     fitted = DataPass(rows, family).each_row(guide.components(), bodies.probabilities).argmax(1)
-    fitted[fitted == fit.n_components] = -1
-    start = starts(fitted, points, most, rng)
-    return _run(Chains(components, partitions, points, log_noise, start, rng), effort, on_progress)
+    fitted[fitted == declared.fitted_k] = -1
+    start = starts(fitted, points, len(log_prior), rng)
+    return Chains(components, partitions, points, log_noise, start, rng)
+
+
+def _check_cost(cost: float, most: float) -> None:
+    if cost > most:
+        raise CannotSampleError("its components have too many parameters for so many rows")
 
 
 def _run(chains: Chains, effort: Effort, on_progress: Callable[[float], None]) -> Estimate:

@@ -18,7 +18,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro import handlers
 
-from ppmix._k_posterior.declared import Declared, component_axis, coordinates, log_density
+from ppmix._k_posterior.declared import Declared, coordinates, log_density
 from ppmix._k_posterior.partitions import WeightPrior
 from ppmix._k_posterior.record import CannotSampleError
 from ppmix._reading.general.sites import Placed
@@ -39,7 +39,7 @@ class Single:
         self.weights = two.weights
         shapes = {n: (s.site.shape, three.latents[n].site.shape) for n, s in two.latents.items()}
         shapes.pop(self.weights or "", None)
-        self.axes = {name: component_axis(a, b) for name, (a, b) in shapes.items() if a != b}
+        self.axes = {name: _component_axis(a, b) for name, (a, b) in shapes.items() if a != b}
         if not self.axes:
             raise CannotSampleError("it has no site with an entry for each component")
         self.shared = tuple(one.latents[name] for name in shapes if name not in self.axes)
@@ -55,15 +55,14 @@ class Single:
 
     def fitted(self) -> np.ndarray:
         """(K, Q + P) the points of the fit's components."""
-        guide = self.declared.declaration.guide
-        values = guide.values()
+        values = self.declared.declaration.guide.values()
 
         def point(kind: Array) -> Array:
             own = {n: jnp.take(values[n], kind[None], axis) for n, axis in self.axes.items()}
             placed = handlers.substitute(data=values | own | self._even_weights(1))
             return coordinates(self.declared.run(1, kind[None], placed)[0], self.shared + self.own)
 
-        return np.asarray(jax.jit(jax.vmap(point))(np.arange(len(guide.components().weight))))
+        return np.asarray(jax.jit(jax.vmap(point))(np.arange(self.declared.fitted_k)))
 
     def confirm(
         self, k: int, points: np.ndarray, prior: WeightPrior, rng: np.random.Generator
@@ -90,11 +89,10 @@ class Single:
             sites, joint = self.declared.run(k, kind, handlers.substitute(data=values))
             return log_prior + log_density(sites, sites), (joint - jnp.log(weights)).T
 
-        n_kinds = len(self.declared.declaration.guide.components().weight)
         for _ in range(_N_PROBES):
             probe = points[rng.integers(len(points), size=k)]
             probe[:, : self.n_shared] = probe[0, : self.n_shared]
-            kind = rng.integers(n_kinds, size=k)
+            kind = rng.integers(self.declared.n_kinds, size=k)
             weights = rng.dirichlet(np.full(len(concentration), 5.0))
             if self.weights is None:
                 weights = np.full_like(weights, 1 / len(weights))
@@ -137,6 +135,14 @@ class Single:
         placed = Placed(self.shared, phi, self._even_weights(1))
         sites, _ = self.declared.run(1, kind[None], placed, handlers.seed(rng_seed=key))
         return coordinates(sites, self.own)
+
+
+def _component_axis(at_two: tuple[int, ...], at_three: tuple[int, ...]) -> int:
+    """The one axis that has K entries, from an array's shapes at K = 2 and 3."""
+    grown = [axis for axis, sizes in enumerate(zip(at_two, at_three)) if len(set(sizes)) > 1]
+    if len(grown) != 1 or (at_two[grown[0]], at_three[grown[0]]) != (2, 3):
+        raise CannotSampleError("it has a site that is neither shared nor one for each component")
+    return grown[0]
 
 
 def _in_blocks(function: Callable[..., Any]) -> Callable[..., Any]:
