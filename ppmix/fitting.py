@@ -122,6 +122,8 @@ def fit(
         extras, of_rows = Extras.fitted(x, table, given)
     rows, classes = _rows(table, sample_weight, labels, unlabelled)
     rows = replace(rows, extras=of_rows)
+    if groups is not None and not objective.takes_groups:
+        raise ValueError(f"objective={objective.name!r} cannot fit groups=. Use 'vb' or 'map'.")
     if model is not None:
         _memory_limit(rows.n_columns, n_components or 2, _has_matrices(model))
     missing = rows.refuse_extremes(table.names)
@@ -168,7 +170,7 @@ def fit(
         rows = rows.without_empty() if missing else rows
         weighed = weigh(rows, weighting)
         usual = models.dnw() if model is None else model
-        problem, columns = _problem(weighed.rows, table.names, usual, len(classes), missing, extras)
+        problem, columns = _problem(weighed.rows, table, usual, len(classes), missing, extras)
         if model is None and isinstance(objective, VB) and is_wide(problem.summary):
             may_cap = search == "moves" and n_components is None and max_components is None
             result = best_structure(fitted, problem.summary, may_cap=may_cap)
@@ -222,16 +224,18 @@ def _memory_limit(d: int, k: Any, has_matrices: bool) -> int:
 
 def _problem(
     rows: Rows,
-    names: tuple[Hashable, ...] | None,
+    table: Table,
     model: ModelFn,
     n_classes: int,
     missing: bool,
     extras: Extras,
 ) -> tuple[Problem, Columns]:
+    names = table.names
     summary, sample = summarise(rows, names)
     columns = Columns.all(names, rows.n_columns)
     if isinstance(model, models.Model) and model.follows_data:
         columns = find_redundant(rows, sample.x, names)
+    columns = columns.coded_as(table)
     if columns.aside.size:
         rows = rows.with_columns(columns)
         rows = rows.without_empty() if missing else rows

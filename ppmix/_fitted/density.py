@@ -6,21 +6,23 @@ from typing import Any, Self
 
 import numpy as np
 
+from ppmix._fitted import quantiles
 from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
 from ppmix._util.arguments import as_proportions, check_count
 from ppmix._util.frozen import ReadOnly
 from ppmix.data.columns import Columns
 from ppmix.data.completing import completed
-from ppmix.data.extras import NO_EXTRAS, Extras
-from ppmix.data.processes import is_global
+from ppmix.data.extras import NO_EXTRAS, Arrays, Extras
+from ppmix.data.levels import decoded
 from ppmix.data.rows import Rows
-from ppmix.data.sources import Source, pieces
-from ppmix.data.table import Table, column_name, matched
+from ppmix.data.sources import pieces
+from ppmix.data.table import Table, column_name
 from ppmix.distributions import NoiseBox
 from ppmix.families import Family
 from ppmix.families.abilities import Conditions, required
 from ppmix.families.records import OwnComponents
+from ppmix.guides import GroupWeights
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,12 +40,21 @@ class Density(ReadOnly):
 
     @classmethod
     def predictive(
-        cls, family: Family, at: OwnComponents, columns: Columns, cell: np.ndarray, extras: Extras
+        cls,
+        family: Family,
+        at: OwnComponents,
+        columns: Columns,
+        cell: np.ndarray,
+        extras: Extras,
+        groups: GroupWeights | None,
     ) -> Self:
         """The posterior predictive of a guide's components. `cell` is (d,) steps of rounding."""
         noise = None if at.log_noise is None else float(np.log(max(1 - at.weight.sum(), 1e-300)))
         at = at._replace(log_weight=np.log(at.weight), log_noise=noise)
-        return cls(*family.predictive(at, cell), columns, extras)
+        family, at = family.predictive(at, cell)
+        if groups is not None:
+            at = at._replace(group_offset=groups.offsets(predictive=True))
+        return cls(family, at, columns, extras)
 
     @property
     def noise(self) -> NoiseBox | None:
@@ -62,6 +73,12 @@ class Density(ReadOnly):
     def noise_weight(self) -> float:
         log_noise = self.components.log_noise
         return 0.0 if log_noise is None else float(np.exp(log_noise))
+
+    @property
+    def group_weights(self) -> np.ndarray | None:
+        """(G, K) for a fit with groups. What a group's lack of 1 is its noise."""
+        offset = getattr(self.components, "group_offset", None)
+        return None if offset is None else self.weights * np.exp(offset[: self.n_components].T)
 
     @property
     def means(self) -> np.ndarray:
@@ -103,27 +120,52 @@ class Density(ReadOnly):
         values = self.columns.widen(self._completed(rows))
         for start, given in pieces(rows.x):
             np.copyto(values[start : start + len(given)], given, where=~np.isnan(given))
-        if isinstance(rows.x, Source) or isinstance(x, Mapping) or is_global(x):
-            return values
-        return completed(x, self.columns.names, values)
+        return completed(x, self.columns, values)
 
     def sample(self, n: int, seed: Any = None, **extras: Any) -> np.ndarray:
         """(n, d) independent rows. The same `seed` gives the same rows; None gives new ones."""
         check_count("n", n, least=0)
-        k, rng = self.n_components, np.random.default_rng(seed)
-        chances = np.append(self.components.weight, self.noise_weight)
-        drawn = rng.choice(k + 1, n, p=chances / chances.sum())
-        d = self.family.n_columns
-        x = np.empty((n, d))
+        x = self.draw(n, self.given(n, extras), np.random.default_rng(seed))
+        return decoded(self.columns.widen(x), self.columns.levels)
+
+    def cdf(self, x: Any, columns: quantiles.Chosen = None, **extras: Any) -> np.ndarray:
+        """(N, d) the probability that each column, taken alone, is at most the cell of x."""
+        return quantiles.cdf(self, x, columns, extras)
+
+    def quantile(self, q: Any, columns: quantiles.Chosen = None, **extras: Any) -> np.ndarray:
+        """(len(q), d) the inverse of `cdf`. Any extras are those of one row."""
+        return quantiles.quantile(self, q, columns, extras)
+
+    def given(self, n: int, extras: dict[str, Any]) -> Arrays:
+        """The checked extras of n rows that are yet to be drawn."""
         table = Table(np.broadcast_to(0.0, (n, len(self.columns))), self.columns.names, False)
         rows = Rows(table.values, extras=self.extras.read(None, table, extras))
-        given = rows.with_columns(self.columns).extras_of(drawn < k)
-        x[drawn < k] = self.family.draw_given(self._terms, drawn[drawn < k], given, rng)
-        if self.noise is not None:
-            x[drawn == k] = self.noise.quantile(np, rng.random(((drawn == k).sum(), d)))
-        return self.columns.widen(x)
+        return rows.with_columns(self.columns).extras_of(slice(None))
 
-    def condition(self, given: Mapping[Hashable, float]) -> "Density":
+    def chances(self, extras: Arrays) -> np.ndarray:
+        """(n, K) the weights for rows with these extras, or (1, K) for all. Any noise is last."""
+        weights = self.weights[None]
+        if "groups" in extras and (by_group := self.group_weights) is not None:
+            weights = np.vstack([by_group, weights])[extras["groups"]]
+        if self.noise is None:
+            return weights
+        return np.hstack([weights, np.maximum(1 - weights.sum(1, keepdims=True), 0)])
+
+    def draw(self, n: int, extras: Arrays, rng: np.random.Generator) -> np.ndarray:
+        """n rows over the fitted columns, with codes for levels."""
+        return self.draw_from(chosen(self.chances(extras), n, rng), extras, rng)
+
+    def draw_from(self, z: np.ndarray, extras: Arrays, rng: np.random.Generator) -> np.ndarray:
+        """The same from the (n,) components z, where K is the noise."""
+        x = np.empty((len(z), self.family.n_columns))
+        is_noise = z == self.n_components
+        given = {name: values[~is_noise] for name, values in extras.items()}
+        x[~is_noise] = self.family.draw_given(self._terms, z[~is_noise], given, rng)
+        if self.noise is not None:
+            x[is_noise] = self.noise.quantile(np, rng.random(x[is_noise].shape))
+        return x
+
+    def condition(self, given: Mapping[Hashable, Any]) -> "Density":
         """The mixture over the other columns, given values of some, by name or by position."""
         row = self._partial_row(given)
         known = ~np.isnan(row[self.columns.kept])
@@ -133,7 +175,7 @@ class Density(ReadOnly):
             )
         able = required(self.family, Conditions, "Conditioning")
         family, at = able.condition(self.components, row[self.columns.kept])
-        chances, k = self.predict_proba(row[None])[0], self.n_components
+        chances, k = self.predict_proba(Table(row[None], None, False))[0], self.n_components
         noise = None if self.noise is None else float(np.log(chances[k]))
         at = at._replace(weight=chances[:k], log_weight=np.log(chances[:k]), log_noise=noise)
         return Density(family, at, self.columns.given(row))
@@ -143,13 +185,14 @@ class Density(ReadOnly):
         weight = np.maximum(
             as_proportions(weights, self.n_components) * (1 - self.noise_weight), 1e-300
         )
-        return replace(
-            self, components=self.components._replace(weight=weight, log_weight=np.log(weight))
-        )
+        at = self.components._replace(weight=weight, log_weight=np.log(weight))
+        if self.group_weights is not None:
+            at = at._replace(group_offset=None)
+        return replace(self, components=at)
 
     def rows(self, x: Any, **extras: Any) -> Rows:
         """New rows, checked against the fitted columns."""
-        table = Table(matched(x, self.columns.names, len(self.columns)), self.columns.names, False)
+        table = self.columns.read(x)
         rows = Rows(table.values, extras=self.extras.read(x, table, extras))
         missing = rows.refuse_extremes(self.columns.names)
         rows = rows.with_columns(self.columns)
@@ -160,6 +203,11 @@ class Density(ReadOnly):
         data = DataPass(rows, self.family, one_k=True)
         return data.each_row(self.components, body, predictive=True)
 
+    def alone(self, k: int) -> Self:
+        """One component, whose regressions are those of the values as recorded, however narrow."""
+        one = self.components.take(np.array([k]))._replace(log_noise=None)
+        return replace(self, family=replace(self.family, cell=None), components=one)  # type: ignore[type-var]
+
     def _completed(self, rows: Rows) -> np.ndarray:
         """The fitted columns, with each component's regression weighted by its probability."""
         family, at = self.family, self.components
@@ -169,14 +217,11 @@ class Density(ReadOnly):
         values = 0 if self.noise is None else chances[:, -1:] * self.noise.centre
         if not isinstance(family, Conditions):
             return values + chances[:, : self.n_components] @ family.locations(at)[0]
-        # The regressions are those of the values as recorded, however narrow.
         for k in range(self.n_components):
-            one = at.take(np.array([k]))._replace(log_noise=None)
-            alone = replace(self, family=replace(family, cell=None), components=one)  # type: ignore[type-var]
-            values = values + chances[:, k, None] * alone.each_row(rows, bodies.completed)
+            values = values + chances[:, k, None] * self.alone(k).each_row(rows, bodies.completed)
         return np.asarray(values)
 
-    def _partial_row(self, given: Mapping[Hashable, float]) -> np.ndarray:
+    def _partial_row(self, given: Mapping[Hashable, Any]) -> np.ndarray:
         if not isinstance(given, Mapping):
             raise TypeError(f"Give the condition as {{column: value}}, not {given!r}.")
         columns = self.columns
@@ -184,18 +229,21 @@ class Density(ReadOnly):
         for column, value in given.items():
             j = columns.index(column)
             name = column_name(columns.names, j)
-            if (
-                np.ndim(value)
-                or np.asarray(value).dtype.kind not in "fiub"
-                or not np.isfinite(value)
-            ):
-                raise ValueError(f"The value for {name} must be one finite number, not {value!r}.")
+            row[j] = columns.code(j, value)
             if columns.loading[columns.aside == j].any():
                 raise ValueError(
                     f"The fit set aside {name} as a combination of others; give those."
                 )
-            row[j] = value
         return row
 
     def __repr__(self) -> str:
         return f"Density({self.n_components} components over {list(self.columns.labels())})"
+
+
+def chosen(chances: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:
+    """(n,) components, drawn with (n, K) or (1, K) chances."""
+    running = np.cumsum(chances, axis=1)
+    uniform = rng.random(n)
+    if len(chances) == 1:
+        return np.searchsorted(running[0] / running[0, -1], uniform, side="right")
+    return (running / running[:, -1:] <= uniform[:, None]).sum(1)

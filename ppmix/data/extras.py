@@ -16,7 +16,7 @@ import numpy as np
 from ppmix.data.errors import as_errors
 from ppmix.data.frames import check_index
 from ppmix.data.sources import Source, pieces
-from ppmix.data.table import Names, Table, as_labels, as_table, column_name
+from ppmix.data.table import Names, Table, as_labels, as_numeric_table, column_name
 
 NAMES = ("covariates", "errors", "groups")
 Arrays = dict[str, np.ndarray]
@@ -30,6 +30,7 @@ class Extras:
     covariate_names: Names = None
     error_names: Names = None
     groups: tuple[Hashable, ...] = ()
+    group_name: str | None = None  # of the column that held them
 
     @classmethod
     def fitted(cls, x: Any, table: Table, given: Mapping[str, Any]) -> tuple[Self, Arrays]:
@@ -51,7 +52,10 @@ class Extras:
             shapes["errors"] = () if errors.is_vector else errors.values.shape[1:]
         if "groups" in given:
             names, arrays["groups"] = _groups(given["groups"], n)
-            record = replace(record, groups=tuple(names))
+            column = getattr(given["groups"], "name", None)
+            record = replace(
+                record, groups=tuple(names), group_name=str(column) if column else None
+            )
             shapes["groups"] = ()
         return replace(record, shapes=tuple(shapes.items())), arrays
 
@@ -123,7 +127,7 @@ def _checked(x: Any, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _covariates(given: Any, n: int, wanted: Names) -> Table:
     try:
-        table = as_table(given, wanted)
+        table = as_numeric_table(given, wanted)
     except (TypeError, ValueError) as error:
         raise type(error)(f"In covariates: {error}") from None
     if len(table.values) != n:

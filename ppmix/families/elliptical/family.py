@@ -217,7 +217,8 @@ class Elliptical(Family):
 
     def at_point(self, at: Components) -> Components:
         point = Components.gaussian(at.weight, at.mean, at.precision)
-        return point._replace(log_noise=at.log_noise, shape=at.shape, rate=at.rate, owner=at.owner)
+        kept = ("log_noise", "shape", "rate", "owner", "group_offset")
+        return point._replace(**{name: getattr(at, name) for name in kept})
 
     def n_shrunk(self, count: np.ndarray, prior_rows: float) -> float:
         share = prior_rows / (prior_rows + self._rows_behind(count) + 1e-9)
@@ -295,6 +296,18 @@ class Elliptical(Family):
 
     def degrees_of_freedom(self, at: Components) -> np.ndarray | None:
         return None if at.shape is None else 2 * at.shape
+
+    def cdf(
+        self, at: Components, direction: np.ndarray, values: np.ndarray, extras: dict[str, Any]
+    ) -> np.ndarray | None:
+        if "errors" in extras or (self.independent_tails and np.count_nonzero(direction) > 1):
+            return None
+        return predictive.cdf(at, direction, values)
+
+    def widening(self, at: Components, distance: np.ndarray, other: np.ndarray) -> np.ndarray:
+        if at.shape is None or self.independent_tails:
+            return np.ones(distance.shape)
+        return np.sqrt((2 * at.rate + distance) / (2 * at.rate + other))
 
     def condition(self, at: Components, row: np.ndarray) -> tuple[Self, Components]:
         new = predictive.conditional(at, row, self.independent_tails)

@@ -1,0 +1,62 @@
+"""Looking a row's group up in a table, and summing by group, at a cost that G does not enter."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ppmix.families.records import Array, Namespace
+
+_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Scattered:
+    """A compiled chunk's share of a (size, slots) table, which is added to it in place."""
+
+    groups: jax.Array  # (rows,)
+    weight: jax.Array  # (rows, slots)
+    size: int = field(metadata={"static": True})
+
+
+def looked_up(xp: Namespace, table: Array, groups: Array) -> Array:
+    """(slots, rows) from a (1 + G, slots) table, whose first row is for the group -1."""
+    index = _flat_index(groups, table.shape[1])
+    if xp is np:
+        return table.take(index)
+    return table.ravel().at[index].get(**_IN_BOUNDS)
+
+
+def summed(xp: Namespace, weight: Array, groups: Array, n_groups: int) -> Any:
+    """Such a table of sums of (slots, rows) weights, or in a program what `added` takes."""
+    if xp is not np:
+        return _Scattered(groups + 1, weight.T, 1 + n_groups)
+    size = (1 + n_groups) * len(weight)
+    sums = np.bincount(_flat_index(groups, len(weight)).ravel(), weight.ravel(), size)
+    return sums.reshape(-1, len(weight))
+
+
+def _flat_index(groups: Array, n_slots: int) -> Array:
+    """(slots, rows). XLA fuses the gathering of single numbers, but not that of rows."""
+    return (groups + 1) * n_slots + np.arange(n_slots, dtype=groups.dtype)[:, None]
+
+
+def zeros_for(sums: Any) -> Any:
+    """What a program's sums start from, given the shapes that one chunk returns."""
+
+    def zeros(part: Any) -> jax.Array:
+        if isinstance(part, _Scattered):
+            return jnp.zeros((part.size, part.weight.shape[1]), part.weight.dtype)
+        return jnp.zeros_like(part)
+
+    return jax.tree.map(zeros, sums, is_leaf=lambda part: isinstance(part, _Scattered))
+
+
+def added(total: jax.Array, part: jax.Array | _Scattered) -> jax.Array:
+    """One of a program's sums, with one chunk more."""
+    if isinstance(part, _Scattered):
+        return total.at[part.groups].add(part.weight, **_IN_BOUNDS)
+    return total + part
