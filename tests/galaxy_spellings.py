@@ -84,6 +84,12 @@ def as_vectors(x, k):
         numpyro.sample("x", component, obs=x[:, None])
 
 
+def with_an_option(x, shrinkage=1):
+    weights, means, scales = prior(x, 3)
+    components = dist.Normal(means / shrinkage, scales)
+    numpyro.sample("x", dist.MixtureSameFamily(dist.Categorical(weights), components), obs=x)
+
+
 SPELLINGS = {
     "without a plate": without_a_plate,
     "expanded": expanded,
@@ -99,5 +105,6 @@ SPELLINGS = {
     "K written in": lambda x: in_a_plate(x, 3),
     "K written into an assignment": partial(assigned, k=3),
     "K written into a list": lambda velocities: a_list(velocities, 3),
+    "K written in beside an option": with_an_option,
     "K by keyword": lambda x, *, n_components: assigned(x, n_components),
 }

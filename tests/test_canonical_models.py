@@ -97,6 +97,17 @@ def censored(x, k):
     assigned(x, k, lambda a, z: dist.RightCensoredDistribution(dist.Normal(a[z], 1), x > 2))
 
 
+def transformed(x, k):
+    w, a = prior(k)
+    mixture = dist.MixtureSameFamily(dist.Categorical(w), dist.Normal(a, 1))
+    stretch = dist.transforms.AffineTransform(1.0, 2.0)
+    numpyro.sample("y", dist.TransformedDistribution(mixture, stretch), obs=x)
+
+
+def censored_densities(y):
+    return np.where(y[:, None] > 2, np.log(W) + stats.norm.logsf(y[:, None], A), normal(y, A))
+
+
 def bounded(x, k):
     assigned(x, k, lambda a, z: dist.Uniform(a[z] - 3, a[z] + 3))
 
@@ -124,9 +135,8 @@ OPEN = {
     ),
     by_group: lambda y, groups: normal(y, A + VALUES["shift"][groups, None]),
     constants: lambda y, covariates: normal(y, A * covariates[:, None], [1, 2, 3]),
-    censored: lambda y: np.where(
-        y[:, None] > 2, np.log(W) + stats.norm.logsf(y[:, None], A), normal(y, A)
-    ),
+    censored: censored_densities,
+    transformed: lambda y: normal(y, 1 + 2 * A, 2),
     bounded: lambda y: np.log(W) + stats.uniform.logpdf(y[:, None], A - 3, 6),
     unlike: unlike_densities,
 }

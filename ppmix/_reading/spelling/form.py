@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from copy import copy
 from math import prod
 from typing import Any, NamedTuple
 
@@ -28,6 +29,8 @@ from ppmix.distributions import unwrap
 _BINARY = (dist.BernoulliProbs, dist.BernoulliLogits)
 _CATEGORICAL = (dist.CategoricalProbs, dist.CategoricalLogits)
 _MIXTURES = (dist.MixtureSameFamily, dist.MixtureGeneral)
+#: Their density is linear in that of their `base_dist`, as a truncated one's is not.
+_LINEAR = (dist.TransformedDistribution, dist.FoldedDistribution)
 
 Sites = dict[str, Message]
 
@@ -146,7 +149,22 @@ def is_canonical(sites: Sites) -> bool:
     observed = [unwrap(site["fn"]) for site in sites.values() if is_likelihood(site)]
     if len(observed) != 1 or any(map(_is_discrete, sites.values())):
         return False
-    return not (isinstance(observed[0], dist.MixtureGeneral) or observed[0].batch_shape)
+    return not (isinstance(mixture_in(observed[0]), dist.MixtureGeneral) or observed[0].batch_shape)
+
+
+def mixture_in(observed: dist.Distribution) -> Any:
+    """Unwrapped. A transformed or folded mixture becomes a mixture of such components."""
+    outer: Any = unwrap(observed)
+    inner = mixture_in(outer.base_dist) if type(outer) in _LINEAR else None
+    if not isinstance(inner, _MIXTURES):
+        return outer
+    components = []
+    for certain in np.eye(inner.mixture_size):
+        component = copy(outer)
+        component.base_dist = copy(inner)
+        component.base_dist._mixing_distribution = dist.Categorical(certain)
+        components.append(component)
+    return dist.MixtureGeneral(inner.mixing_distribution, components)
 
 
 def size_of(sites: Sites) -> int:
@@ -160,7 +178,7 @@ def size_of(sites: Sites) -> int:
             )
         return 2 if isinstance(prior, _BINARY) else np.shape(mixing_of(prior)[1])[-1]
     site = next(filter(is_likelihood, sites.values()))
-    mixture = unwrap(site["fn"])
+    mixture = mixture_in(site["fn"])
     if isinstance(mixture, _MIXTURES):
         return mixture.mixture_size
     if hasattr(mixture, "means"):
@@ -233,7 +251,7 @@ def _check_one_mixture(observed: list[Message], x: np.ndarray) -> None:
             f"assignment site for them to share. {EXPECTED_FORM}"
         )
     site = observed[0]
-    mixture = unwrap(site["fn"])
+    mixture = mixture_in(site["fn"])
     if not isinstance(mixture, _MIXTURES):
         raise _no_mixture(site)
     if prod(mixture.event_shape) != x.size // len(x):

@@ -9,7 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro import handlers
 
-from ppmix._reading.spelling.form import Form, Sites, constants_evaluated, mixing_of
+from ppmix._reading.spelling.form import Form, Sites, constants_evaluated, mixing_of, mixture_in
 from ppmix._reading.spelling.one_row import OneRow, shrunk
 from ppmix._reading.spelling.signature import Call
 from ppmix.distributions import unwrap
@@ -72,10 +72,11 @@ class Source(NamedTuple):
 
     def distributions(self, sites: Sites) -> tuple[Any, list[Any]]:
         """The assignment's prior as `mixing_of` gives it, and the observed distributions."""
-        observed = [unwrap(sites[site.name]["fn"]) for site in self.form.observed]
+        observed = [sites[site.name]["fn"] for site in self.form.observed]
         if self.form.assignment is not None:
-            return mixing_of(unwrap(sites[self.form.assignment]["fn"])), observed
-        return mixing_of(observed[0].mixing_distribution), observed
+            return mixing_of(unwrap(sites[self.form.assignment]["fn"])), list(map(unwrap, observed))
+        mixture = mixture_in(observed[0])
+        return mixing_of(mixture.mixing_distribution), [mixture]
 
     def parts(self, observed: list[Any], n: int) -> list[list[Part]]:
         """For each batch of components, its observed sites; for n = N rows, or for 1."""

@@ -2,20 +2,15 @@
 
 import numpy as np
 
-from ppmix._reading.spelling.form import dependent_rows, survey
+from ppmix._reading.spelling.form import dependent_rows
 from ppmix._reading.spelling.likelihood import RowLikelihood
-from ppmix._reading.spelling.staging import Rows, is_close, repeated, source_of
+from ppmix._reading.spelling.staging import Rows, is_close, on_rows, repeated
 
 
 def constants_on(likelihood: RowLikelihood, rows: Rows) -> dict[str, np.ndarray] | None:
     """What the model makes of other rows; None if it does not run on them in the same way."""
-    call = likelihood.source.call
-    k = likelihood.source.k
-    try:
-        other = RowLikelihood(source_of(call, rows, k, survey(call, rows, k)), likelihood.method)
-    except (IndexError, TypeError, ValueError):
-        return None
-    if len(other.constants) != len(likelihood.constants):
+    other = on_rows(likelihood, rows)
+    if other is None or len(other.constants) != len(likelihood.constants):
         return None
     pairs = zip(likelihood.entries, other.constants)
     return {name: array[: len(rows["x"])] for name, array in pairs if isinstance(name, str)}

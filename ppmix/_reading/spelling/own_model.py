@@ -1,6 +1,7 @@
 """A user's model, made canonical."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from hashlib import sha256
 from typing import Any, NamedTuple
@@ -65,6 +66,8 @@ class OwnModel:
         self._needs: set[str] = set()
         self._is_closed = False
         with scoped():
+            if self._call.has_default_k and self._ignores_k():
+                self._call = replace(self._call, takes_k=False)
             sites = survey(self._call, self.rows, k)
             source = None if is_canonical(sites) else source_of(self._call, self.rows, k, sites)
             if not self._call.takes_k:
@@ -72,6 +75,14 @@ class OwnModel:
             self._k = self.written_k or k
             if source is not None:
                 self._read(*staged(source, len(x)))
+
+    def _ignores_k(self) -> bool:
+        """As `model(x, spread=10)` does, whose second argument is no K."""
+        try:
+            written = size_of(survey(replace(self._call, takes_k=False), self.rows, 0))
+            return size_of(survey(self._call, self.rows, written + 1)) == written
+        except Exception:  # reading it with K reports any fault
+            return False
 
     def _read(self, likelihood: RowLikelihood, own: Rows) -> None:
         self.own = own

@@ -19,6 +19,7 @@ class Call:
     function: ModelFn
     takes_k: bool
     k_name: str | None  # None passes it second
+    has_default_k: bool  # so that argument may be something other than K
 
     @classmethod
     def of(cls, function: ModelFn, given: Collection[str]) -> Self:
@@ -43,8 +44,10 @@ class Call:
                 f"The model needs the argument {name!r}, which ppmix does not have. Bind it with "
                 f"functools.partial, or write {_FORM}."
             )
-        is_second = k is None or k is first or (k is rest[0] and k.kind is not k.KEYWORD_ONLY)
-        return cls(function, k is not None, None if is_second or k is None else k.name)
+        if k is None:
+            return cls(function, takes_k=False, k_name=None, has_default_k=False)
+        is_second = k is first or (k is rest[0] and k.kind is not k.KEYWORD_ONLY)
+        return cls(function, True, None if is_second else k.name, k.default is not k.empty)
 
     def __call__(self, rows: Mapping[str, Any], k: int) -> None:
         """`rows` holds "x" and the extras."""

@@ -24,6 +24,8 @@ from ppmix.families.records import Array
 
 Rows = Mapping[str, np.ndarray]
 _OWN = "row constant"
+# As written, a model may factorise a matrix for each row.
+_MOST_VERIFIED = 5003
 
 
 def source_of(call: Call, rows: Rows, k: int, sites: Sites) -> Source:
@@ -82,7 +84,7 @@ def name_constants(likelihood: RowLikelihood, known: Rows, n: int) -> dict[str, 
     for constant in likelihood.constants:
         name = next((name for name, array in own.items() if is_close(constant[:n], array)), None)
         # As in `means[np.arange(len(x)), z]`. Only that passes `verify`.
-        is_index = not method.eagerly and np.array_equal(constant.ravel(), range(len(constant)))
+        is_index = not method.eagerly and np.array_equal(constant.ravel(), np.arange(len(constant)))
         if is_index or (name is None and are_extras_traced and (constant == constant[0]).all()):
             likelihood.entries.append(constant[0])
             continue
@@ -121,8 +123,20 @@ def _most_traced(source: Source, inputs: set[str], eagerly: bool) -> RowLikeliho
 
 
 def _verified(likelihood: RowLikelihood, n: int) -> tuple[RowLikelihood, dict[str, np.ndarray]]:
-    source = likelihood.source
     own = name_constants(likelihood, {}, n)
+    source = likelihood.source
+    checked = None
+    if n > _MOST_VERIFIED:
+        checked = on_rows(likelihood, {name: a[:_MOST_VERIFIED] for name, a in source.rows.items()})
+    if checked is None:
+        _verify(likelihood, own)
+    else:
+        _verify(checked, name_constants(checked, {}, _MOST_VERIFIED))
+    return likelihood, own
+
+
+def _verify(likelihood: RowLikelihood, own: Rows) -> None:
+    source = likelihood.source
     values: dict[str, Array] = {}
 
     def prior(x: np.ndarray, k: int) -> None:
@@ -130,7 +144,16 @@ def _verified(likelihood: RowLikelihood, n: int) -> tuple[RowLikelihood, dict[st
 
     probed(prior, source.rows["x"], source.k, 0, {})
     verify(likelihood, values, own)
-    return likelihood, own
+
+
+def on_rows(likelihood: RowLikelihood, rows: Rows) -> RowLikelihood | None:
+    """As the model has it when it is run on other rows; None if it fails on them."""
+    call = likelihood.source.call
+    k = likelihood.source.k
+    try:
+        return RowLikelihood(source_of(call, rows, k, survey(call, rows, k)), likelihood.method)
+    except (IndexError, TypeError, ValueError):
+        return None
 
 
 def run_prior(source: Source, eagerly: bool) -> dict[str, Array]:
