@@ -43,6 +43,12 @@ class RowMixture(dist.Distribution):
         return self.likelihood.source.form.n_components
 
     @property
+    def component_name(self) -> str:
+        """The classes of its distributions."""
+        kinds = (type(part.distribution).__name__ for part in self.likelihood.outline)
+        return " and ".join(dict.fromkeys(name.removesuffix("Distribution") for name in kinds))
+
+    @property
     def support(self) -> constraints.Constraint:
         """That of every cell if they have one, without parameters; or else a wider one."""
         supports = [base_constraint(p.distribution.support) for p in self.likelihood.outline]
@@ -65,6 +71,9 @@ class RowMixture(dist.Distribution):
 
     @property
     def component_variance(self) -> Array:
+        """Of cells that are independent given the component, so these are all its covariance."""
+        if any(prod(part.distribution.event_shape) > 1 for part in self.likelihood.outline):
+            raise NotImplementedError("The cells of one event may depend on each other.")
         return self._moment("variance")
 
     def component_log_probs(self, value: Array) -> Array:
