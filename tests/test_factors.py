@@ -24,7 +24,7 @@ X = RNG.standard_normal((40, 2))
 
 
 def test_the_manual_lists_the_members_of_a_factor():
-    manual = (Path(__file__).parents[1] / "docs" / "priors.md").read_text("utf-8")
+    manual = (Path(__file__).parents[1] / "docs" / "own-models.md").read_text("utf-8")
 
     def listed(heading):
         table = manual.split(f"| {heading} |")[1].split("\n\n")[0]

@@ -247,7 +247,11 @@ GENERAL_ROLES = {
 }
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "models").glob("*.py")), ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    "path",
+    [ROOT / "models" / f"{name}.py" for name in (*GENERAL_ROLES, "structures")],
+    ids=lambda p: p.stem,
+)
 def test_the_example_models_run(path, capsys):
     fit = runpy.run_path(str(path), run_name="__main__").get("fit")
     if path.stem == "structures":

@@ -40,7 +40,7 @@ class Factor(ABC):
     the model then serves every K. `q` is a named tuple of arrays with the components first.
 
     It must write `roles` and the six abstract methods. The rest are optional, and their defaults
-    suit a proper prior that treats the components alike. `docs/priors.md` lists them all.
+    suit a proper prior that treats the components alike. `docs/own-models.md` lists them all.
     """
 
     #: "weights", or roles of a family: "components" (means and precisions) and "tails" (df).
