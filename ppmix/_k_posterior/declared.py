@@ -60,7 +60,7 @@ class Declared:
         mixtures = []
 
         def model() -> None:
-            mixtures.append(self.declaration.mixture(params, n_components=k)[1])
+            mixtures.append(self.declaration.mixture(params, self.rows.x, self.rows.extras, k)[1])
 
         for handler in around:
             handler.fn = model
@@ -71,7 +71,7 @@ class Declared:
 
     @property
     def fitted_k(self) -> int:
-        return len(self.declaration.guide.components().weight)
+        return self.declaration.n_components
 
     @property
     def n_kinds(self) -> int:

@@ -25,7 +25,7 @@ from ppmix._reading.general.sites import Placed
 from ppmix.families.records import Array
 
 _BLOCK = 32  # components in each call, so that a program has one shape
-_N_PROBES = 3
+_N_PROBES = 8
 
 
 class Single:
@@ -77,19 +77,23 @@ class Single:
 
         @jax.jit
         def whole(points: Array, kind: Array, weights: Array) -> tuple[Array, Array]:
-            """The log prior of all but the weights, and (k, N) log densities."""
-            each = jax.vmap(lambda *one: self._terms(*one)[3])(points, kind)
-            values = {name: stacked[0] for name, stacked in each[0].items()}
+            """The log prior of the points, and the (k, N) log densities."""
+            placed, shared_jacobian, own_jacobian = jax.vmap(self._terms)(points, kind)[3]
+            values = {name: stacked[0] for name, stacked in placed.items()}
             for name, axis in self.axes.items():
-                values[name] = jnp.moveaxis(each[0][name].squeeze(axis + 1), 0, axis)
-            log_prior = each[1][0] + each[2].sum() - prior.log_factor[k - 1]
+                values[name] = jnp.moveaxis(placed[name].squeeze(axis + 1), 0, axis)
+            log_prior = shared_jacobian[0] + own_jacobian.sum() - prior.log_factor[k - 1]
             if self.weights is not None:
                 values[self.weights] = weights
                 log_prior -= dist.Dirichlet(concentration).log_prob(weights)
             sites, joint = self.declared.run(k, kind, handlers.substitute(data=values))
             return log_prior + log_density(sites, sites), (joint - jnp.log(weights)).T
 
-        for _ in range(_N_PROBES):
+        def holds(sorted_by: int | None) -> bool:
+            """A model may sort the values of one coordinate, if the prior is blind to their order.
+
+            It then gives each mixture the prior of the model that does not, up to the labels.
+            """
             probe = points[rng.integers(len(points), size=k)]
             probe[:, : self.n_shared] = probe[0, : self.n_shared]
             kind = rng.integers(self.declared.n_kinds, size=k)
@@ -97,11 +101,15 @@ class Single:
             if self.weights is None:
                 weights = np.full_like(weights, 1 / len(weights))
             log_prior, densities = jax.device_get(whole(probe, kind, weights))
+            if sorted_by is not None:
+                probe[:, sorted_by].sort()
             shared, own, rows = self.densities(probe, kind)
-            if not _agree(densities, np.r_[rows, log_noise]):
-                raise CannotSampleError("its components or weights depend on each other or on K")
-            if not _agree(log_prior, shared[0] + own.sum()):
-                raise CannotSampleError("its components' priors depend on each other or on K")
+            return _agree(log_prior, shared[0] + own.sum()) and _agree(densities, np.r_[rows, log_noise])
+
+        for sorted_by in (None, *range(self.n_shared, points.shape[1])):
+            if all(holds(sorted_by) for _ in range(_N_PROBES)):
+                return
+        raise CannotSampleError("its components or its weights depend on each other or on K")
 
     def _even_weights(self, k: int) -> dict[str, np.ndarray]:
         size = k + self.declared.n_noise

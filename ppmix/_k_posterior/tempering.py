@@ -26,7 +26,8 @@ _KEPT = 0.6  # the effective share of the particles after each rise of the power
 _POWERS = 2.0 ** -np.arange(0, 100, 0.25)  # the rises to choose from, as shares of what is left
 _MOST_COORDINATES = 24  # at the fit's K
 _NO_MASS = 0.01  # a K with less than this share, and less than the one before, is the last
-_COMPILING = 1.5  # seconds for each K
+_MOST_SPREAD = 1.0  # nats
+_COMPILING = 2.5  # seconds for each K
 
 
 class _Evidence:
@@ -124,6 +125,9 @@ def by_tempering(
         work += evidence.work
         on_progress(min(work / most_work, 1))
         chances = softmax(log_joint).sum(0)
+        # Runs that differ by more have missed modes, and their spread would understate that.
+        if chances[index] > _NO_MASS and log_joint[:, index].std() > _MOST_SPREAD:
+            raise CannotSampleError(f"runs at K = {index + 1} alone disagree on its evidence")
         is_falling = chances[index] < min(_NO_MASS, chances[index - 1])
         if index >= fitted_k and is_falling and log_prior[index] >= log_prior[index:].max():
             break
