@@ -194,18 +194,21 @@ class Fit(Fitted):
         tol: float = _k_posterior.TOL,
         seed: Any = 0,
         progress: bool | None = None,
-        **extras: Any,
+        covariates: Any = None,
+        errors: Any = None,
+        groups: Any = None,
     ) -> _k_posterior.KPosterior:
         """p(K | x) as `{K: probability}`, with a `.standard_error`, a `.method` and a `.note`.
 
         Args:
             prior: each K's weight, as a function or a dict. By default uniform.
-            x: the fitted rows, with their `extras`. Only a loaded fit needs them.
+            x, covariates, errors, groups: those that were fitted. Only a loaded fit needs them.
             method: "auto" samples on up to 1,000 rows, where the model allows. "sampling" refuses
                 to do otherwise, and "bound" takes the scores in `path`, at once.
             tol: sampling stops at this standard error, in total variation.
             progress: None shows it for a slow run, on a terminal or in a notebook.
         """
+        extras = {"covariates": covariates, "errors": errors, "groups": groups}
         return _k_posterior.k_posterior(self, prior, x, extras, method, tol, seed, progress)
 
     def summary(self, level: float = 0.9, *, n_clusters: int | None = None) -> str:

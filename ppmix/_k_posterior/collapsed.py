@@ -120,6 +120,10 @@ def _holds_at(declaration: Declaration, prior: NormalWishart, k: int) -> bool:
         run = run_model(declaration.function, declaration.x, k, 0, plain.params())
         weights = Dirichlet.recognise(run.trace) or EqualWeights.recognise(run.trace)
         read = NormalWishart.recognise(run.trace)
-    if weights is None or read is None or set(run.sites) != accounted(weights, read) | {*run.params}:
+    if (
+        weights is None
+        or read is None
+        or set(run.sites) != accounted(weights, read) | {*run.params}
+    ):
         return False
     return not changed(read.hyper_parameters(), plain.hyper_parameters(), _TOLERANCE)

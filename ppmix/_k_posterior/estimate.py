@@ -82,7 +82,7 @@ def _rows(fit: Fitted, prior: KPrior, x: Any, extras: dict[str, Any]) -> Rows:
         raise CannotSampleError("the model has no prior on which class a further component is of")
     rows = fit.declaration.few_rows
     if x is not None:
-        rows = fitted_rows(fit, x, **extras)
+        rows = fitted_rows(fit, x, **{name: v for name, v in extras.items() if v is not None})
         rows = rows.take(np.flatnonzero(rows.weights)).merged()
     if rows is None:
         raise CannotSampleError("the fit does not hold its rows; pass them as x=")

@@ -47,7 +47,9 @@ def sampled(
         try:
             return by_tempering(declared, log_prior, _SLOWER * effort.work, rng, on_progress)
         except CannotSampleError as other:
-            raise CannotSampleError(", and ".join(dict.fromkeys([str(cause), str(other)]))) from None
+            raise CannotSampleError(
+                ", and ".join(dict.fromkeys([str(cause), str(other)]))
+            ) from None
     return _run(chains, effort, on_progress)
 
 

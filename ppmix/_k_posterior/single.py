@@ -104,7 +104,9 @@ class Single:
             if sorted_by is not None:
                 probe[:, sorted_by].sort()
             shared, own, rows = self.densities(probe, kind)
-            return _agree(log_prior, shared[0] + own.sum()) and _agree(densities, np.r_[rows, log_noise])
+            return _agree(log_prior, shared[0] + own.sum()) and _agree(
+                densities, np.r_[rows, log_noise]
+            )
 
         for sorted_by in (None, *range(self.n_shared, points.shape[1])):
             if all(holds(sorted_by) for _ in range(_N_PROBES)):
