@@ -41,6 +41,7 @@ class Declaration:
     weighting: Weighting
     extras: Extras = NO_EXTRAS
     kept_rows: Rows | None = field(default=None, kw_only=True)  # for intervals; never saved
+    few_rows: Rows | None = None  # for `k_posterior`; never saved
 
     @cached_property
     def weight(self) -> np.ndarray | None:
@@ -52,6 +53,7 @@ class Declaration:
         params: dict[str, Array] | None = None,
         x: Array = None,
         extras: Mapping[str, Array] | None = None,
+        n_components: int | None = None,
     ) -> tuple[str, Any]:
         """Emit the prior's sites, and return the observed site's name and distribution.
 
@@ -59,12 +61,13 @@ class Declaration:
             params: replace learned hyper-parameters.
             x, extras: the (n, d) rows that the distribution is for, and all their extras, as
                 `Rows` has them. Both may be traced. They matter only if the rows' mixtures differ.
+            n_components: another K than the fitted one.
         """
         extras = extras or {}
         if x is None or not (extras or isinstance(self.function, OwnModel)):
             x = self.x
         with _Intercept(len(x), self.guide.params() | (params or {})) as observed:
-            self.function(x, self.n_components, **extras)
+            self.function(x, n_components or self.n_components, **extras)
         declared = partial(self.guide.observation.declared, missing=self.missing)
         if isinstance(grouped := unwrap(observed["fn"]), Grouped):
             return observed["name"], grouped.over(declared(grouped.mixture))

@@ -47,6 +47,7 @@ class Fitted(ReadOnly):
     observed: np.ndarray | None = None
     dither: np.ndarray | None = None
     marginals: Marginals | None = None  # in a loaded fit whose intervals came from draws
+    k_limits: tuple[int, int | None] | None = None  # None in a file that does not say
 
     @cached_property
     def covariances(self) -> np.ndarray:
