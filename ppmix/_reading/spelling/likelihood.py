@@ -1,6 +1,6 @@
 """The likelihood of one row under each component, whatever the model's spelling."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -43,6 +43,16 @@ class Part(NamedTuple):
         """Its value in a (d,) row."""
         is_all = self.columns == tuple(range(len(row)))
         return (row if is_all else row[np.array(self.columns)]).reshape(self.shape)
+
+
+class ByGroup(NamedTuple):
+    """A constant of the rows that is the same throughout each group."""
+
+    table: np.ndarray  # (G, ...)
+
+
+#: A row's entry of a constant: the extra that has it, its group's, or the one that all rows share.
+Entry = str | ByGroup | np.ndarray
 
 
 class Source(NamedTuple):
@@ -100,27 +110,28 @@ class RowLikelihood:
     """The model's likelihood as a function of its sites' values and of one row's entries.
 
     Attributes:
+        is_indexed: whether the assignments index NumPy arrays, so each component is traced apart.
         constants: the (N, ...) arrays that the model closes over, or makes where JAX cannot follow.
-        entries: for each of those, the name under which a row brings its entry, or else the entry
-            that all rows share. The caller sets it.
+        entries: for each of those, where a row has its entry. The caller sets them.
     """
 
     def __init__(self, source: Source, method: Method) -> None:
         self.source = source
         self.method = method
-        is_indexed = source.form.assignment is not None and ASSIGNMENT not in method.traced
+        self.is_indexed = source.form.assignment is not None and ASSIGNMENT not in method.traced
         self._functions = [
-            self._traced(j) for j in range(source.form.n_components if is_indexed else 1)
+            self._traced(j) for j in range(source.form.n_components if self.is_indexed else 1)
         ]
         self.constants = [array for function in self._functions for array in function.constants]
-        self.entries: list[str | np.ndarray] = []
+        self.entries: list[Entry] = []
 
     @property
     def needs(self) -> set[str]:
         """The entries of a row that its distribution depends on; "x" is among them if it does."""
         used = {key for function in self._functions for key in function.used}
         own = {entry for entry in self.entries if isinstance(entry, str)}
-        return (used & set(self.source.rows)) | own
+        by_group = {"groups" for entry in self.entries if isinstance(entry, ByGroup)}
+        return (used & set(self.source.rows)) | own | by_group
 
     @property
     def outline(self) -> list[Part]:
@@ -148,11 +159,9 @@ class RowLikelihood:
 
     def _declared(self, index: int, values: Arrays, row: Arrays, z: Array) -> Any:
         first = sum(len(function.constants) for function in self._functions[:index])
-        entries: Sequence[Any] = self.entries[first : first + len(self._functions[index].constants)]
+        entries = self.entries[first : first + len(self._functions[index].constants)]
         inputs = {("site", name): value for name, value in values.items()} | {**row, ASSIGNMENT: z}
-        return self._functions[index](
-            inputs, [row[e] if isinstance(e, str) else e for e in entries]
-        )
+        return self._functions[index](inputs, [_looked_up(entry, row) for entry in entries])
 
     def _traced(self, j: int) -> OneRow:
         source = self.source
@@ -171,3 +180,9 @@ class RowLikelihood:
             return source.distributions(source.run(values, rows, z, self.method.eagerly))
 
         return OneRow(declared, inputs, data, source.n)
+
+
+def _looked_up(entry: Entry, row: Arrays) -> Array:
+    if isinstance(entry, ByGroup):
+        return jnp.asarray(entry.table)[row["groups"].reshape(())]
+    return row[entry] if isinstance(entry, str) else entry

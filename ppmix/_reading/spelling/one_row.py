@@ -20,9 +20,11 @@ from numpyro.distributions.transforms import Transform
 from ppmix.families.records import Array
 
 #: The parameters of JAX's primitives that hold the lengths of axes.
-_LENGTHS = ("shape", "new_sizes", "limit_indices", "slice_sizes")
+_LENGTHS = ("shape", "new_sizes", "limit_indices", "slice_sizes", "reps")
+#: Those that hold the body of a loop.
+_BODIES = ("jaxpr", "body_jaxpr", "cond_jaxpr")
 _CALLS = ("jit", "closed_call", "checkpoint", "custom_jvp_call")
-#: The attributes of NumPyro's distributions that do.
+#: The attributes of NumPyro's distributions that hold lengths.
 _SHAPES = ("_batch_shape", "_event_shape")
 _SIZES = ("_expanded_sizes", "_interstitial_sizes")
 
@@ -172,11 +174,26 @@ def _evaluate(
         elif equation.primitive.name in _CALLS:
             made = _call(equation, operands, n)
         else:
-            given = equation.params
-            lengths = {name: shrunk(given[name], n) for name in _LENGTHS if name in given}
-            made = _bind(equation, operands, given | lengths)
+            params = {name: _param(name, value, n) for name, value in equation.params.items()}
+            made = _bind(equation, operands, params)
+        if [np.shape(array) for array in made] != [shrunk(_shape(a), n) for a in equation.outvars]:
+            raise ValueError(f"JAX's {equation.primitive.name} does not go row by row.")
         values.update(zip(map(id, equation.outvars), made))
     return [read(atom) for atom in results]
+
+
+def _param(name: str, value: Any, n: int) -> Any:
+    """A primitive's parameter for one row."""
+    if name in _LENGTHS:
+        return shrunk(value, n)
+    if name == "length":
+        return shrunk([value], n)[0]
+    if name == "branches":
+        return tuple(_param("jaxpr", branch, n) for branch in value)
+    if name in _BODIES:
+        types = [jax.ShapeDtypeStruct(shrunk(a.shape, n), a.dtype) for a in value.in_avals]
+        return jax.make_jaxpr(lambda *operands: _run(value, operands, n))(*types)
+    return value
 
 
 def _bind(equation: JaxprEqn, operands: Sequence[Array], params: dict[str, Any]) -> list[Array]:

@@ -16,7 +16,14 @@ from ppmix._reading.spelling.form import (
     free_shapes,
     survey,
 )
-from ppmix._reading.spelling.likelihood import ASSIGNMENT, Method, RowLikelihood, Source
+from ppmix._reading.spelling.likelihood import (
+    ASSIGNMENT,
+    ByGroup,
+    Entry,
+    Method,
+    RowLikelihood,
+    Source,
+)
 from ppmix._reading.spelling.signature import Call
 from ppmix._reading.spelling.verifying import verify
 from ppmix._reading.tracing import FormError, Message, explained, probed
@@ -58,7 +65,7 @@ def staged(source: Source, n: int) -> tuple[RowLikelihood, dict[str, np.ndarray]
     except FormError:
         raise
     except (IndexError, TypeError, ValueError) as error:
-        how = "is not made from one row at a time"
+        how = "mixes the rows' axis with others, or moves along it"
         raise dependent_rows(source.form.observed[0].name, how) from error
 
 
@@ -77,22 +84,36 @@ def restaged(source: Source, method: Method, own: Rows, n: int) -> RowLikelihood
 def name_constants(likelihood: RowLikelihood, known: Rows, n: int) -> dict[str, np.ndarray]:
     """Set its `entries`, and return the `known` constants with any that it adds."""
     own = dict(known)
-    method = likelihood.method
-    # What NumPy made of extras that happen to be all alike would differ for new rows.
-    are_extras_traced = set(likelihood.source.rows) - {"x"} <= method.traced
     likelihood.entries = []
     for constant in likelihood.constants:
-        name = next((name for name, array in own.items() if is_close(constant[:n], array)), None)
-        # As in `means[np.arange(len(x)), z]`. Only that passes `verify`.
-        is_index = not method.eagerly and np.array_equal(constant.ravel(), np.arange(len(constant)))
-        if is_index or (name is None and are_extras_traced and (constant == constant[0]).all()):
-            likelihood.entries.append(constant[0])
-            continue
-        if name is None:
-            name = f"{_OWN} {len(own)}"
-            own[name] = np.array(constant[:n])
-        likelihood.entries.append(name)
+        same = (name for name, array in own.items() if is_close(constant[:n], array))
+        entry: Entry | None = next(same, None) or _without_rows(constant, likelihood)
+        if entry is None:
+            entry = f"{_OWN} {len(own)}"
+            own[entry] = np.array(constant[:n])
+        likelihood.entries.append(entry)
     return own
+
+
+def _without_rows(constant: np.ndarray, likelihood: RowLikelihood) -> Entry | None:
+    """The entry of a constant that no row needs to bring."""
+    rows = likelihood.source.rows
+    method = likelihood.method
+    # As in `means[np.arange(len(x)), z]`. No other use of it passes `verify`.
+    if not method.eagerly and np.array_equal(constant.ravel(), np.arange(len(constant))):
+        return np.asarray(constant[0])
+    # What NumPy made of rows that happen to be alike would differ for new rows.
+    untraced = set(rows) - method.traced - {"x"}
+    is_mask_of_x = constant.dtype == bool and "x" not in method.traced and not likelihood.is_indexed
+    if untraced - {"groups"} or is_mask_of_x:
+        return None
+    if (constant == constant[0]).all():
+        return np.asarray(constant[0])
+    if untraced and constant.dtype.kind == "i":
+        table = constant[np.unique(rows["groups"], return_index=True)[1]]
+        if len(table) > rows["groups"].max() and np.array_equal(table[rows["groups"]], constant):
+            return ByGroup(table)
+    return None
 
 
 def is_close(one: np.ndarray, other: np.ndarray) -> bool:
