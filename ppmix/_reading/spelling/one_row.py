@@ -78,13 +78,16 @@ class OneRow:
         self._by_row = [atoms[key] for key in known if n in _shape(atoms[key])]
         self._known = {key: value for key, value in known.items() if n not in _shape(atoms[key])}
         self.used = set(self._inputs)
-        self.constants = [rows_first(np.asarray(known[id(atom)]), n) for atom in self._by_row]
+        self.constants = [_compact(rows_first(np.asarray(known[id(a)]), n)) for a in self._by_row]
 
     def __call__(self, inputs: Mapping[Any, Array], constants: Sequence[Array]) -> Any:
         """With one row's entries of the inputs and of the `constants`."""
         given = [(atom, inputs[key]) for key, atom in self._inputs.items()]
+        for atom, entry, whole in zip(self._by_row, constants, self.constants):
+            entry_shape = tuple(length for length in _shape(atom) if length != self.n)
+            given.append((atom, jnp.broadcast_to(entry.reshape(whole.shape[1:]), entry_shape)))
         values = dict(self._known)
-        for atom, value in (*given, *zip(self._by_row, constants)):
+        for atom, value in given:
             shape = shrunk(_shape(atom), self.n)
             values[id(atom)] = jnp.asarray(value, atom.aval.dtype).reshape(shape)
         results = _evaluate(self._equations, values, self._results, self.n)
@@ -109,6 +112,14 @@ def shrunk(shape: Sequence[int], n: int) -> tuple[int, ...]:
 def rows_first(array: Array, n: int) -> Array:
     axis = array.shape.index(n)
     return array.transpose(axis, *(other for other in range(array.ndim) if other != axis))
+
+
+def _compact(array: np.ndarray) -> np.ndarray:
+    """Without repeats along the other axes, so that a column tiled K times is one at every K."""
+    for axis in range(1, array.ndim):
+        if (array == array.take([0], axis)).all():
+            array = array.take([0], axis)
+    return array
 
 
 def _rebuilt(thing: Any, replaced: Callable[[Any], Any], kind: Any, n: int) -> Any:
