@@ -139,7 +139,8 @@ class Density(ReadOnly):
     def given(self, n: int, extras: dict[str, Any]) -> Arrays:
         """The checked extras of n rows that are yet to be drawn."""
         table = Table(np.broadcast_to(0.0, (n, len(self.columns))), self.columns.names, False)
-        rows = Rows(table.values, extras=self.extras.read(None, table, extras))
+        given = self.family.extras_for(None, self.extras.read(None, table, extras))
+        rows = Rows(table.values, extras=given)
         return rows.with_columns(self.columns).extras_of(slice(None))
 
     def chances(self, extras: Arrays) -> np.ndarray:
@@ -193,7 +194,8 @@ class Density(ReadOnly):
     def rows(self, x: Any, **extras: Any) -> Rows:
         """New rows, checked against the fitted columns."""
         table = self.columns.read(x)
-        rows = Rows(table.values, extras=self.extras.read(x, table, extras))
+        given = self.family.extras_for(table.values, self.extras.read(x, table, extras))
+        rows = Rows(table.values, extras=given)
         missing = rows.refuse_extremes(self.columns.names)
         rows = rows.with_columns(self.columns)
         self.family.check_rows(rows, missing)

@@ -98,7 +98,8 @@ def cdf(density: Predictive, x: Any, columns: Chosen, extras: dict[str, Any]) ->
     chosen = _chosen(density.columns, columns)
     table = density.columns.read(x)
     cells = np.asarray(table.values, dtype=float)[:, chosen]
-    rows = Rows(table.values, extras=density.extras.read(x, table, extras))
+    given = density.family.extras_for(table.values, density.extras.read(x, table, extras))
+    rows = Rows(table.values, extras=given)
     rows = rows.with_columns(density.columns)
     width = _DRAWS_FOR_EACH_ROW if rows.extras else len(density.components.weight)
     step = max(_TILE_CELLS // width, 1)

@@ -9,6 +9,7 @@ import numpy as np
 from ppmix import models
 from ppmix._fitted.declaration import Declaration
 from ppmix._fitted.record import Fitted
+from ppmix._reading.autodiff import Programs
 from ppmix._reading.reading import Reading
 from ppmix._reading.tracing import ModelFn
 from ppmix._storage import archive, format_1
@@ -23,6 +24,7 @@ from ppmix.data.frames import check_index
 from ppmix.data.labels import recoded
 from ppmix.data.table import Table, as_labels, as_weights, one_per_row
 from ppmix.data.weighting import Weighting
+from ppmix.families.abilities import Differentiates, required
 from ppmix.guides import Factor, Guide
 
 _REMEDIES = {
@@ -100,6 +102,7 @@ def load(
         parts.update(_built_in_model(fit, saved["model"], model))
     elif model is not None:
         parts.update(_own_model(fit, saved["model"], model, x, extras))
+        fit = _with_programs(fit)
     freeze(declaration)
     return fit
 
@@ -220,6 +223,19 @@ def _own_model(
     raise ValueError(
         f"This is not the model that was fitted, {saved.name!r}: {difference}. {advice}"
     )
+
+
+def _with_programs(fit: _Record) -> _Record:
+    """Give a family that only the model can score the model that was handed back."""
+    declaration = fit.declaration
+    family = declaration.guide.observation
+    if not isinstance(family, Differentiates):
+        return fit
+    programs = Programs(declaration.function, declaration.x, family.noise is not None, None)
+    guide = replace(declaration.guide, observation=family.with_programs(programs))
+    vars(declaration)["guide"] = guide
+    predictive = required(fit.density.family, Differentiates, "This").with_programs(programs)
+    return replace(fit, density=replace(fit.density, family=predictive))
 
 
 def _own_extras(fit: Fitted, rows: np.ndarray, extras: dict[str, object]) -> Arrays:

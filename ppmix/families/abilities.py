@@ -117,6 +117,9 @@ class Differentiates(Protocol):
     So the pass stays on NumPy, the search visits few K's, and a move is a set of responsibilities.
     """
 
+    def with_programs(self, programs: Any) -> Family:
+        """With the function that gives the model's program at each K."""
+
     def assigned(
         self, rows: Rows, chances: np.ndarray, total: float, owner: np.ndarray | None
     ) -> OwnStatistics:

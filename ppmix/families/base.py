@@ -78,6 +78,10 @@ class Family(ABC):
         """`embed` of rows in memory. A family whose rows have extras may use those as well."""
         return self.embed(rows.x)
 
+    def extras_for(self, x: Any, given: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The `given` extras of new rows, with any of its own. `x` is None for rows to be drawn."""
+        return given
+
     def check_rows(self, rows: Rows, missing: bool) -> None:
         """Raise a ValueError for rows that it cannot take. `missing` is whether any cell is NaN."""
         if missing and not self.takes_missing_cells:

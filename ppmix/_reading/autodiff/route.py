@@ -11,8 +11,10 @@ from ppmix._reading.autodiff.factor import Climber
 from ppmix._reading.autodiff.outline import Outline, outline, slots_with_axes
 from ppmix._reading.autodiff.program import ModelProgram
 from ppmix._reading.autodiff.space import Space
+from ppmix._reading.spelling import OwnModel
 from ppmix._reading.supports import base_constraint
 from ppmix._reading.tracing import ModelFn, Run, is_likelihood
+from ppmix.data.extras import Arrays
 from ppmix.data.rows import Rows
 from ppmix.distributions import unwrap
 from ppmix.families.autodiff.family import Autodiff
@@ -38,6 +40,10 @@ class Programs:
             )
             self._programs.setdefault(k, program)
         return self._programs[k]
+
+    def extras_for(self, x: np.ndarray | None, given: Arrays) -> Arrays:
+        """With those that a user's model adds, such as the arrays that it closes over."""
+        return self.model.extras_for(x, given) if isinstance(self.model, OwnModel) else given
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_outlines": {}, "_programs": {}}

@@ -86,6 +86,9 @@ class Autodiff(Family):
         family = cls(int(np.prod(observed.event_shape)), _label(observed), noise)
         return Likelihood(family, n_weights - bool(noise), np.full(n_weights, 1 / n_weights), {})
 
+    def extras_for(self, x: Any, given: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return given if self.programs is None else self.programs.extras_for(x, given)
+
     def check_rows(self, rows: Rows, missing: bool) -> None:
         rows.everywhere(lambda: self._check_support(rows))
 
