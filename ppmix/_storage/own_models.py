@@ -3,14 +3,16 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, Self
 
-import jax
 import numpy as np
 
 from ppmix._fitted.declaration import Declaration
+from ppmix._reading.autodiff.compiling import compiled
 from ppmix._reading.spelling import OwnModel, RowMixture
 from ppmix._reading.tracing import Message, ModelFn, is_likelihood, run_model
 from ppmix._util.isolation import scoped
 from ppmix.data.extras import Arrays
+from ppmix.distributions import unwrap
+from ppmix.families.abilities import Differentiates
 from ppmix.guides import Guide
 
 _TOLERANCE = 1e-7
@@ -100,7 +102,8 @@ class SavedModel:
             outputs = {}
             for name, site in run.messages.items():
                 if is_likelihood(site):
-                    outputs |= self._of_rows(model, site)
+                    is_program = isinstance(run.observation, Differentiates)
+                    outputs |= self._of_rows(model, site) if is_program else {}
                 elif site["type"] == "param":
                     values[name] = outputs[f"param {name!r}"] = site["value"]
                 elif site["type"] == "sample":
@@ -122,30 +125,27 @@ class SavedModel:
         return _arrays(values), _arrays(outputs)
 
     def _of_rows(self, model: ModelFn, site: Message) -> Numbers:
-        """A `RowMixture`'s densities at a few rows, and sums of its constants."""
-        mixture = site["fn"]
-        if not (isinstance(mixture, RowMixture) and isinstance(model, OwnModel)):
-            return {}
+        """Where no family knows the mixture: its densities at a few rows, and its constants."""
+        mixture = unwrap(site["fn"])
+        own = model.own if isinstance(model, OwnModel) else {}
         x = self.centre + _STEPS[:, None] * np.sqrt(self.covariance.diagonal())
         x[::2] = x[::2].round()  # for discrete components
         extras = {"groups": np.arange(len(x)) % max(self.n_groups, 1)}
         for name, (_, centre, covariance) in self.extras.items():
             spread = np.sqrt(covariance.diagonal()) if name == "covariates" else centre / 4
             extras[name] = centre + _STEPS[:, None] * spread
-        for name, array in model.own.items():
+        for name, array in own.items():
             extras[name] = np.ones((len(x), *array.shape[1:]), array.dtype)
-        mixture = RowMixture(
-            mixture.likelihood, mixture.values, {n: extras[n] for n in mixture.extras}
-        )
-        densities = _component_log_probs(mixture, x.reshape(len(x), *mixture.event_shape))
-        weights = 2 + np.cos(np.arange(len(model.x)))
-        sums = {name: np.tensordot(weights, abs(1.0 * a), 1) for name, a in model.own.items()}
+        if isinstance(mixture, RowMixture):
+            extras = {name: extras[name] for name in mixture.extras}
+            mixture = RowMixture(mixture.likelihood, mixture.values, extras)
+        elif mixture.support.is_discrete:
+            x = x.astype(int)
+        x = x.reshape(len(x), *mixture.event_shape)
+        densities = compiled(mixture.component_log_probs, x)(x)
+        weights = 2 + np.cos(np.arange(self.shape[0]))
+        sums = {name: np.tensordot(weights, abs(1.0 * array), 1) for name, array in own.items()}
         return {f"site {site['name']!r}": densities} | sums
-
-
-@jax.jit
-def _component_log_probs(mixture: RowMixture, x: np.ndarray) -> np.ndarray:
-    return mixture.component_log_probs(x)
 
 
 def _arrays(values: dict[str, Any]) -> Numbers:
