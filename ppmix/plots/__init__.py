@@ -3,6 +3,7 @@
 from ppmix.plots.clusters import mixture
 from ppmix.plots.dendrogram import tree
 from ppmix.plots.scores import comparison, convergence, path
+from ppmix.plots.shares import groups
 from ppmix.plots.style import figure_size
 
-__all__ = ["comparison", "convergence", "figure_size", "mixture", "path", "tree"]
+__all__ = ["comparison", "convergence", "figure_size", "groups", "mixture", "path", "tree"]

@@ -2,41 +2,40 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from textwrap import fill
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgba
 from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 from scipy import stats
 
 from ppmix._clusters import Clusters
-from ppmix.plots import components
+from ppmix.families.abilities import Ellipsoids
+from ppmix.plots import categories, components
+from ppmix.plots.points import Limits, Points, keys
+from ppmix.plots.regressions import regressions
 from ppmix.plots.style import (
-    GREY,
+    HALO,
     MOST_COLUMNS,
     axes,
     check_fit,
-    cluster_keys,
     colours,
+    column_label,
+    darker,
     figure_size,
-    key,
+    grid_of,
     legend,
-    plain,
 )
 from ppmix.result import Fit
 
-_MOST_POINTS = 10_000
-_MOST_OUTLIERS = 200
-_CERTAIN = 0.8
 # The share of a component inside, and the line's width.
 _ELLIPSES = {0.5: 1.6, components.OUTER_SHARE: 0.9}
 _TILE_ELLIPSES = {0.5: 1.2}  # the outer ones of many tiles would hide the cluster's shape
-_MARK_SIZE = 6
-_OUTLIER_MARK: dict[str, Any] = {"marker": "x", "color": "0.15"}
-_UNCERTAIN_MARK = _OUTLIER_MARK | {"marker": "o", "markerfacecolor": "none"}
+_MOST_ERROR_BARS = 300
+_BLURRED: dict[str, Any] = {"color": "0.15", "linewidth": 1.2, "linestyle": ":"}
 
 
 def mixture(
@@ -46,8 +45,9 @@ def mixture(
     columns: Sequence[Hashable] | None = None,
     n_clusters: int | None = None,
     ax: Any = None,
+    **extras: Any,
 ) -> Any:
-    """A density for one column, ellipses for two, and every pair for more.
+    """A density for one column, ellipses for two, and every pair for more; lines for regressions.
 
     Colours are clusters. Ellipses hold 50% and 95% of each component; in a cluster of several, 50%
     alone. A ring marks a row whose cluster has a probability under 0.8. A cross marks a row outside
@@ -59,9 +59,11 @@ def mixture(
         columns: names or positions. The default is all, or the five that best part the clusters.
         n_clusters: where to cut the tree of components, as for `fit.clusters`.
         ax: the axes to draw on. For n > 2 columns: axes to divide, or an (n, n) array.
+        extras: the rows' `covariates`, `errors` and `groups`, if the fit had those.
 
     Returns:
-        The axes, or an (n, n) array of them for n > 2 columns.
+        The axes, or an (n, n) array of them for n > 2 columns. With covariates, the array has a
+        row for each response and a column for each covariate.
 
     Example:
         >>> x = ppmix.datasets.galaxies()
@@ -69,21 +71,27 @@ def mixture(
         'density'
     """
     check_fit(fit)
-    shown = _shown_columns(fit, columns)
+    named = [columns] if np.isscalar(columns) else columns
+    if named is not None and (not len(named) or len(set(named)) < len(named)):
+        raise ValueError(f"columns must list each column to draw once, not {columns!r}.")
     clusters = fit.clusters(n_clusters)
-    points = None if x is None else _Points.of(fit, clusters, x)
+    points = None if x is None else Points.of(fit, clusters, x, extras)
+    if "covariates" in fit.density.extras.names:
+        return regressions(fit, clusters, points, None if named is None else list(named), ax)
+    shown = _shown_columns(fit, named)
     drawn = np.array([components.draws(fit, j).T[shown] for j in range(fit.n_components)])
     picture = _Picture(fit, clusters, points, dict(zip(shown, drawn.swapaxes(0, 1))))
     n = len(shown)
     if n > 2:
-        return picture.pairs(_grid(ax, n), shown)
+        return picture.pairs(grid_of(ax, (n, n), figure_size(n)), shown)
     ax = axes(ax, figure_size(n))
     if n == 1:
-        picture.density(ax, shown[0])
-        ax.set(xlabel=picture.name(*shown), ylabel="density")
+        picture.single(ax, shown[0])
+        ax.set_ylabel("probability" if shown[0] in picture.levels else "density")
     else:
-        picture.ellipses(ax, *shown)
-        ax.set(xlabel=picture.name(shown[0]), ylabel=picture.name(shown[1]))
+        picture.pair(ax, *shown)
+        ax.set_ylabel(column_label(fit, shown[1]))
+    ax.set_xlabel(column_label(fit, shown[0]))
     picture.legend(ax, loc="upper left", bbox_to_anchor=(1, 1))
     return ax
 
@@ -91,61 +99,19 @@ def mixture(
 def _shown_columns(fit: Fit, columns: Sequence[Hashable] | None) -> list[int]:
     known = fit.density.columns
     if columns is not None:
-        shown = [known.index(c) for c in ([columns] if np.isscalar(columns) else columns)]  # type: ignore[list-item]
-        if not shown or len(set(shown)) < len(shown):
+        shown = [known.index(column) for column in columns]
+        if len(set(shown)) < len(shown):
             raise ValueError(f"columns must list each column to draw once, not {columns!r}.")
         return shown
-    kept = known.kept
-    share = fit.weights / fit.weights.sum()
-    between = share @ (fit.means - share @ fit.means) ** 2
-    within = share @ fit.variances
-    best = np.argsort(-between[kept] / within[kept], kind="stable")[:MOST_COLUMNS]
-    return sorted(kept[best].tolist())
-
-
-def _grid(ax: Any, n: int) -> np.ndarray:
-    if np.ndim(ax):
-        if np.shape(ax) != (n, n):
-            raise ValueError(
-                f"ax has shape {np.shape(ax)}; {n} columns need one Axes or ({n}, {n})."
-            )
-        return np.asarray(ax)
-    whole: Any = axes(ax, figure_size(n))
-    cells = whole.get_subplotspec()
-    if cells is None:
-        raise ValueError(f"Only a subplot can be divided; give an ({n}, {n}) array of axes.")
-    whole.remove()
-    return cells.subgridspec(n, n).subplots()
-
-
-@dataclass(frozen=True)
-class _Points:
-    every: np.ndarray  # for histograms: all rows, or a sample of streamed ones
-    x: np.ndarray  # the rows that are drawn
-    cluster: np.ndarray  # C for noise
-    uncertain: np.ndarray
-    outlying: np.ndarray
-
-    @classmethod
-    def of(cls, fit: Fit, clusters: Clusters, given: Any) -> "_Points":
-        x = fit.density.columns.read(given).values
-        sample = drawn = np.arange(min(len(x), _MOST_POINTS))
-        if len(x) > _MOST_POINTS:
-            strangest = np.argpartition(fit.outlier_score(x), -_MOST_OUTLIERS)[-_MOST_OUTLIERS:]
-            sample = np.sort(np.random.default_rng(0).choice(len(x), _MOST_POINTS, replace=False))
-            drawn = np.union1d(strangest, sample)
-        every = x if isinstance(x, np.ndarray) else x[sample]
-        x = np.asarray(x[drawn], dtype=float)
-        cluster, probability = clusters.most_probable(x)
-        outlying = components.outlying(fit, x, is_noise=cluster == clusters.n_clusters)
-        return cls(every, x, cluster, (probability < _CERTAIN) & ~outlying, outlying)
+    best = np.argsort(-components.separation(fit)[known.kept], kind="stable")[:MOST_COLUMNS]
+    return sorted(known.kept[best].tolist())
 
 
 @dataclass(frozen=True)
 class _Picture:
     fit: Fit
     clusters: Clusters
-    points: _Points | None
+    points: Points | None
     draws: dict[int, np.ndarray]  # of each column that shows, (K, m)
 
     @property
@@ -153,8 +119,17 @@ class _Picture:
         """(C, 4)."""
         return colours(self.clusters.n_clusters)
 
-    def name(self, column: int) -> str:
-        return f"x{column}" if self.fit.columns is None else plain(self.fit.columns[column])
+    @cached_property
+    def levels(self) -> dict[int, categories.Category]:
+        return components.categories(self.fit)
+
+    @cached_property
+    def limits(self) -> dict[int, Limits]:
+        points = self.points
+        return {
+            j: None if points is None or j in self.levels else points.limits(points.x[:, j])
+            for j in self.draws
+        }
 
     def pairs(self, grid: np.ndarray, shown: list[int]) -> np.ndarray:
         last = len(shown) - 1
@@ -163,45 +138,65 @@ class _Picture:
                 ax.set_axis_off()
                 continue
             if column == row:
-                self.density(ax, shown[row], marks=False)
+                self.single(ax, shown[row], marks=False)
                 ax.set_yticks([])
             else:
-                self.ellipses(ax, shown[column], shown[row], size=0.6)
                 ax.sharex(grid[column, column])
+                self.pair(ax, shown[column], shown[row], size=0.6)
             ax.tick_params(labelbottom=row == last, labelleft=column == 0, labelsize="small")
         for place, column in enumerate(shown):
-            name = fill(self.name(column), 20)
+            name = fill(column_label(self.fit, column), 20)
             grid[last, place].set_xlabel(name)
             grid[place, 0].set_ylabel(name if place else "density")
-            grid[place, place].autoscale(axis="x")
-        d = self.fit.means.shape[1]
+            if self.limits[column] is None:
+                grid[place, place].autoscale(axis="x")
+        d = len(self.fit.density.columns)
         title = f"{len(shown)} of {d} columns" if len(shown) < d else None
         self.legend(grid[0, last], loc="upper right", title=title).set_in_layout(False)
         return grid
 
-    def density(self, ax: Axes, column: int, marks: bool = True) -> None:
+    def single(self, ax: Axes, column: int, marks: bool = True) -> None:
+        if (category := self.levels.get(column)) is None:
+            self._density(ax, column, marks)
+            return
+        each = self.fit.weights[:, None] * [category.shares(own) for own in self.draws[column]]
+        parts = np.array([each[list(group)].sum(0) for group in self.clusters.members])
+        observed = None if self.points is None else category.shares(self.points.every[:, column])
+        categories.bars(ax, parts, self.colours, observed)
+        category.label(ax.xaxis)
+
+    def _density(self, ax: Axes, column: int, marks: bool) -> None:
         fit = self.fit
         points = self.points
-        mean = fit.means[:, column]
-        scale = np.sqrt(fit.variances[:, column])
-        if not scale.all():
+        limits = self.limits[column]
+        mean, variance = components.moments(fit, self.draws[column][..., None], [column])
+        mean = mean.ravel()
+        scale = np.sqrt(variance.ravel())
+        if not scale.any():
             raise ValueError(
-                f"Column {self.name(column)!r} is constant: it has no density to draw."
+                f"Column {column_label(fit, column)!r} is constant: it has no density to draw."
             )
+        scale = np.where(scale > 0, scale, scale.max())  # as where a component's counts are all 0
         values = np.empty(0) if points is None else points.every[:, column].astype(float)
         values = values[~np.isnan(values)]
         ends = np.r_[(mean - 3 * scale).min(), (mean + 3 * scale).max(), values]
+        low, high = limits or (ends.min(), ends.max())
         # Points around each mean, so that a narrow component is not stepped over.
         near = mean[:, None] + scale[:, None] * np.linspace(-3, 3, 61)
-        grid = np.union1d(np.linspace(ends.min(), ends.max(), 400), near)
+        grid = np.union1d(np.linspace(low, high, 400), near.clip(low, high))
+        least = np.r_[self.draws[column].min(), values].min()
         step = 0 if fit.resolution is None else fit.resolution[column]
         if components.are_counts(self.draws[column]):
             step = 1
-            grid = np.unique(grid.round().clip(np.r_[self.draws[column].min(), values].min()))
+            grid = np.unique(grid.round().clip(least))
+        elif least >= 0 and not isinstance(fit.density.family, Ellipsoids):
+            grid = grid[grid > least]  # the family may refuse what is outside its support
         parts = components.marginal(fit, column, grid, self.draws[column])
-        if values.size:
-            bins = self._bins(values, step, stats.hmean(scale, weights=fit.weights)).tolist()
-            ax.hist(values, bins, density=True, color="0.88", ec="0.6", histtype="stepfilled")
+        if (inside := values[(values >= low) & (values <= high)]).size:
+            bins = self._bins(inside, step, stats.hmean(scale, weights=fit.weights))
+            heights = np.histogram(inside, bins)[0] / len(values) / np.diff(bins)
+            style: dict[str, Any] = {"color": "0.88", "ec": "0.6", "histtype": "stepfilled"}
+            ax.hist(bins[:-1], bins.tolist(), weights=heights, **style)
         total = parts.sum(1)
         ax.plot(grid, total, color="0.15", linewidth=1.8)
         for group, colour in zip(self.clusters.members, self.colours):
@@ -210,9 +205,14 @@ class _Picture:
             ax.plot(grid, own.sum(1), color=colour, linewidth=1)
             if len(group) > 1:
                 ax.plot(grid, own, color=colour, linewidth=0.7, linestyle="--")
+        if points is not None and (errors := self._errors(column)).any():
+            blurred = components.with_errors(fit, grid, self.draws[column], errors)
+            ax.plot(grid, blurred, **_BLURRED)
         if marks and points is not None:
             floor = np.full(len(points.x), -0.03 * total.max())
-            self._rows(ax, points.x[:, column], floor, marker="|", size=2)
+            points.draw(ax, points.x[:, column], floor, (limits, None), marker="|", size=2)
+        if limits:
+            ax.set_xlim(limits)
 
     def _bins(self, values: np.ndarray, step: float, scale: float) -> np.ndarray:
         """Edges that suit a cluster's width, a whole number of steps apart in a rounded column."""
@@ -222,53 +222,53 @@ class _Picture:
         width = step * max(round(width / step), 1) if step else width
         return values.min() - step / 2 + width * np.arange(np.ptp(values) // width + 2)
 
-    def ellipses(self, ax: Axes, across: int, up: int, size: float = 1.0) -> None:
-        fit = self.fit
-        pair = [across, up]
+    def _errors(self, column: int) -> np.ndarray:
+        """(n,) the standard deviations of the drawn rows' known errors."""
+        assert self.points is not None
+        errors = self.points.extras.get("errors", np.zeros(self.points.x.shape))
+        return errors[:, column] if errors.ndim == 2 else np.sqrt(errors[:, column, column])
+
+    def pair(self, ax: Axes, across: int, up: int, size: float = 1.0) -> None:
+        limits = (self.limits[across], self.limits[up])
         if self.points is not None:
-            self._rows(ax, self.points.x[:, across], self.points.x[:, up], "o", size)
-        drawn = np.dstack([self.draws[across], self.draws[up]])
-        darker = self.colours * [0.75, 0.75, 0.75, 1]
-        for j, cluster in enumerate(self.clusters.of_components):
-            is_alone = len(self.clusters.members[cluster]) == 1
-            covariance = fit.covariances[j][np.ix_(pair, pair)]
+            places = [self._places(self.points.x[:, j], j) for j in (across, up)]
+            self.points.draw(ax, places[0], places[1], limits, size=size)
+            if "errors" in self.points.extras and len(self.points.x) <= _MOST_ERROR_BARS:
+                errors = (self._errors(up), self._errors(across))
+                ax.errorbar(*places, *errors, fmt="none", ecolor="0.8", elinewidth=0.5, zorder=0)
+        drawn = [self.draws[across], self.draws[up]]
+        for place, (column, axis) in enumerate([(across, ax.xaxis), (up, ax.yaxis)]):
+            if column in self.levels:
+                drawn[place] = self.levels[column].places(drawn[place])
+                self.levels[column].label(axis)
+        if across in self.levels and up in self.levels:
+            categories.bubbles(ax, drawn[0], drawn[1], darker(self.clusters))
+        elif across in self.levels:
+            categories.ranges(ax, drawn[0], drawn[1], darker(self.clusters), upright=True)
+        elif up in self.levels:
+            categories.ranges(ax, drawn[1], drawn[0], darker(self.clusters), upright=False)
+        else:
+            self._ellipses(ax, np.dstack(drawn), [across, up])
+        ax.autoscale_view()
+        for ends, set_limits in zip(limits, (ax.set_xlim, ax.set_ylim)):
+            if ends:
+                set_limits(ends)
+
+    def _places(self, values: np.ndarray, column: int) -> np.ndarray:
+        return self.levels[column].jittered(values, column) if column in self.levels else values
+
+    def _ellipses(self, ax: Axes, drawn: np.ndarray, pair: list[int]) -> None:
+        means, covariances = components.moments(self.fit, drawn, pair)
+        for j, colour in enumerate(darker(self.clusters)):
+            is_alone = len(self.clusters.members[self.clusters.of_components[j]]) == 1
             for share, width in (_ELLIPSES if is_alone else _TILE_ELLIPSES).items():
-                curve, radius = components.ellipse(fit.means[j, pair], covariance, drawn[j], share)
-                line = Line2D(*curve.T, color=darker[cluster], linewidth=width, zorder=3)
+                curve, radius = components.ellipse(means[j], covariances[j], drawn[j], share)
+                line = Line2D(*curve.T, color=colour, linewidth=width, zorder=3, path_effects=HALO)
                 # The outer ellipse of a heavy tail may be far wider than the rows.
                 (ax.add_artist if radius > 5 else ax.add_line)(line)
-        ax.autoscale_view()
-
-    def _rows(self, ax: Axes, across: np.ndarray, up: np.ndarray, marker: str, size: float) -> None:
-        points = self.points
-        assert points is not None
-        crowd = float(np.clip((500 / len(across)) ** 0.5, 0.2, 1))
-        colour = np.vstack([self.colours, to_rgba(GREY)])[points.cluster]
-        ax.scatter(
-            across,
-            up,
-            16 * size * crowd,
-            colour,
-            marker=marker,
-            alpha=0.65,
-            rasterized=crowd < 0.5,
-            linewidths=0 if marker == "o" else 0.8,
-        )
-        scale = min(size, 1) ** 0.5
-        for which, mark, shrink in (
-            (points.uncertain, _UNCERTAIN_MARK, crowd**0.5),
-            (points.outlying, _OUTLIER_MARK, 1),
-        ):
-            style: dict[str, Any] = mark | {"markersize": _MARK_SIZE * scale * shrink}
-            ax.plot(across[which], up[which], linestyle="", markeredgewidth=0.7 * shrink, **style)
 
     def legend(self, ax: Axes, **place: Any) -> Legend:
-        fit = self.fit
-        keys = cluster_keys(self.clusters)
-        if fit.density.noise:
-            keys.append(key(f"noise ({100 * fit.noise_weight:.3g}%)", marker="o", color=GREY))
-        if self.points is not None and self.points.uncertain.any():
-            keys.append(key("uncertain", **_UNCERTAIN_MARK))
-        if self.points is not None and self.points.outlying.any():
-            keys.append(key("outlying", **_OUTLIER_MARK))
-        return legend(ax, keys, **place)
+        found = keys(self.clusters, self.points, any(self.limits.values()))
+        if self.points is not None and "errors" in self.points.extras and len(self.draws) != 2:
+            found.append(Line2D([], [], label="with the errors", **_BLURRED))
+        return legend(ax, found, **place)

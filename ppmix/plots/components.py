@@ -1,9 +1,13 @@
 """What a picture needs of a fit's components, taken from its density and its draws alone."""
 
+from typing import Any
+
 import numpy as np
 from scipy.linalg import solve_triangular
 from scipy.special import chdtrc
 
+from ppmix.data.table import Table
+from ppmix.plots.categories import Category
 from ppmix.result import Fit
 
 OUTER_SHARE = 0.95
@@ -13,10 +17,49 @@ _N_DRAWS = 10_000
 
 def draws(fit: Fit, j: int) -> np.ndarray:
     """(n, d) new rows of component j. They are the same at every call."""
+    return draws_given(fit, np.full(_N_DRAWS, j), None)
+
+
+def draws_given(fit: Fit, z: np.ndarray, covariates: np.ndarray | None) -> np.ndarray:
+    """(n, d) new rows of the (n,) components z, from the same random numbers at every call."""
     family = fit.density.family
-    terms = family.terms(fit.density.components.take(np.array([j])))
-    rows = family.draw(terms, np.zeros(_N_DRAWS, int), np.random.default_rng(0))
-    return fit.density.columns.widen(rows)
+    extras = {} if covariates is None else {"covariates": covariates}
+    terms = family.terms(fit.density.components)
+    return fit.density.columns.widen(family.draw_given(terms, z, extras, np.random.default_rng(0)))
+
+
+def categories(fit: Fit) -> dict[int, Category]:
+    """The columns that have levels."""
+    return {
+        j: Category(np.arange(len(names)), names) for j, names in fit.density.columns.levels.items()
+    }
+
+
+def moments(fit: Fit, drawn: np.ndarray, shown: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """(K, n) centres and (K, n, n) shapes of n columns: the fit's, or else of (K, m, n) draws."""
+    places = _places(fit)
+    if set(shown) <= places.keys():
+        own = [places[column] for column in shown]
+        return fit.means[:, own], fit.covariances[:, own][:, :, own]
+    # A heavy tail's few farthest draws would decide the moments.
+    tamed = drawn.clip(*np.quantile(drawn, [0.005, 0.995], axis=1, keepdims=True))
+    offsets = tamed - tamed.mean(1, keepdims=True)
+    return tamed.mean(1), offsets.mT @ offsets / drawn.shape[1]
+
+
+def _places(fit: Fit) -> dict[int, int]:
+    """Where `fit.means` has each column that it describes."""
+    columns = fit.density.columns
+    if fit.means is None or not np.isfinite(fit.variances).all():
+        return {}
+    numeric = [j for j in range(len(columns)) if j not in columns.levels]
+    return {column: place for place, column in enumerate(numeric)}
+
+
+def separation(fit: Fit) -> np.ndarray:
+    """(d,) how well each column parts the components: the variance between over that within."""
+    share = fit.weights / fit.weights.sum()
+    return share @ (fit.means - share @ fit.means) ** 2 / (share @ fit.variances + 1e-300)
 
 
 def are_counts(drawn: np.ndarray) -> bool:
@@ -33,15 +76,29 @@ def marginal(fit: Fit, column: int, grid: np.ndarray, drawn: np.ndarray) -> np.n
     if density.family.takes_missing_cells and column in density.columns.kept:
         rows = np.full((len(grid), len(density.columns)), np.nan)
         rows[:, column] = grid
-        return density.predict_proba(rows) * np.exp(density.score_samples(rows))[:, None]
-    reaches = np.sqrt(fit.variances[:, column]) / 4
+        table = Table(rows, None, False)
+        return density.predict_proba(table) * np.exp(density.score_samples(table))[:, None]
+    reaches = np.sqrt(moments(fit, drawn[..., None], [column])[1].ravel()) / 4
     if are_counts(drawn):
         reaches = np.floor(reaches) + 0.5
+    return fit.weights * _windowed(grid, drawn, reaches)
+
+
+def with_errors(fit: Fit, grid: np.ndarray, drawn: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """(n,) the density of a column as it is measured, from its (K, m) draws and the rows' sds."""
+    rng = np.random.default_rng(0)
+    measured = drawn + rng.choice(errors, drawn.shape) * rng.standard_normal(drawn.shape)
+    reaches = np.subtract(*np.quantile(measured, [0.75, 0.25], axis=1)) / 5
+    return _windowed(grid, measured, reaches) @ fit.weights
+
+
+def _windowed(grid: np.ndarray, drawn: np.ndarray, reaches: np.ndarray) -> np.ndarray:
+    """(n, K) the share of each component's draws within its reach of x, over the window's width."""
     shares = [
         (values.searchsorted(grid + reach) - values.searchsorted(grid - reach)) / len(values)
         for values, reach in zip(np.sort(drawn), reaches)
     ]
-    return fit.weights * np.transpose(shares) / (2 * reaches)
+    return np.transpose(shares) / (2 * reaches)
 
 
 def ellipse(
@@ -59,25 +116,29 @@ def ellipse(
     return mean + radius * sd * np.cos(angle[:, None] + [0, lag]), radius
 
 
-def outlying(fit: Fit, x: np.ndarray, is_noise: np.ndarray) -> np.ndarray:
-    """(n,) whether each row is outside every component's outer ellipsoid, and noise or far out."""
-    kept = fit.density.columns.kept
-    completed = fit.impute(x)
+def outlying(fit: Fit, x: np.ndarray, extras: dict[str, Any], is_noise: np.ndarray) -> np.ndarray:
+    """(n,) whether each row is outside every component's outer ellipsoid, and noise or far out.
+
+    Rows with covariates or errors have no one ellipsoid, so only noise counts for them.
+    """
+    measured = _places(fit).keys() - categories(fit).keys()
+    kept = [j for j in fit.density.columns.kept if j in measured]
+    if not kept or extras.keys() & {"covariates", "errors"}:
+        return is_noise
+    completed = fit.impute(Table(x, None, False), **extras) if np.isnan(x).any() else x
     n_observed = np.maximum((~np.isnan(x[:, kept])).sum(1), 1)
+    means, covariances = moments(fit, np.empty(0), kept)
     nearest = np.full(len(x), np.inf)
     outside = np.ones(len(x), bool)
-    for j in range(fit.n_components):
-        squared = _squared_distances(fit, j, completed)[-1]
-        limits = np.quantile(_squared_distances(fit, j, draws(fit, j)), OUTER_SHARE, axis=1)
+    for j, (mean, root) in enumerate(zip(means, np.linalg.cholesky(covariances))):
+        squared = _squared_distances(completed[:, kept].astype(float) - mean, root)[-1]
+        usual = _squared_distances(draws(fit, j)[:, kept] - mean, root)
         nearest = np.minimum(nearest, squared)
-        outside &= squared > limits[n_observed - 1]
+        outside &= squared > np.quantile(usual, OUTER_SHARE, axis=1)[n_observed - 1]
     # A component's own 99.9% would not do: heavy tails grow until they cover the outliers.
     return outside & (is_noise | (chdtrc(n_observed, nearest) < _OUTLYING))
 
 
-def _squared_distances(fit: Fit, j: int, x: np.ndarray) -> np.ndarray:
-    """(kept, n) squared Mahalanobis distances from component j, in the first 1, 2, ... columns."""
-    kept = fit.density.columns.kept
-    root = np.linalg.cholesky(fit.covariances[j][np.ix_(kept, kept)])
-    white = solve_triangular(root, (x - fit.means[j])[:, kept].T, lower=True)
-    return np.cumsum(white**2, axis=0)
+def _squared_distances(offsets: np.ndarray, root: np.ndarray) -> np.ndarray:
+    """(m, n) squared Mahalanobis lengths of (n, m) offsets, in the first 1, 2, ... columns."""
+    return np.cumsum(solve_triangular(root, offsets.T, lower=True) ** 2, axis=0)
