@@ -139,6 +139,7 @@ def test_identifiers_are_left_out(pattern):
         (["?"] + [str(20 + n % 50) for n in range(300)], r"row 0 holds text, '\?'"),
         (["3"] + [f"{n % 40},5" for n in range(300)], "row 1 holds text, '0,5'"),
         ([str(n) for n in range(300)] + ["-"], "row 300 holds text, '-'"),
+        ([f"{n % 60}.5 mm" for n in range(300)], "row 0 holds text, '0.5 mm'"),
         (["1.5", "2.25", "?", "0.5"], "row 2"),
         ([1.5, 2.5, "n/a"], "row 2 holds text, 'n/a'"),
     ],

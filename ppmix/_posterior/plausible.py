@@ -1,6 +1,5 @@
 """Mixtures at draws of the parameters, for results that must carry the fit's own uncertainty."""
 
-
 import numpy as np
 
 from ppmix._fitted.density import Density

@@ -12,14 +12,13 @@ from ppmix.cli import levels
 from ppmix.cli.options import KINDS
 from ppmix.cli.sheet import SCORES, Column, Sheet
 from ppmix.data.columns import Columns
-from ppmix.data.levels import are_identifiers
+from ppmix.data.levels import are_identifiers, misread
 
 if TYPE_CHECKING:
     from ppmix.result import Fit
 
 _FEWEST_FOR_PATTERNS = 8  # fewer rows may count up, or add up, by chance
 _FEWEST_FOR_GAPS = 30
-_FREE_TEXT = "nearly every value differs, as names or identifiers do"
 # These names mark an identifier whatever the values; the next, only over distinct whole numbers.
 _ID_NAME = re.compile(r"(?i:^id([\W_]|$)|(^|[\W_])(g?u{0,2}id|identifier)$)|[a-z](ID|Id)$")
 _COUNTER_NAME = re.compile(
@@ -100,8 +99,14 @@ def choose(
         text = levels.texts(sheet, column)
         if levels.as_booleans(text) is not None:
             continue
-        if _is_free_text(text):
-            left_out[column] = _FREE_TEXT
+        distinct = set(text) - {""}
+        n_cells = int((text != "").sum())
+        if column not in kinds and misread(distinct, n_cells):
+            if not names:  # one that was named gets the error for a word among numbers
+                left_out[column] = "it is numbers with other text, such as units"
+            continue
+        if are_identifiers(len(distinct), n_cells):
+            left_out[column] = "nearly every value differs, as names or identifiers do"
             continue
         cells = levels.named(text, f"levels of {column.name!r}")
         named[column] = cells.dictionary_encode() if column in kinds else cells
@@ -148,10 +153,6 @@ def _may_be_category(sheet: Sheet, column: Column) -> bool:
     first = sheet.cell(column, int(column.words.argmax()))
     is_uncut = len(sheet.columns) == 1 and re.search(r"\d\s+[-+.]?\d", first)
     return not (is_uncut or _ID_NAME.search(column.name) or _is_output(sheet, column))
-
-
-def _is_free_text(text: np.ndarray) -> bool:
-    return are_identifiers(len(set(text) - {""}), int((text != "").sum()))
 
 
 def choose_like(

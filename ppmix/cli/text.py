@@ -56,6 +56,16 @@ def _recur(cells: list[str], below: list[list[str]]) -> bool:
     ) > len(cells)
 
 
+def _are_above_levels(cells: list[str], below: list[list[str]]) -> bool:
+    """Whether each cell is new to its column, though the columns have few distinct values.
+
+    DuckDB finds no header above text if one of the names is empty, as a pandas index's is.
+    """
+    named = {j: {"".join(row[j : j + 1]) for row in below} for j, cell in enumerate(cells) if cell}
+    are_new = all(cells[j] not in (*values, *MISSING) for j, values in named.items())
+    return are_new and any(2 * len(values) <= len(below) for values in named.values())
+
+
 class _Sniffed(NamedTuple):
     separator: str
     lines_above: int
@@ -173,7 +183,7 @@ class TextFile:
                 f"row 1 of the data. Pass --header or --no-header; for a title, --skip "
                 f"{next_line - 1}."
             )
-        return detected
+        return detected or (not numbers and _are_above_levels(cells, below))
 
     def _check_title(self, first_line: int, first: list[str], has_header: bool) -> None:
         """DuckDB takes all lines above a longer one for a title, even lines of data."""

@@ -6,7 +6,7 @@ cell holds the number of its level, or NaN if it is missing, blank or of a level
 
 import datetime
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from itertools import islice
 from numbers import Number, Real
 from typing import Any, NamedTuple
@@ -23,11 +23,11 @@ Levels = Mapping[int, tuple[Hashable, ...]]  # by the index of the column
 MOST_LEVELS = 10_000
 # So many numerals may be the answers to a question. More are measurements that were read as text.
 _MOST_NUMERALS = 12
-# A number as people write it: 1,5 or 1 234.5 or $3 or 4 % or <0.1.
+# A number as people write it: 1,5 or 1 234.5 or $3 or 4% or <0.1 or 39 mm.
 _NUMERAL = re.compile(
     r"""\s* [<>≤≥]? \s* [-+\u2212]? [$€£]?
     (\d+ ([.,'\s]\d{3})* ([.,]\d*)? | [.,]\d+) ([eE][-+]?\d+)?
-    \s* [%$€£]? \s*""",
+    (\s* [%$€£] | \s+ [^\s\d]{1,4})? \s*""",
     re.VERBOSE,
 )
 _PADDED = re.compile(r"0\d+")
@@ -165,23 +165,31 @@ def levels_of(seen: Seen, what: str) -> tuple[Hashable, ...] | None:
         )
 
 
-def _refuse_numerals(seen: Seen, what: str) -> None:
-    """One "?" or a decimal comma makes a reader of CSV files give a column of numbers as text."""
-    rows = {
-        k.decode("latin-1") if isinstance(k, bytes) else str(k): v
-        for k, v in seen.first_row.items()
-    }
-    numerals = [text for text in rows if _NUMERAL.fullmatch(text)]
-    words = rows.keys() - numerals
+def misread(texts: Collection[str], n_cells: int) -> Collection[str]:
+    """If a column's distinct texts are really numbers, those that kept it from being read so.
+
+    One "?" or a decimal comma makes a reader of CSV files give a column of numbers as text.
+    """
+    numerals = [text for text in texts if _NUMERAL.fullmatch(text)]
+    words = set(texts).difference(numerals)
     is_whole = all(map(str.isdigit, numerals))
     if len(numerals) <= len(words) or (is_whole and any(map(_PADDED.fullmatch, numerals))):
-        return
-    if is_whole and seen.is_identifier and not words:
-        return
+        return ()
+    if is_whole and are_identifiers(len(texts), n_cells) and not words:
+        return ()
     # In a short table, even measurements have few levels.
-    if len(numerals) <= min(_MOST_NUMERALS, seen.n_cells / 2):
+    if len(numerals) <= min(_MOST_NUMERALS, n_cells / 2):
+        return ()
+    return words or [text for text in numerals if "," in text] or numerals
+
+
+def _refuse_numerals(seen: Seen, what: str) -> None:
+    rows = {
+        level.decode("latin-1") if isinstance(level, bytes) else str(level): row
+        for level, row in seen.first_row.items()
+    }
+    if not (culprits := misread(rows.keys(), seen.n_cells)):
         return
-    culprits = words or [text for text in numerals if "," in text] or numerals
     culprit = min(culprits, key=rows.__getitem__)
     raise NotNumericError(
         f"{what} is not numeric: row {rows[culprit]} holds text, {culprit!r:.40}, and the other "

@@ -60,7 +60,7 @@ def ranges(
     `places` and `values` are (K, m) draws of the category and of the other column.
     """
     for own, drawn, colour, offset in zip(places, values, colours, _offsets(len(places))):
-        for level, count in zip(*np.unique(own, return_counts=True)):
+        for level, count in zip(*np.unique(own[~np.isnan(own)], return_counts=True)):
             if (share := count / len(own)) >= _LEAST_SHARE:
                 line = [[level + offset] * 2, np.quantile(drawn[own == level], [0.25, 0.75])]
                 style = {"color": colour, "linewidth": 0.6 + 3 * share, "path_effects": HALO}
