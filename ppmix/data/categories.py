@@ -120,6 +120,20 @@ class Categories(NamedTuple):
         shows = (xp.asarray(self.column)[level] == self.shown_by) & ~xp.isnan(value)
         return xp.where(shows, value, self.blank)
 
+    def snapped(self, x: np.ndarray) -> np.ndarray:
+        """(n, d) points, such as means, with each coded cell at its nearest possible value."""
+        x = x.copy()
+        for j in self.shown_by[np.isin(self.shown_by, self._hurdles, invert=True)]:
+            values = np.r_[self.value[self.column == j], self.off[self.column == j]]
+            values = values[~np.isnan(values)]
+            nearest = values[np.abs(x[:, [j]] - values).argmin(1)]
+            x[:, j] = np.where(np.isnan(x[:, j]), np.nan, nearest)
+        return x
+
+    @property
+    def _hurdles(self) -> np.ndarray:
+        return self.column[np.isnan(self.value) & np.isnan(self.off)]
+
     def quantile(self, xp: ModuleType, probabilities: Any, z: Any, u: Any) -> Any:
         """(n, C) levels at the cumulative probabilities u, in rows z of (K, F) probabilities."""
         n_categories = len(self.sizes)

@@ -48,7 +48,19 @@ def describe(rows: Rows, table: Table, rules: Rules | None, missing: bool) -> De
     kinds = found.kinds(columns, sample)
     if kinds is None:
         return Described(rows, sample, summarise(rows, names, sample)[0], columns)
+    if not kinds.numeric.size and (unusable := {"covariates", "errors"} & rows.extras.keys()):
+        raise ValueError(
+            f"{min(unusable)}= needs a numeric column, but x has only categories and counts. If "
+            "a column is a measurement, say so: ppmix.models.dnw(kinds={column: 'numeric'})."
+        )
     return Described(rows, sample, summarise_kinds(rows, names, sample, kinds), columns)
+
+
+def nominal_columns(table: Table, rules: Rules | None) -> list[int]:
+    """Those whose codes have no order: text, and the columns that are declared categorical."""
+    columns = Columns.all(table.names, table.values.shape[1]).coded_as(table)
+    given = given_kinds(rules and rules.kinds, columns)
+    return sorted({*columns.levels, *(j for j, kind in given.items() if kind == CATEGORICAL)})
 
 
 def given_kinds(kinds: Mapping[Hashable, str] | str | None, columns: Columns) -> dict[int, str]:

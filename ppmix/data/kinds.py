@@ -56,6 +56,12 @@ class Kinds(NamedTuple):
         sizes = [len(self.numeric), len(self.counts), self.n_columns]
         return np.repeat([NUMERIC, COUNT, CATEGORICAL], sizes)[self.source].tolist()
 
+    def unspiked(self, x: np.ndarray) -> np.ndarray:
+        """A copy of (n, d) rows, with NaN at the spikes."""
+        cells = x.copy()
+        cells[:, self.numeric] = self.amounts(np, x)
+        return cells
+
     def widened(self, values: np.ndarray | None) -> np.ndarray | None:
         """(m,) values of the numeric columns as (d,), with 0 in the others. None stays None."""
         return None if values is None else np.bincount(self.numeric, values, self.n_columns)

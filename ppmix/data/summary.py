@@ -117,13 +117,16 @@ def summarise_kinds(rows: Rows, names: Names, sample: Rows, kinds: Kinds) -> Sum
         "observed": whole.weight / whole.total,
         "most_observed": np.zeros(len(spread)),
     }
-    numeric = None
+    numeric = bulk = None
     if kinds.numeric.size:
         own = tuple((names or range(len(spread)))[j] for j in kinds.numeric.tolist())
         amounts = kinds.numeric_rows(sample).take(slice(None)).merged()
         numeric = summarise(kinds.numeric_rows(rows), own, amounts)[0]
         for name, values in scales.items():
             values[kinds.numeric] = getattr(numeric, name)
+        if numeric.bulk is not None:
+            bulk = np.array([whole.low, whole.high])
+            bulk[:, kinds.numeric] = numeric.bulk
     groups = rows.extras.get("groups")
     return Summary(
         whole.total,
@@ -133,6 +136,7 @@ def summarise_kinds(rows: Rows, names: Names, sample: Rows, kinds: Kinds) -> Sum
         whole.high,
         **scales,  # type: ignore[arg-type]
         group_rows=None if groups is None else np.bincount(groups, rows.weights),
+        bulk=bulk,
         kinds=kinds,
         numeric=numeric,
     )

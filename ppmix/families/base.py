@@ -1,7 +1,8 @@
 """The protocol of a family of components."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 import numpyro.distributions as dist
@@ -184,6 +185,10 @@ class Family(ABC):
 
     def name(self, at: OwnComponents) -> str:
         return type(self).__name__
+
+    def with_resolution(self, steps: np.ndarray | None) -> Self:
+        """With another dither, for a family that has the field `resolution`."""
+        return replace(self, resolution=steps)  # type: ignore[type-var]
 
     @property
     def of_amounts(self) -> "Family | None":

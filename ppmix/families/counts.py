@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import jax.scipy.special
 import numpy as np
-from scipy.special import gammaln
+from scipy.special import betainc, gammaincc, gammaln
 
 from ppmix.families.discrete import Arrays, Discrete
 from ppmix.families.records import Array, Chunk, Namespace
@@ -81,6 +81,18 @@ class Poisson(Discrete):
         rising = (explained - reach * cells) / (reach - 1)
         added = np.maximum(np.maximum(falling, rising), rows[:, None])
         return sums + np.column_stack([added * terms["rates"], added, np.zeros(len(rows))])
+
+    @staticmethod
+    def cdf(terms: Arrays, j: int, values: np.ndarray) -> np.ndarray:
+        """(K, n) P(count j <= value)."""
+        rates = terms["rates"][:, [j]]
+        beyond = np.floor(np.clip(values, 0, 2.0**53)) + 1
+        if "rate_shapes" in terms:
+            shape = terms["rate_shapes"][:, [j]]
+            below = betainc(shape, beyond, shape / (shape + rates))
+        else:
+            below = gammaincc(beyond, rates)
+        return np.where(values < 0, 0, below)
 
     def draw(self, terms: Arrays, z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """(n, c) counts of the (n,) components z."""

@@ -12,7 +12,7 @@ from ppmix.data.kinds import Kinds
 from ppmix.data.rows import Batch, Rows
 from ppmix.data.summary import Summary
 from ppmix.distributions import ProductMixture, ProductNoise, unwrap
-from ppmix.families.abilities import Conditions, Fisher, Harmony, required
+from ppmix.families.abilities import Conditions, Fisher, Harmony, Marginalises, Projects, required
 from ppmix.families.base import Family, Likelihood, read, register
 from ppmix.families.categorical import Categorical
 from ppmix.families.counts import Poisson
@@ -23,7 +23,7 @@ from ppmix.families.product.conditioning import remainder
 from ppmix.families.product.frame import ProductFrame
 from ppmix.families.product.kernel import AMOUNT_ERRORS, ProductKernel, Terms
 from ppmix.families.product.records import Parts, PartSums
-from ppmix.families.records import AMOUNTS, Counts, OwnStatistics, Request, occupied
+from ppmix.families.records import AMOUNTS, Counts, OwnComponents, OwnStatistics, Request, occupied
 
 _DISCRETE_TERMS = ("probabilities", "log_probabilities", "rates", "log_rates", "rate_shapes")
 _FIRST_NOISE_WEIGHT = 0.05
@@ -77,6 +77,12 @@ class Product(Family):
     @property
     def of_amounts(self) -> Family | None:
         return self.numeric
+
+    def with_resolution(self, steps: np.ndarray | None) -> Self:
+        if self.numeric is None:
+            return self
+        own = None if steps is None else steps[self.kinds.numeric]
+        return replace(self, numeric=self.numeric.with_resolution(own))
 
     def name(self, at: Parts) -> str:
         numeric = [] if self.numeric is None else [self.numeric.name(at.numeric)]
@@ -189,12 +195,15 @@ class Product(Family):
         return Parts(np.full(k, 1 / k), np.full(k, -np.log(k)), None, {}, log_noise)
 
     def embed(self, x: np.ndarray) -> np.ndarray:
-        numeric = self.kinds.amounts(np, x)
-        return self._beside(numeric if self.numeric is None else self.numeric.embed(numeric), x)
+        """Of any points, which need not be rows that could occur."""
+        numeric, categories = x[:, self.kinds.numeric], self.kinds.categories
+        if self.numeric is not None:
+            numeric = self.numeric.embed(numeric)
+        return self._beside(numeric, x if categories is None else categories.snapped(x))
 
     def coordinates(self, rows: Rows) -> np.ndarray:
         if self.numeric is None:
-            return self.embed(rows.x)
+            return self._beside(rows.x[:, :0], rows.x)
         return self._beside(self.numeric.coordinates(self._amounts(rows)), rows.x)
 
     def _beside(self, numeric: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -226,7 +235,10 @@ class Product(Family):
         """(K, K) Bhattacharyya distances between the components, in their levels and counts."""
         if not len(at.weight):
             return np.zeros((0, 0))
-        return np.maximum(sum(part.distances(at.terms) for part in self.discrete), 0)
+        k = len(at.weight)
+        return np.maximum(
+            sum((part.distances(at.terms) for part in self.discrete), np.zeros((k, k))), 0
+        )
 
     def locations(self, at: Parts) -> tuple[np.ndarray, np.ndarray]:
         means = widths = np.zeros((len(at.weight), 0))
@@ -271,9 +283,9 @@ class Product(Family):
         return stats._replace(sums=sums)
 
     def log_det_power(self, k: int) -> float:
-        return (
-            0.0 if self.numeric is None else required(self.numeric, Fisher, "MML").log_det_power(k)
-        )
+        if self.numeric is None:
+            return 0.0
+        return required(self.numeric, Fisher, "MML").log_det_power(k)
 
     # A finished fit
 
@@ -293,10 +305,8 @@ class Product(Family):
         amounts = counts = np.zeros((len(z), 0))
         levels = None
         if self.numeric is not None:
-            if (errors := extras.get("errors")) is not None:
-                extras = extras | {"errors": kinds.errors(errors, np.zeros((1, len(kinds.low))))}
             own = self.numeric.terms(terms.numeric)
-            amounts = kinds.folded(np, self.numeric.draw_given(own, z, extras, rng))
+            amounts = kinds.folded(np, self.numeric.draw_given(own, z, self._own(extras), rng))
         if kinds.counts.size:
             counts = Poisson(len(kinds.counts)).draw(terms.terms, z, rng)
         if kinds.categories is not None:
@@ -318,23 +328,63 @@ class Product(Family):
     def degrees_of_freedom(self, at: Parts) -> np.ndarray | None:
         return None if self.numeric is None else self.numeric.degrees_of_freedom(at.numeric)
 
+    def cdf(
+        self, at: Parts, direction: np.ndarray, values: np.ndarray, extras: dict[str, Any]
+    ) -> np.ndarray | None:
+        """Noise, hurdles and sums of several kinds are left to draws."""
+        kinds, used = self.kinds, np.flatnonzero(direction)
+        if self.noise is not None:
+            return None
+        if np.isin(used, kinds.numeric[np.isnan(kinds.spikes).all(1)]).all():
+            if not isinstance(self.numeric, Projects):
+                return None
+            return self.numeric.cdf(at.numeric, direction[kinds.numeric], values, self._own(extras))
+        if len(used) > 1 or direction[used[0]] != 1 or used[0] in kinds.numeric:
+            return None
+        if used[0] in kinds.counts:
+            return Poisson.cdf(at.terms, int(np.searchsorted(kinds.counts, used[0])), values)
+        levels, probabilities = self.levels_of(at, int(used[0]))
+        return probabilities @ (levels[:, None] <= values)
+
+    def levels_of(self, at: Parts, j: int) -> tuple[np.ndarray, np.ndarray]:
+        """The L values of a categorical column, or its spikes, and their (K, L) probabilities."""
+        categories = self.kinds.categories
+        assert categories is not None
+        own = np.flatnonzero((categories.column == j) & ~np.isnan(categories.value))
+        values, probabilities = categories.value[own], at.terms["probabilities"][:, own]
+        if np.isnan(off := categories.off[own[0]]):
+            return values, probabilities
+        return np.r_[off, values], np.column_stack([1 - probabilities, probabilities])
+
     def condition(self, at: Parts, row: np.ndarray) -> tuple[Self, Parts]:
-        """A spike says nothing of the other amounts, and leaves them as they were."""
+        """Indicators that are off and leave their level open also change the weights."""
         kinds, terms, chance = remainder(self.kinds, at.terms, row)
-        amounts = self.kinds.amounts(np, row[None])[0]
-        family, numeric = (self.numeric, at.of_amounts) if kinds.numeric.size else (None, None)
-        if family is not None and not np.isnan(amounts).all():
-            family, numeric = required(family, Conditions, "Conditioning").condition(
-                numeric, amounts
-            )
-        is_wanted = np.isnan(row[self.kinds.numeric])[np.isnan(amounts)]
-        if family is not None and not is_wanted.all():
-            family, numeric = required(family, Conditions, "Conditioning").marginal(
-                numeric, is_wanted
-            )
-        noise = None
+        family = numeric = noise = None
+        if kinds.numeric.size:
+            family, numeric = self._amounts_given(at, row)
         if self.noise is not None:
             count_mean = self.noise.count_mean[np.isnan(row[self.kinds.counts])]
             noise = ProductNoise(kinds, family and family.noise, count_mean)
         at = at._replace(weight=at.weight * chance, numeric=numeric, terms=terms)
         return replace(self, numeric=family, noise=noise, kinds=kinds), at
+
+    def _amounts_given(self, at: Parts, row: np.ndarray) -> tuple[Any, OwnComponents]:
+        """A cell at a spike says nothing of the other amounts, so it is integrated out."""
+        family = required(self.numeric, Conditions, "Conditioning")
+        numeric = at.of_amounts
+        amounts = self.kinds.amounts(np, row[None])[0]
+        if not np.isnan(amounts).all():
+            family, numeric = family.condition(numeric, amounts)
+        is_wanted = np.isnan(row[self.kinds.numeric])[np.isnan(amounts)]
+        if is_wanted.all():
+            return family, numeric
+        return required(family, Marginalises, "Conditioning on a spike").marginal(
+            numeric, is_wanted
+        )
+
+    def _own(self, extras: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The extras of new rows, with the errors of their numeric columns."""
+        if "errors" not in extras:
+            return extras
+        whole = np.zeros((1, len(self.kinds.numeric)))
+        return extras | {"errors": self.kinds.errors(extras["errors"], whole)}

@@ -29,7 +29,7 @@ def marginals(
     mean[:, categories.shown_by[is_indicator]] = categories.blank[is_indicator]
     probabilities, column = terms["probabilities"], categories.column
     value = np.nan_to_num(categories.value)
-    rest = _rest(kinds, terms)
+    rest = unshown(kinds, terms)
     whole = rest * mean + _by_column(kinds, probabilities * value)
     between = _by_column(kinds, probabilities * (value - whole[:, column]) ** 2)
     return whole, between + rest * (variance + (mean - whole) ** 2)
@@ -40,7 +40,7 @@ def covariances(
 ) -> Covariances:
     """From the amounts' (K, m) means and their covariances. They are diagonal where they can be."""
     k, d = len(means), kinds.n_columns
-    rest = _rest(kinds, terms)[:, kinds.numeric]
+    rest = unshown(kinds, terms)[:, kinds.numeric]
     variances = blocks.diagonal(numeric.blocks)
     loadings = None
     explained = np.zeros((k, d))
@@ -74,7 +74,7 @@ def _add_indicators(
         matrices[:, column[:, None], column] = -rise[:, None] * rise[:, :, None]
 
 
-def _rest(kinds: Kinds, terms: Arrays) -> np.ndarray:
+def unshown(kinds: Kinds, terms: Arrays) -> np.ndarray:
     """(K, d) the chance that a cell shows no level; (1, d) ones if there are no categories."""
     if kinds.categories is None:
         return np.ones((1, kinds.n_columns))
