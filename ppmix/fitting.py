@@ -22,7 +22,7 @@ from ppmix._util.arguments import check_choice, check_count, check_numbers
 from ppmix._util.isolation import one_blas_thread
 from ppmix.data.census import take_census
 from ppmix.data.columns import Columns
-from ppmix.data.describing import describe
+from ppmix.data.describing import Rules, describe, nominal_columns
 from ppmix.data.extras import Extras
 from ppmix.data.frames import check_index
 from ppmix.data.labels import Unstated, as_classes
@@ -123,8 +123,10 @@ def fit(
     rows = replace(rows, extras=of_rows)
     if groups is not None and not objective.takes_groups:
         raise ValueError(f"objective={objective.name!r} cannot fit groups=. Use 'vb' or 'map'.")
-    if model is not None:
-        _memory_limit(rows.n_columns, n_components or 2, _has_matrices(model))
+    if model is not None and getattr(model, "kinds", None) is None:
+        _memory_limit(
+            max(rows.n_columns - len(table.levels), 1), n_components or 2, _has_matrices(model)
+        )
     missing = rows.refuse_extremes(table.names)
     if model is not None and not isinstance(model, models.Model):
         model = _own_model(model, table, rows, extras, n_components)
@@ -138,7 +140,8 @@ def fit(
         max_components: int | None = max_components,
     ) -> Fit:
         """One model's fit to the problem below."""
-        most_tried = _memory_limit(rows.n_columns, n_components or 2, _has_matrices(model))
+        d = max(rows.n_columns - len(problem.summary.centre) + problem.summary.n_numeric, 1)
+        most_tried = _memory_limit(d, n_components or 2, _has_matrices(model))
         bounds = _bounds(problem, n_components, max_components, most_tried)
         fixed = bounds.fewest == bounds.most
         moves = search == "moves" and not (fixed and (tol == 0 or init is not None))
@@ -152,7 +155,7 @@ def fit(
         for ability in objective.needs:
             required(family, ability, f"objective={objective.name!r}")
         if family.block_size > 1:
-            most_tried = _memory_limit(rows.n_columns, bounds.fewest, has_matrices=True)
+            most_tried = _memory_limit(d, bounds.fewest, has_matrices=True)
             bounds = _bounds(problem, n_components, max_components, most_tried)
         if search == "prune" and max_components is None:
             bounds = bounds._replace(most=max(min(bounds.most, SETTINGS.first_k), bounds.fewest))
@@ -168,9 +171,10 @@ def fit(
 
     with one_blas_thread(), reporting(progress) as on_step:
         rows = rows.without_empty() if missing else rows
-        weighed = weigh(rows, weighting)
         usual = models.dnw() if model is None else model
-        problem, columns = _problem(weighed.rows, table, usual, len(classes), missing, extras)
+        rules = _rules(usual, objective)
+        weighed = weigh(rows, weighting, nominal_columns(table, rules))
+        problem, columns = _problem(weighed.rows, table, rules, len(classes), missing, extras)
         if model is None and isinstance(objective, VB) and is_wide(problem.summary):
             may_cap = search == "moves" and n_components is None and max_components is None
             result = best_structure(fitted, problem.summary, may_cap=may_cap)
@@ -222,15 +226,21 @@ def _memory_limit(d: int, k: Any, has_matrices: bool) -> int:
     return MOST_STATE // (d * d)
 
 
+def _rules(model: ModelFn, objective: Objective) -> Rules | None:
+    """None for a model of the user's, which is given the cells as they are."""
+    if not isinstance(model, models.Model):
+        return None
+    return model.rules._replace(by_values=False) if Ellipsoids in objective.needs else model.rules
+
+
 def _problem(
     rows: Rows,
     table: Table,
-    model: ModelFn,
+    rules: Rules | None,
     n_classes: int,
     missing: bool,
     extras: Extras,
 ) -> tuple[Problem, Columns]:
-    rules = model.rules if isinstance(model, models.Model) else None
     rows, sample, summary, columns = describe(rows, table, rules, missing)
     return Problem(rows, sample, summary._replace(extras=extras), n_classes), columns
 

@@ -73,7 +73,7 @@ class Fit(Fitted):
         noise = [None] * (at.log_noise is not None)
         return cls(
             weights=at.weight.copy(),
-            means=columns.widen(means),
+            means=columns.widen(means)[:, columns.measured],
             compact_covariances=family.covariances(family.terms(at)),
             df=family.degrees_of_freedom(at),
             classes=(*classes, *_new_names(classes, int(n_named)), *noise) if classes else None,

@@ -9,6 +9,7 @@ from ppmix._search.driver import Init, Problem
 from ppmix._search.starts import Start, Starts
 from ppmix.data.columns import Columns
 from ppmix.data.labels import as_classes, recoded
+from ppmix.data.levels import decoded
 from ppmix.families.abilities import Ellipsoids
 from ppmix.result import Fit
 
@@ -32,12 +33,7 @@ def as_init(
     elif np.ndim(init) == 1 and (len(init) == len(problem.rows) or len(columns) > 1):
         k, start = _from_clusters(init, problem, classes, unlabelled)
     else:
-        try:
-            means = np.asarray(columns.read(init).values, dtype=float)
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"init must hold means, (K, {len(columns)}). {error}") from None
-        if not np.isfinite(means).all():
-            raise ValueError("The means in init must be finite.")
+        means = _as_means(init, columns)
         k, start = len(means), lambda starts: starts.at_means(means[:, columns.kept])
     if fixed_k is not None and k != fixed_k:
         raise ValueError(f"init has {k} components, but n_components is {fixed_k}.")
@@ -48,13 +44,31 @@ def as_init(
     return start
 
 
+def _as_means(init: Any, columns: Columns) -> np.ndarray:
+    """(K, d). As in `fit.means`, the text columns may be left out; they are NaN then."""
+    given = np.arange(len(columns))
+    read = columns
+    if columns.levels and np.shape(init)[1:] == columns.measured.shape:
+        given = columns.measured
+        read = Columns.all(columns.names and tuple(columns.names[j] for j in given), len(given))
+    try:
+        values = np.asarray(read.read(init).values, dtype=float)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"init must hold means, (K, {len(columns.measured)}). {error}") from None
+    if not np.isfinite(values).all():
+        raise ValueError("The means in init must be finite.")
+    means = np.full((len(values), len(columns)), np.nan)
+    means[:, given] = values
+    return means
+
+
 def _from_fit(fit: Fit, problem: Problem, columns: Columns, classes: list[Hashable]) -> Init:
     theirs = fit.columns
-    if fit.means.shape[1] != len(columns) or (
+    if len(fit.density.columns) != len(columns) or (
         theirs and columns.names and set(theirs) != set(columns.names)
     ):
         raise ValueError(
-            f"init was fitted to the columns {list(theirs or range(fit.means.shape[1]))}, "
+            f"init was fitted to the columns {list(theirs or range(len(fit.density.columns)))}, "
             f"but x has {list(columns.labels())}."
         )
     position = np.arange(len(columns))
@@ -65,7 +79,6 @@ def _from_fit(fit: Fit, problem: Problem, columns: Columns, classes: list[Hashab
     if fit.classes is not None and all(name in fit.classes for name in classes):
         first = [fit.classes.index(name) for name in classes]
         order = first + [j for j in order if j not in first]
-    weights, means = fit.weights[order], fit.means[order][:, place]
     owner = None
     if classes and fit.classes is not None and all(name in fit.classes for name in classes):
         their_classes = np.asarray(fit.component_classes)[order]
@@ -74,17 +87,16 @@ def _from_fit(fit: Fit, problem: Problem, columns: Columns, classes: list[Hashab
     floor = problem.summary.floor
 
     def start(starts: Starts) -> Start:
-        if not isinstance(starts.family, Ellipsoids):
+        if not isinstance(starts.family, Ellipsoids) or fit.density.columns.levels:
             # Components that differ only in shape would be lost by starting from their means.
-            x = np.empty((len(starts.sample), len(columns)))
-            x[:, position] = columns.widen(starts.sample.x)
+            x = decoded(columns.widen(starts.sample.x), columns.levels)[:, np.argsort(position)]
             cluster = fit.density.predict_proba(x)[:, order].argmax(1)
             return starts.from_clusters(cluster, len(order), owner)
         if starts.family.block_size == 1:
             covariances = (fit.variances[order][:, place] + floor)[..., None, None]
         else:
             covariances = (fit.covariances[order][:, place][:, :, place] + np.diag(floor))[:, None]
-        return starts.like(weights, means, covariances, owner)
+        return starts.like(fit.weights[order], fit.means[order][:, place], covariances, owner)
 
     return start
 

@@ -148,8 +148,8 @@ def is_quick(fit: Fitted) -> bool:
     classes = fit.component_classes
     if k == 1 or (classes is not None and classes.max() < len(fit.census.labelled)):
         return True
-    family = fit.density.family
-    d = family.n_columns
+    family = fit.density.family.of_amounts
+    d = 1 if family is None else family.n_columns
     block = family.block_size if isinstance(family, Ellipsoids) else d
     # Each pair factorises its blocks, and each of the K joins looks at every pair.
     return k**2 * (d * block * (block + _CELL_WORK) + k * _JOIN_WORK) <= _MOST_QUICK_WORK

@@ -31,16 +31,25 @@ class Pairs(NamedTuple):
 
 def measure_pairs(density: Density) -> Pairs:
     """The pairs of a predictive density. Other components than ellipsoids count as Gaussians."""
+    weights, numeric = density.weights, density.of_amounts
+    apart = None if numeric is density else density.family.distances(density.components)  # type: ignore[attr-defined]
+    if numeric is None:
+        k = len(weights)
+        return elliptical_pairs(weights, np.zeros((k, 1)), np.ones((k, 1, 1, 1)), apart)
+    return elliptical_pairs(weights, *_gaussians(numeric), apart)
+
+
+def _gaussians(density: Density) -> tuple[np.ndarray, np.ndarray]:
     family, at = density.family, density.components
     if not isinstance(family, Ellipsoids):
         means, covariances = family.locations(at)[0], family.covariances(family.terms(at))
         if covariances.loadings is None:
-            return elliptical_pairs(at.weight, means, covariances.blocks)
-        return elliptical_pairs(at.weight, *_in_span(means, covariances))
+            return means, covariances.blocks
+        return _in_span(means, covariances)
     scales = blocks.inverse(at.precision)
     if at.shape is not None:
         scales = scales * (at.rate / at.shape)[:, None, None, None]
-    return elliptical_pairs(at.weight, at.mean, scales)
+    return at.mean, scales
 
 
 def _in_span(means: np.ndarray, covariances: Covariances) -> tuple[np.ndarray, np.ndarray]:
@@ -54,8 +63,14 @@ def _in_span(means: np.ndarray, covariances: Covariances) -> tuple[np.ndarray, n
     return means @ basis, (np.eye(basis.shape[1]) + loadings.mT @ loadings)[:, None]
 
 
-def elliptical_pairs(weights: np.ndarray, means: np.ndarray, scales: np.ndarray) -> Pairs:
-    """The pairs of Gaussians with (K,) weights, (K, d) means and (K, B, b, b) covariances."""
+def elliptical_pairs(
+    weights: np.ndarray, means: np.ndarray, scales: np.ndarray, apart: np.ndarray | None = None
+) -> Pairs:
+    """The pairs of Gaussians with (K,) weights, (K, d) means and (K, B, b, b) covariances.
+
+    `apart` is their (K, K) Bhattacharyya distance in levels and counts. It counts as one more
+    column, in which unit Gaussians lie sqrt(8 apart) from each other.
+    """
     k = len(weights)
     log_weight = np.log(weights)
     log_det = blocks.log_det(scales).sum(1)
@@ -67,10 +82,11 @@ def elliptical_pairs(weights: np.ndarray, means: np.ndarray, scales: np.ndarray)
         total = scales[i] + scales[j]
         offset = means[j] - means[i]
         direction = blocks.apply(blocks.inverse(total), offset)
-        distance = np.vecdot(direction, offset)
+        further = 0 if apart is None else 2 * apart[i, j]
+        distance = np.vecdot(direction, offset) + 2 * further
         # The floors give components with one mean a separation of 0.
-        sd_i = np.sqrt(np.maximum(blocks.quadratic(scales[i], direction), 1e-200))
-        sd_j = np.sqrt(np.maximum(blocks.quadratic(scales[j], direction), 1e-200))
+        sd_i = np.sqrt(np.maximum(blocks.quadratic(scales[i], direction) + further, 1e-200))
+        sd_j = np.sqrt(np.maximum(blocks.quadratic(scales[j], direction) + further, 1e-200))
         log_ratio = log_weight[j] - log_weight[i]
         rise = log_ratio - np.log(sd_j / sd_i)
         turn = blocks.log_det(total / 2).sum(1) / 2 - (log_det[i] + log_det[j]) / 4

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ppmix._fitted import quantiles
+from ppmix._fitted import by_kinds, quantiles
 from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
 from ppmix._util.arguments import as_proportions, check_count
@@ -21,6 +21,7 @@ from ppmix.data.table import Table, column_name
 from ppmix.distributions import NoiseBox
 from ppmix.families import Family
 from ppmix.families.abilities import Conditions, required
+from ppmix.families.product.completing import likeliest
 from ppmix.families.records import OwnComponents
 from ppmix.guides import GroupWeights
 
@@ -82,13 +83,38 @@ class Density(ReadOnly):
 
     @property
     def means(self) -> np.ndarray:
-        """(K, d)."""
-        return self.columns.widen(self.family.locations(self.components)[0].copy())
+        """(K, d), without any text columns."""
+        means = self.columns.widen(self.family.locations(self.components)[0])
+        return means[:, self.columns.measured]
 
     @property
     def covariances(self) -> np.ndarray:
         """(K, d, d) scale matrices, which are the covariances of Gaussians."""
-        return self.columns.widen_covariances(self.family.moments(self._terms)[1])
+        return self.columns.measured_covariances(self.family.moments(self._terms)[1])
+
+    @property
+    def kinds(self) -> dict[Hashable, str]:
+        """Each column's: "numeric", "categorical" or "count"."""
+        return by_kinds.kinds(self.family, self.columns)
+
+    @property
+    def level_probabilities(self) -> dict[Hashable, dict[Hashable, np.ndarray]]:
+        """`{column: {level: (K,)}}` of the categorical columns, and of numeric ones' spikes."""
+        return by_kinds.level_probabilities(self.family, self.components, self.columns)
+
+    @property
+    def rates(self) -> dict[Hashable, np.ndarray]:
+        """`{column: (K,)}` of the counts."""
+        return by_kinds.rates(self.family, self.components, self.columns)
+
+    @property
+    def of_amounts(self) -> "Density | None":
+        """That of the numeric columns alone, off their spikes; None if there are none."""
+        family = self.family.of_amounts
+        if family is None or family is self.family:
+            return family and self
+        columns = Columns.all(None, family.n_columns)
+        return Density(family, self.components.of_amounts, columns, self.extras)
 
     @property
     def _terms(self) -> Any:
@@ -176,6 +202,9 @@ class Density(ReadOnly):
         able = required(self.family, Conditions, "Conditioning")
         family, at = able.condition(self.components, row[self.columns.kept])
         chances, k = self.predict_proba(Table(row[None], None, False))[0], self.n_components
+        if family.kinds is not None:
+            chances[:k] *= at.weight / self.weights
+            chances /= chances.sum()
         noise = None if self.noise is None else float(np.log(chances[k]))
         at = at._replace(weight=chances[:k], log_weight=np.log(chances[:k]), log_noise=noise)
         return Density(family, at, self.columns.given(row))
@@ -196,6 +225,7 @@ class Density(ReadOnly):
         rows = Rows(table.values, extras=self.extras.read(x, table, extras))
         missing = rows.refuse_extremes(self.columns.names)
         rows = rows.with_columns(self.columns)
+        by_kinds.check_counts(self.family, rows, self.columns)
         self.family.check_rows(rows, missing)
         return rows
 
@@ -211,6 +241,9 @@ class Density(ReadOnly):
     def _completed(self, rows: Rows) -> np.ndarray:
         """The fitted columns, with each component's regression weighted by its probability."""
         family, at = self.family, self.components
+        if family.kinds is not None:
+            parts = (self._valid(tile) for tile in by_kinds.tiles(rows, family))
+            return np.concatenate(list(parts))
         if isinstance(family, Conditions) and family.cell is None:
             return self.each_row(rows, bodies.completed)
         chances = self.each_row(rows, bodies.probabilities)
@@ -220,6 +253,24 @@ class Density(ReadOnly):
         for k in range(self.n_components):
             values = values + chances[:, k, None] * self.alone(k).each_row(rows, bodies.completed)
         return np.asarray(values)
+
+    def _valid(self, rows: Rows) -> np.ndarray:
+        """`_completed` for rows of several kinds, in memory."""
+        kinds, numeric, values = self.family.kinds, self.of_amounts, rows.x.copy()
+        assert kinds is not None
+        index = np.flatnonzero(np.isnan(values).any(1))
+        if not index.size:
+            return values
+        rows = rows.take(index)
+        chances = self.each_row(rows, bodies.probabilities)
+        amounts = rows.x[:, :0]
+        if numeric is not None:
+            own = kinds.numeric_rows(rows).take(slice(None))
+            each = (numeric.alone(k)._completed(own) for k in range(self.n_components))
+            amounts = by_kinds.expected_amounts(self.family, self.components, chances, each)
+        guess = likeliest(kinds, self.components.terms, rows.x, chances, amounts)
+        values[index] = np.where(np.isnan(rows.x), guess, rows.x)
+        return values
 
     def _partial_row(self, given: Mapping[Hashable, Any]) -> np.ndarray:
         if not isinstance(given, Mapping):

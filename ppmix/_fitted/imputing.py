@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ppmix._fitted import by_kinds
 from ppmix._fitted.density import Density, chosen
 from ppmix._sweep import bodies
 from ppmix.data.completing import completed
@@ -46,6 +47,21 @@ def imputations(
 
 def _drawn(density: Density, rows: Rows, rng: np.random.Generator) -> np.ndarray:
     z = chosen(density.each_row(rows, bodies.probabilities), len(rows), rng)
+    kinds, numeric = density.family.kinds, density.of_amounts
+    if kinds is None:
+        return _drawn_from(z, density, rows, rng)
+    amounts = rows.x[:, :0]
+    if numeric is not None:
+        amounts = _drawn_from(z, numeric, kinds.numeric_rows(rows).take(slice(None)), rng)
+    counts = density.draw_from(z, rows.extras, rng)[:, kinds.counts]
+    levels = by_kinds.drawn_levels(density.family, density.components, rows, z, rng)
+    new = kinds.joined(np, kinds.folded(np, amounts), counts, levels)
+    return np.where(np.isnan(rows.x), new, rows.x)
+
+
+def _drawn_from(
+    z: np.ndarray, density: Density, rows: Rows, rng: np.random.Generator
+) -> np.ndarray:
     new = density.draw_from(z, rows.extras, rng)
     gaps = np.isnan(rows.x)
     if isinstance(density.family, Conditions):

@@ -48,14 +48,30 @@ class Fitted(ReadOnly):
 
     @cached_property
     def covariances(self) -> np.ndarray:
-        matrices = self.density.columns.widen_covariances(self.compact_covariances.dense())
+        matrices = self.density.columns.measured_covariances(self.compact_covariances.dense())
         matrices.flags.writeable = False
         return matrices
 
     @property
     def variances(self) -> np.ndarray:
         """(K, d) the diagonals of `covariances`, which it does not build."""
-        return self.compact_covariances.variances(self.density.columns)
+        columns = self.density.columns
+        return self.compact_covariances.variances(columns)[:, columns.measured]
+
+    @property
+    def kinds(self) -> dict[Hashable, str]:
+        """Each column's: "numeric", "categorical" or "count"."""
+        return self.density.kinds
+
+    @property
+    def level_probabilities(self) -> dict[Hashable, dict[Hashable, np.ndarray]]:
+        """`{column: {level: (K,)}}` of the categorical columns, and of numeric ones' spikes."""
+        return self.density.level_probabilities
+
+    @property
+    def rates(self) -> dict[Hashable, np.ndarray]:
+        """`{column: (K,)}` of the counts."""
+        return self.density.rates
 
     @property
     def n_components(self) -> int:
@@ -124,7 +140,7 @@ class Fitted(ReadOnly):
         """What intervals and draws start from: the variational posterior near this fit."""
         guide = self.declaration.guide
         if self.posterior_factors is not None:
-            family = replace(guide.elliptical, resolution=self.dither)
+            family = guide.observation.with_resolution(self.dither)
             guide = replace(guide, factors=self.posterior_factors, observation=family)
         counts = self.counts if self.posterior_counts is None else self.posterior_counts
         return Recorded(guide, counts, self.observed, self.dither)

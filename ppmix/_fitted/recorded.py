@@ -42,11 +42,22 @@ class Recorded(NamedTuple):
     observed: np.ndarray | None  # (K, d) the share of them with each cell; None if all have it
     steps: np.ndarray | None  # (d,) of the dither to remove
 
+    @property
+    def of_amounts(self) -> "Recorded":
+        """That of the weights and the numeric columns alone, which there must be."""
+        if (kinds := self.guide.observation.kinds) is None:
+            return self
+        observed = None if self.observed is None else self.observed[:, kinds.numeric]
+        steps = None if self.steps is None else self.steps[kinds.numeric]
+        return Recorded(self.guide.of_amounts, self.counts, observed, steps)
+
     def components(self) -> Components:
         """The guide's expectations."""
         at = self.guide.components()
         if self.steps is None:
             return at
+        if self.guide.observation.kinds is not None:
+            return at._replace(numeric=self.of_amounts.components())
         precision = dither.narrowed(at.precision, self.undithering(inverse_scales(at)))
         gain = (blocks.log_det(precision) - blocks.log_det(at.precision)).sum(1)
         return at._replace(precision=precision, log_det=at.log_det + gain)

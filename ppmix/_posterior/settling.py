@@ -50,7 +50,7 @@ def settle(outcome: Outcome, driver: Driver) -> Settled:
     state = outcome.ascent.state
     with one_blas_thread():
         found = _recorded(state, _observed(state.guide, driver.problem))
-        if not (driver.tol and has_known_prior(state.guide)):
+        if not (driver.tol and _is_built_in(state.guide)):
             return Settled(found, found)
         estimate = found
         if outcome.ascent.converged:
@@ -64,11 +64,15 @@ def settle(outcome: Outcome, driver: Driver) -> Settled:
     return Settled(estimate, posterior)
 
 
+def _is_built_in(guide: Guide) -> bool:
+    return guide.observation.of_amounts is None or has_known_prior(guide.of_amounts)
+
+
 def _without_spare_dither(
     dithered: Recorded, objective: Objective, outcome: Outcome, driver: Driver
 ) -> Recorded:
     """Refitted with dither only in the columns that have a narrow component, before or after."""
-    if dithered.steps is None or _is_slight(dithered):
+    if dithered.steps is None or _is_slight(dithered.of_amounts):
         return dithered
     guide = dithered.guide
     cell = dithered.cell
@@ -76,7 +80,7 @@ def _without_spare_dither(
     with suppress(np.linalg.LinAlgError):
         while spare.any():
             steps = np.where(spare, 0, dithered.steps)
-            family = replace(guide.elliptical, resolution=steps if steps.any() else None)
+            family = guide.observation.with_resolution(steps if steps.any() else None)
             state = _ascended(replace(guide, observation=family), objective, outcome, driver)
             refitted = _recorded(state, dithered.observed)
             wide = _is_wide(refitted, cell)
@@ -94,6 +98,10 @@ def _is_slight(dithered: Recorded) -> bool:
 
 def _is_wide(fitted: Recorded, cell: np.ndarray) -> np.ndarray:
     """(d,) whether every component is surely wider than a cell, given the other columns."""
+    if (kinds := fitted.guide.observation.kinds) is not None:
+        is_wide = np.ones(len(cell), bool)
+        is_wide[kinds.numeric] = _is_wide(fitted.of_amounts, cell[kinds.numeric])
+        return is_wide
     variance = 1 / blocks.diagonal(inverse_scales(fitted.components()))
     rows = fitted.counts[:, None] * fitted.shares + fitted.guide.prior_rows + 2
     lowest = variance * np.exp(-_STANDARD_ERRORS * np.sqrt(2 / rows))
@@ -106,7 +114,9 @@ def _ascended(guide: Guide, objective: Objective, outcome: Outcome, driver: Driv
     at = guide.components()
     rows = problem.sample if len(problem.rows) <= SAMPLE_SIZE else problem.rows
     sweep = DataPass(rows, guide.observation, one_k=not driver.moves)
-    loop = Loop(outcome.reading, objective, sweep, problem.n_classes, len(at.mean), lambda _: None)
+    loop = Loop(
+        outcome.reading, objective, sweep, problem.n_classes, len(at.weight), lambda _: None
+    )
     first = objective.step(State(guide, sweep(at)), sweep)
     return loop.run(Ascent(first), driver.tol, driver.max_iter).state
 
@@ -114,7 +124,7 @@ def _ascended(guide: Guide, objective: Objective, outcome: Outcome, driver: Driv
 def _recorded(state: State, observed: np.ndarray | None) -> Recorded:
     family = state.guide.observation
     # Any other family takes its own dither out of what it reports.
-    steps = family.resolution if isinstance(family, Ellipsoids) else None
+    steps = family.resolution if isinstance(family.of_amounts, Ellipsoids) else None
     return Recorded(state.guide, state.stats.count, observed, steps)
 
 
@@ -139,6 +149,7 @@ def _cell_counts(guide: Guide, rows: Rows) -> np.ndarray:
     for _, tile in tiles_of(rows, _TILE_ROWS):
         chances = DataPass(tile, guide.observation).each_row(at, bodies.probabilities)
         mass = chances.T[: len(at.weight)] * tile.weights
-        counts[0] += mass @ ~np.isnan(tile.x)
+        kinds = guide.observation.kinds
+        counts[0] += mass @ ~np.isnan(tile.x if kinds is None else kinds.unspiked(tile.x))
         counts[1] += mass.sum(1, keepdims=True)
     return counts

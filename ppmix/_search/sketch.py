@@ -150,9 +150,10 @@ class EmbeddedSketch(Sketch):
         starts, k = self.starts, len(self.count)
         summary = starts.embedded[1]
         self.rounding = summary.resolution**2 / 12 / summary.spread
-        x = starts.standardised(starts.family.coordinates(self.rows))
         self.axes = None
+        x = self._coordinates(self.rows)
         if x.shape[1] > _MOST_COORDINATES:
+            x = np.nan_to_num(x)
             self.axes = leading_axes(x, _MOST_COORDINATES)
             x = x @ self.axes.T
             self.rounding = self.axes**2 @ self.rounding
@@ -161,8 +162,7 @@ class EmbeddedSketch(Sketch):
 
         d, mass = x.shape[1], self.responsibility[:k] * self.sample.rows.weights
         rows = mass.sum(1) + 1e-9
-        mean = mass @ x / rows[:, None]
-        scatter = np.array([(x - m).T * w @ (x - m) for m, w in zip(mean, mass)])
+        mean, scatter = _moments(x, mass)
         # Each covariance has d rows of the common one behind it, and so is never singular.
         common = scatter.sum(0) / rows.sum() + np.diag(self.rounding + 1e-6)
         covariance = (scatter + d * common) / (rows + d)[:, None, None] + np.diag(self.rounding)
@@ -171,8 +171,10 @@ class EmbeddedSketch(Sketch):
         self.log_density = self._scored(x, self.at, bodies.log_density)
 
     def _coordinates(self, rows: Rows) -> np.ndarray:
-        x = self.starts.standardised(self.starts.family.coordinates(rows))
-        return x if self.axes is None else x @ self.axes.T
+        """A gap stays one, unless axes mix the columns. Filled, it would look like a cluster."""
+        embedded = self.starts.family.coordinates(rows)
+        x = self.starts.standardised(embedded)
+        return np.where(np.isnan(embedded), np.nan, x) if self.axes is None else x @ self.axes.T
 
     @staticmethod
     def _scored(x: np.ndarray, at: Components, body: bodies.Body) -> np.ndarray:
@@ -206,6 +208,19 @@ class EmbeddedSketch(Sketch):
             label[: len(rows)][wrong] = rows.label[wrong]
         stats = self.starts.from_labels(replace(both, label=label), len(order))
         return stats._replace(at=stats.at._replace(owner=at.owner))
+
+
+def _moments(x: np.ndarray, mass: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(K, d) means and (K, d, d) scatters. A missing cell varies as the others do, on its own."""
+    is_seen = ~np.isnan(x)
+    x = np.where(is_seen, x, 0)
+    seen = mass @ is_seen
+    mean = mass @ x / (seen + 1e-9)
+    offsets = ((x - m) * is_seen for m in mean)
+    scatter = np.array([offset.T * w @ offset for offset, w in zip(offsets, mass)])
+    unseen = np.maximum(mass.sum(1, keepdims=True) - seen, 0)
+    variance = (scatter.diagonal(axis1=1, axis2=2) + 1) / (seen + 1)
+    return mean, scatter + (unseen * variance)[:, None] * np.eye(x.shape[1])
 
 
 def sketch(stats: OwnStatistics, sample: DataPass, starts: Starts) -> Sketch:

@@ -63,6 +63,11 @@ class Columns:
             )
         return float(self.levels[j].index(as_level(value)))
 
+    @property
+    def measured(self) -> np.ndarray:
+        """The columns of numbers or booleans, which alone have means."""
+        return np.delete(np.arange(len(self)), list(self.levels))
+
     def labels(self) -> tuple[Hashable, ...]:
         """The names, or the indices where there are none."""
         return self.names or tuple(range(len(self)))
@@ -98,6 +103,11 @@ class Columns:
 
     def widen_covariances(self, covariances: np.ndarray) -> np.ndarray:
         return self.widen(self.widen(covariances, shift=False).mT, shift=False)
+
+    def measured_covariances(self, covariances: np.ndarray) -> np.ndarray:
+        """(K, kept, kept) matrices over the `measured` columns."""
+        wide = self.widen_covariances(covariances)
+        return wide[:, self.measured][..., self.measured] if self.levels else wide
 
     def given(self, row: np.ndarray) -> "Columns":
         """The columns that are NaN in a row, once the others are known."""

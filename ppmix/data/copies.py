@@ -8,6 +8,7 @@ repeat if they are continuous. Counts depart from that in two ways:
   For continuous rows it is sum(count^2) / sum(count), so count / phi sums to Kish's effective size.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -46,7 +47,7 @@ class Copies(NamedTuple):
     is_table: bool  # whether the counts can only be frequencies
 
 
-def find_copies(rows: Rows) -> Copies:
+def find_copies(rows: Rows, nominal: Sequence[int] = ()) -> Copies:
     """Of rows whose weights are whole numbers."""
     distinct, loads = tally(rows)
     heavy = _heavy(rows, distinct, loads)
@@ -55,9 +56,13 @@ def find_copies(rows: Rows) -> Copies:
         return in_full
     probe = rows.take(distinct.first[: max(_MOST_CELLS_READ // rows.n_columns, _MOST_PROBED)])
     # A total would leave every cell beside a row empty.
-    if rows.columns is None and (columns := find_redundant(rows, probe.x, None)).aside.size:
-        return find_copies(rows.with_columns(columns))
-    grid = Grid.of(Rows(probe.x, distinct.count[: len(probe)]), distinct.is_whole)
+    if (
+        rows.columns is None
+        and (columns := find_redundant(rows, probe.x, None, nominal)).aside.size
+    ):
+        kept = np.flatnonzero(np.isin(columns.kept, nominal)).tolist()
+        return find_copies(rows.with_columns(columns), kept)
+    grid = Grid.of(Rows(probe.x, distinct.count[: len(probe)]), distinct.is_whole, nominal)
     counts = _Counts(rows, distinct, probe, grid)
     if counts.are_pixels:
         return in_full

@@ -1,11 +1,13 @@
 """The cells that rounded or binned rows lie in, and which cells are next to which."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ppmix.data.census import row_hashes
 from ppmix.data.rows import Rows
+from ppmix.data.shapes import MOST_RATINGS, spikes
 from ppmix.data.tally import place_in
 from ppmix.data.ties import are_bins, are_draws, lattice_step, levels, rounding_steps
 
@@ -21,10 +23,14 @@ class Grid(NamedTuple):
     positions: list[np.ndarray]  # of those among the column's possible levels
     n_levels: np.ndarray  # (d,) the possible ones; infinite for a continuous column
     is_even: bool  # whether every column has one step between its levels
+    spikes: dict[int, np.ndarray]  # by column, values that are a level of their own
 
     @classmethod
-    def of(cls, distinct: Rows, is_whole: bool) -> "Grid":
-        """From distinct rows. Only if they are the whole is a level that they skip known empty."""
+    def of(cls, distinct: Rows, is_whole: bool, nominal: Sequence[int] = ()) -> "Grid":
+        """From distinct rows. Only if they are the whole is a level that they skip known empty.
+
+        No level of a `nominal` column is next to another, so it counts as having one.
+        """
         values = [levels(column)[0] for column in distinct.x.T]
         steps = list(map(lattice_step, values))
         positions = [_positions(v, step if is_whole else 0) for v, step in zip(values, steps)]
@@ -37,7 +43,11 @@ class Grid(NamedTuple):
             for places, rounded in zip(positions, is_rounded)
         ]
         is_even = all(step or len(v) < 2 for step, v in zip(steps, values))
-        return cls(values, positions, np.array(n_levels, float), is_even)
+        counted = np.array(n_levels, float)
+        counted[list(nominal)] = 1
+        many = np.flatnonzero(counted > MOST_RATINGS).tolist()
+        found = {j: spikes(distinct.x[:, j], distinct.weights) for j in many}
+        return cls(values, positions, counted, is_even, {j: v for j, v in found.items() if v.size})
 
     @property
     def axes(self) -> np.ndarray:
@@ -47,11 +57,18 @@ class Grid(NamedTuple):
 
     def n_continuous(self, rows: Rows) -> np.ndarray:
         """(n,) how many continuous cells each row has."""
-        return (~np.isnan(rows.x[:, np.isinf(self.n_levels)])).sum(1)
+        return self._has_amount(rows)[:, np.isinf(self.n_levels)].sum(1)
 
     def most_levels(self, rows: Rows) -> np.ndarray:
         """(n,) of any column in which each row has a value."""
-        return np.where(np.isnan(rows.x), 0, self.n_levels).max(1)
+        return np.where(self._has_amount(rows), self.n_levels, 0).max(1)
+
+    def _has_amount(self, rows: Rows) -> np.ndarray:
+        """(n, d) whether each cell is neither missing nor at a spike."""
+        has_amount = ~np.isnan(rows.x)
+        for j, values in self.spikes.items():
+            has_amount[:, j] &= ~np.isin(rows.x[:, j], values)
+        return has_amount
 
     def at_corner(self, rows: Rows) -> np.ndarray:
         """(n,) whether each row is at the lowest or the highest level of every column."""

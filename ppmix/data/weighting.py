@@ -6,6 +6,7 @@ The share is 1, except in a pile of copies. The design effect is the dispersion 
 (`ppmix.data.copies`), times Kish's sum(w^2) / sum(w) for sampling weights.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -55,18 +56,18 @@ class Weighed(NamedTuple):
     notes: list[str]
 
 
-def weigh(rows: Rows, kind: str | None) -> Weighed:
-    """`kind` is the argument `weighting` of `fit`."""
+def weigh(rows: Rows, kind: str | None, nominal: Sequence[int] = ()) -> Weighed:
+    """`kind` is the argument `weighting` of `fit`. The `nominal` columns hold codes of no order."""
     if kind == "counts":
         return Weighed(rows, Weighting(), _notes_on_few(rows))
     given = rows.weight
     if given is None and surely_differ(rows):
         return Weighed(rows, Weighting(kind or "counts"), [])
     if given is None or (kind is None and (given == np.floor(given)).all()):
-        copies = find_copies(rows)
+        copies = find_copies(rows, nominal)
         weighting = Weighting(kind or "counts", copies.dispersion)
     else:
-        copies = find_copies(replace(rows, weight=None if given.all() else np.sign(given)))
+        copies = find_copies(replace(rows, weight=None if given.all() else np.sign(given)), nominal)
         weighting = Weighting("sampling", copies.dispersion)
     if copies.piles.size:
         piled, pile = occurrences(copies.piles, copies.rows)

@@ -81,6 +81,11 @@ class NoiseBox(NamedTuple):
         share = float(np.clip(self.outer_share * ratio, 1e-15, 1 - 1e-15))
         return inner._replace(outer=self.outer.given(row), outer_share=share)
 
+    def over(self, kept: np.ndarray) -> "NoiseBox":
+        """The density of some columns alone."""
+        outer = self.outer and self.outer.over(kept)
+        return NoiseBox(self.low[kept], self.high[kept], outer, self.outer_share)
+
     def in_columns(self, d: int) -> "NoiseBox":
         """With bounds that are (d,) arrays of their own."""
         low, high = (np.full(d, np.asarray(bound, dtype=float)) for bound in self[:2])

@@ -90,6 +90,14 @@ class Conditions(Protocol):
 
 
 @runtime_checkable
+class Marginalises(Protocol):
+    """Some of its columns can be integrated out."""
+
+    def marginal(self, at: OwnComponents, kept: np.ndarray) -> tuple[Family, OwnComponents]:
+        """The predictive components over the columns where the (d,) `kept` is True."""
+
+
+@runtime_checkable
 class Widens(Protocol):
     """A row that is far out in some cells spreads more in the others. Its kernel can `measure`."""
 

@@ -1,5 +1,6 @@
 """`ppmix.segment`: fit a mixture to an image's windows, and read its segments off."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from ppmix.fitting import fit
 from ppmix.image.features import N_FEATURES, WINDOW, as_windowed, calmest_windows, project
 from ppmix.image.picture import ImageLike
 from ppmix.image.regions import enlarge, find_regions, shrink
+from ppmix.models import DNW, dnw
 from ppmix.objectives import Objective
 from ppmix.result import Fit
 
@@ -84,7 +86,7 @@ class _Mixture(NamedTuple):
     def fit(self, x: np.ndarray, tol_per_pixel: float) -> Fit:
         return fit(
             x,
-            self.model,
+            _of_colours(self.model),
             self.objective,
             max_components=self.max_components,
             weighting="counts",  # a flat area is as large as it looks
@@ -92,6 +94,12 @@ class _Mixture(NamedTuple):
             tol=tol_per_pixel * len(x),
             seed=self.rng,
         )
+
+
+def _of_colours(model: ModelFn | None) -> ModelFn:
+    """Black, white and the few shades of a drawing are colours like any other."""
+    model = dnw() if model is None else model
+    return replace(model, kinds="numeric") if isinstance(model, DNW) else model
 
 
 def _components(lab: np.ndarray, mixture: _Mixture) -> np.ndarray:

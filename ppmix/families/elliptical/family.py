@@ -310,7 +310,18 @@ class Elliptical(Family):
         return np.sqrt((2 * at.rate + distance) / (2 * at.rate + other))
 
     def condition(self, at: Components, row: np.ndarray) -> tuple[Self, Components]:
-        new = predictive.conditional(at, row, self.independent_tails)
+        return self._over(predictive.conditional(at, row, self.independent_tails), row)
+
+    def marginal(self, at: Components, kept: np.ndarray) -> tuple[Self, Components]:
+        scales = blocks.inverse(at.precision)
+        scales = scales[:, kept] if self.block_size == 1 else scales[:, :, kept][..., kept]
+        new = Components.gaussian(at.weight, at.mean[:, kept], blocks.inverse(scales))
+        family, new = self._over(new, np.where(kept, np.nan, 0))
+        noise = self.noise and self.noise.over(kept)
+        return replace(family, noise=noise), new._replace(shape=at.shape, rate=at.rate)
+
+    def _over(self, new: Components, row: np.ndarray) -> tuple[Self, Components]:
+        """The family of components over the NaN cells of a row."""
         family = replace(
             self,
             n_columns=new.mean.shape[1],

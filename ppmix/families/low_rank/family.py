@@ -166,3 +166,16 @@ class LowRank(Family):
             precision=at.precision[:, rest],
             origin=at.origin[rest],
         )
+
+    def marginal(self, at: Analysers, kept: np.ndarray) -> tuple[Self, Analysers]:
+        family = replace(
+            self,
+            n_columns=int(kept.sum()),
+            noise=self.noise and self.noise.over(kept),
+            cell=None if self.cell is None else self.cell[kept],
+        )
+        return family, at._replace(
+            coefficients=at.coefficients[..., kept],
+            precision=at.precision[:, kept],
+            origin=at.origin[kept],
+        )

@@ -103,7 +103,7 @@ class DirichletBYY(BYY):
         at = guide.components()
         log_yang = np.log(weights.yang)
         noise = None if at.log_noise is None else log_yang[-1]
-        yang = at._replace(log_weight=log_yang[: len(at.mean)], log_noise=noise)
+        yang = at._replace(log_weight=log_yang[: len(at.weight)], log_noise=noise)
         stats = sweep(yang, harmony_assign, weights.posterior.log - log_yang)
         penalty = sum(f.penalty() for f in guide.factors if "weights" not in f.roles)
         value = stats.value + weights.log_prior - penalty

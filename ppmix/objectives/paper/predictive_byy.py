@@ -16,6 +16,7 @@ from scipy.special import zeta
 
 from ppmix._util import blocks
 from ppmix._util.arguments import check_choice
+from ppmix.families.abilities import Ellipsoids
 from ppmix.families.records import Array, Namespace
 from ppmix.guides import Components, Guide, NormalWishart, Statistics, wishart
 from ppmix.guides.wishart import LOG_2PI
@@ -46,6 +47,7 @@ class PredictiveBYY(BYY):
     """
 
     name = "predictive-byy"
+    needs = (Ellipsoids,)
     learn: bool = True
 
     def attempt(self, state: State, size: float | None, sweep: Sweep) -> State:
