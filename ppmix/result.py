@@ -1,15 +1,14 @@
 """The result of a fit."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from os import PathLike
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import softmax
 
-from ppmix import _storage, report
+from ppmix import _k_posterior, _storage, report
 from ppmix._clusters import Clusters, find_clusters, is_quick
 from ppmix._fitted import proportions
 from ppmix._fitted.declaration import Declaration
@@ -19,7 +18,8 @@ from ppmix._fitted.quantiles import Chosen
 from ppmix._fitted.record import Fitted
 from ppmix._posterior import export
 from ppmix._posterior.diagnosis import Diagnosis, diagnose
-from ppmix._posterior.intervals import Intervals, intervals
+from ppmix._posterior.drawn_intervals import central_intervals
+from ppmix._posterior.intervals import Intervals
 from ppmix._posterior.plausible import plausible
 from ppmix._posterior.settling import Settled
 from ppmix._reading.tracing import ModelFn
@@ -48,6 +48,7 @@ class Fit(Fitted):
             improper prior.
         history: the objective after each sweep at the final K.
         path: the best score found at each K that was tried.
+        k_limits: the fewest and the most components that the fit was allowed; None for no ceiling.
         notes: what you should know about this fit.
         density: the posterior predictive distribution.
     """
@@ -186,22 +187,30 @@ class Fit(Fitted):
         return likelihood
 
     def k_posterior(
-        self, prior: Callable[[int], float] | Mapping[int, float] | None = None
-    ) -> dict[int, float]:
-        """Approximate p(K | x) over the K's in `path`. `prior` gives each K a weight."""
-        if self.log_evidence is None:
-            raise ValueError("p(K | x) needs the evidence: use objective='vb' and a proper prior.")
-        lookup = (
-            (lambda k: prior.get(k, 0)) if isinstance(prior, Mapping) else prior or (lambda k: 1)
-        )
-        weight = np.array([float(lookup(k)) for k in self.path])
-        if not (np.isfinite(weight).all() and weight.min() >= 0 and weight.any()):
-            raise ValueError(
-                f"prior must be finite, not negative, and above 0 for one of {list(self.path)}."
-            )
-        with np.errstate(divide="ignore"):
-            chances = softmax(np.log(weight) + list(self.path.values()))
-        return dict(zip(self.path, chances.tolist()))
+        self,
+        prior: _k_posterior.KPrior = None,
+        *,
+        x: Any = None,
+        method: str = "auto",
+        tol: float = _k_posterior.TOL,
+        seed: Any = 0,
+        progress: bool | None = None,
+        covariates: Any = None,
+        errors: Any = None,
+        groups: Any = None,
+    ) -> _k_posterior.KPosterior:
+        """p(K | x) as `{K: probability}`, with a `.standard_error`, a `.method` and a `.note`.
+
+        Args:
+            prior: each K's weight, as a function or a dict. By default uniform.
+            x, covariates, errors, groups: those that were fitted. Only a loaded fit needs them.
+            method: "auto" samples on up to 1,000 rows, where the model allows. "sampling" refuses
+                to do otherwise, and "bound" takes the scores in `path`, at once.
+            tol: sampling stops at this standard error, in total variation.
+            progress: None shows it for a slow run, on a terminal or in a notebook.
+        """
+        extras = {"covariates": covariates, "errors": errors, "groups": groups}
+        return _k_posterior.k_posterior(self, prior, x, extras, method, tol, seed, progress)
 
     def summary(self, level: float = 0.9, *, n_clusters: int | None = None) -> str:
         """The fit as a table, with `clusters(n_clusters)`, `intervals(level)` and its notes."""
@@ -210,7 +219,7 @@ class Fit(Fitted):
 
     def intervals(self, level: float = 0.9) -> Intervals:
         """Central intervals, corrected for overlap, missing cells and a learned scatter."""
-        return intervals(self, level)
+        return central_intervals(self, level)
 
     def to_arviz(
         self,
@@ -224,25 +233,33 @@ class Fit(Fitted):
         prior_predictive: bool = False,
         posterior_predictive: bool = False,
         seed: Any = 0,
+        **extras: Any,
     ) -> Any:
         """Posterior draws, in the form that the installed ArviZ takes.
 
         Args:
             x: the fitted rows.
             draws: for each chain. Only NUTS has several `chains`.
-            posterior: "corrected" is "linear_response" for a conjugate prior and "laplace" for
-                any other. "mean_field" is the raw guide, and "nuts" runs NumPyro's NUTS.
+            posterior: "corrected" checks "linear_response" (for conjugate Gaussians) or "laplace"
+                by k-hat, and resamples those draws or goes on to "nuts" where it must.
+                "mean_field" is the raw guide.
             log_likelihood: whether to add it for each row. None does, up to 160 MB.
             prior, prior_predictive, posterior_predictive: whether to add these groups.
         """
-        groups = (log_likelihood, prior, prior_predictive, posterior_predictive)
-        return export.to_arviz(self, x, draws, posterior, chains, *groups, seed)
+        asked = export.Asked(log_likelihood, prior, prior_predictive, posterior_predictive)
+        return export.to_arviz(self, x, draws, posterior, chains, asked, seed, extras)
 
     def diagnose(
-        self, x: Any, draws: int | None = None, posterior: str = "corrected", *, seed: Any = 0
+        self,
+        x: Any,
+        draws: int | None = None,
+        posterior: str = "corrected",
+        *,
+        seed: Any = 0,
+        **extras: Any,
     ) -> Diagnosis:
         """Check the draws of `to_arviz` against the model, on the fitted rows x."""
-        return diagnose(self, x, posterior, draws, seed)
+        return diagnose(self, x, posterior, draws, seed, extras)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one file for `ppmix.load`. It holds no code and none of the rows."""

@@ -1,8 +1,8 @@
 """A fit as ordinary NumPyro callables: `fit.model` and `fit.guide`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from ppmix.data.extras import NO_EXTRAS, Extras
 from ppmix.data.rows import Rows
 from ppmix.data.table import Table
 from ppmix.data.weighting import Weighting
-from ppmix.distributions import Mixture
+from ppmix.distributions import Grouped, Mixture, unwrap
 from ppmix.families.abilities import Ellipsoids
 from ppmix.families.records import Array, allowed
 from ppmix.guides import Guide
@@ -40,6 +40,8 @@ class Declaration:
     missing: bool
     weighting: Weighting
     extras: Extras = NO_EXTRAS
+    kept_rows: Rows | None = field(default=None, kw_only=True)  # for intervals; never saved
+    few_rows: Rows | None = None  # for `k_posterior`; never saved
 
     @cached_property
     def weight(self) -> np.ndarray | None:
@@ -51,6 +53,7 @@ class Declaration:
         params: dict[str, Array] | None = None,
         x: Array = None,
         extras: Mapping[str, Array] | None = None,
+        n_components: int | None = None,
     ) -> tuple[str, Any]:
         """Emit the prior's sites, and return the observed site's name and distribution.
 
@@ -58,13 +61,17 @@ class Declaration:
             params: replace learned hyper-parameters.
             x, extras: the (n, d) rows that the distribution is for, and all their extras, as
                 `Rows` has them. Both may be traced. They matter only if the rows' mixtures differ.
+            n_components: another K than the fitted one.
         """
         extras = extras or {}
         if x is None or not (extras or isinstance(self.function, OwnModel)):
             x = self.x
         with _Intercept(len(x), self.guide.params() | (params or {})) as observed:
-            self.function(x, self.n_components, **extras)
-        return observed["name"], self.guide.observation.declared(observed["fn"], self.missing)
+            self.function(x, n_components or self.n_components, **extras)
+        declared = partial(self.guide.observation.declared, missing=self.missing)
+        if isinstance(grouped := unwrap(observed["fn"]), Grouped):
+            return observed["name"], grouped.over(declared(grouped.mixture))
+        return observed["name"], declared(observed["fn"])
 
     @cached_property
     def n_components(self) -> int:
@@ -115,7 +122,7 @@ class Declaration:
     @property
     def _has_row_latents(self) -> bool:
         """Whether `row_sites` knows the rows' scales and missing cells."""
-        return isinstance(self.guide.observation, Ellipsoids) and not self.extras.names
+        return isinstance(self.guide.observation, Ellipsoids) and {*self.extras.names} <= {"groups"}
 
     def _run(self) -> None:
         self.function(self.x, self.n_components)

@@ -40,7 +40,7 @@ class Factor(ABC):
     the model then serves every K. `q` is a named tuple of arrays with the components first.
 
     It must write `roles` and the six abstract methods. The rest are optional, and their defaults
-    suit a proper prior that treats the components alike. `docs/priors.md` lists them all.
+    suit a proper prior that treats the components alike. `docs/own-models.md` lists them all.
     """
 
     #: "weights", or roles of a family: "components" (means and precisions) and "tails" (df).
@@ -189,6 +189,10 @@ class Factor(ABC):
     def leap(self, stats: OwnStatistics, factors: tuple["Factor", ...]) -> tuple["Factor", ...]:
         """After an update, a bolder one for any of the factors. It is undone if it loses."""
         return factors
+
+    def means(self) -> dict[str, np.ndarray]:
+        """The mean of each site under q, where `values` is another central value."""
+        return self.values()
 
     def finished(self, stats: OwnStatistics) -> Self:
         """As a `Fit` keeps it, after the sweep that gave `stats`."""
