@@ -9,6 +9,7 @@ import numpy as np
 
 from ppmix import models
 from ppmix._fitted.declaration import Declaration
+from ppmix._posterior.drawn_intervals import rows_for_intervals
 from ppmix._posterior.settling import settle
 from ppmix._reading.reading import Reading
 from ppmix._reading.spelling import OwnModel
@@ -355,6 +356,7 @@ def _result(
         missing,
         weighed.weighting,
         problem.summary.extras,
+        kept_rows=rows_for_intervals(state.guide, problem.rows, problem.summary.extras),
     )
     if converged:
         reason = f"converged: three sweeps gained less than {driver.tol:g} nats"
