@@ -327,6 +327,19 @@ def test_what_is_no_mixture_of_independent_rows_is_refused_by_name(message):
         ppmix.fit(Y, BAD[message])
 
 
+def test_probabilities_that_do_not_sum_to_one_are_refused():
+    def levels(x, k):
+        assigned(x, k, lambda a, z: dist.Categorical(jnp.exp(a[z, None] * np.arange(9))))
+
+    with pytest.raises(ValueError, match="probs at site 'y' must be probabilities"):
+        ppmix.fit(COUNTS, levels)
+
+
+def test_streamed_rows_cannot_bring_a_closed_over_array():
+    with pytest.raises(ValueError, match=r"streamed.*covariates="):
+        ppmix.fit(lambda: iter([Y[:, None]]), lambda x, k: closed_over(x[:, 0], k))
+
+
 @pytest.mark.parametrize(
     ("function", "given", "message"),
     [

@@ -2,6 +2,7 @@
 
 import runpy
 from functools import cache, partial
+from unittest import mock
 
 import jax
 import numpy as np
@@ -49,8 +50,14 @@ def fitted(model):
     return ppmix.fit(Y, model, "map", n_components=2, init=Z, **(FITTED if model is wards else {}))
 
 
+def save(fit, path):
+    """Without its intervals, whose draws take long."""
+    with mock.patch("ppmix._storage.saving.marginals_to_save", return_value=None):
+        fit.save(path)
+
+
 def by_hand(fit, y, covariates, groups):
-    values = fit.declaration.guide.values()
+    values = fit.parameters
     shift = values["shift"][[fit.density.extras.groups.index(name) for name in groups]]
     lines = shift[:, None] + values["slope"] * (covariates - DOSE.mean())[:, None]
     return special.logsumexp(stats.norm.logpdf(y[:, None], lines, 0.3), 1, values["weights"])
@@ -58,7 +65,7 @@ def by_hand(fit, y, covariates, groups):
 
 def test_new_rows_are_scored_with_the_fitted_centre_and_their_groups_parameters():
     fit = fitted(wards)
-    np.testing.assert_allclose(np.sort(fit.declaration.guide.values()["slope"]), [-2, 3], atol=0.05)
+    np.testing.assert_allclose(np.sort(fit.parameters["slope"]), [-2, 3], atol=0.05)
     np.testing.assert_allclose(fit.score_samples(NEW_Y, **NEW), by_hand(fit, NEW_Y, **NEW))
     with pytest.raises(ValueError, match="pass groups="):
         fit.predict(NEW_Y, covariates=NEW["covariates"])
@@ -68,7 +75,7 @@ def test_new_rows_are_scored_with_the_fitted_centre_and_their_groups_parameters(
 
 def test_the_numpyro_model_takes_the_three_keywords():
     fit = fitted(wards)
-    values = fit.declaration.guide.values()
+    values = fit.parameters
 
     @jax.jit
     def densities(y, covariates):
@@ -84,7 +91,7 @@ def test_the_numpyro_model_takes_the_three_keywords():
 
 def test_a_saved_fit_needs_only_its_function_and_knows_it(tmp_path):
     fit = fitted(wards)
-    fit.save(tmp_path / "fit")
+    save(fit, tmp_path / "fit")
     loaded = ppmix.load(tmp_path / "fit", wards)
     np.testing.assert_allclose(loaded.score_samples(NEW_Y, **NEW), by_hand(fit, NEW_Y, **NEW))
     with pytest.raises(ValueError, match=r"not the model that was fitted.*site 'y'"):
@@ -95,7 +102,7 @@ def test_a_saved_fit_needs_only_its_function_and_knows_it(tmp_path):
 
 def test_a_model_that_closes_over_its_rows_scores_those_alone(tmp_path):
     fit = fitted(closed_over)
-    fit.save(tmp_path / "fit")
+    save(fit, tmp_path / "fit")
     expected = fitted(wards).score_samples(Y, **FITTED)
     for one in (fit, ppmix.load(tmp_path / "fit", closed_over)):
         np.testing.assert_allclose(one.score_samples(Y), expected, atol=0.01)

@@ -148,11 +148,11 @@ class Declaration:
         has_own = isinstance(self.function, OwnModel) and self.function.own
         if not (given or self.extras.names or has_own):
             return {}
-        sized = (part for part in (x, *given.values()) if np.ndim(part))
-        n = next((len(part) for part in sized), self.n_rows)
         cells = None
         if x is not None and not _is_traced(x):
             cells = np.asarray(self.columns.read(x).values, dtype=float)
+        sized = (part for part in (cells, x, *given.values()) if np.ndim(part))
+        n = next((len(part) for part in sized), self.n_rows)
         if isinstance(self.function, OwnModel) and not given and self.function.holds(n, cells):
             return self.function.fitted_extras
         traced = {name: values for name, values in given.items() if _is_traced(values)}

@@ -12,6 +12,10 @@ from ppmix.data.rows import Rows
 
 # A plate of this size is taken for the rows', so it is no likely K or d.
 _N_ROWS = 1009
+_NO_ARRAYS = (
+    "The rows are streamed or spread over processes, so the model is read on made-up ones. If it "
+    "uses an array with a value for each row, pass that as covariates=, or load x with np.array(x)."
+)
 
 
 def on_stand_in(function: ModelFn, streamed: Rows, is_vector: bool, k: int) -> OwnModel:
@@ -27,7 +31,11 @@ def on_stand_in(function: ModelFn, streamed: Rows, is_vector: bool, k: int) -> O
     near = 1e-3 * scale * noise[:11]
     is_whole = (cells == cells.round()).all(0)  # a model may cast these columns to integers
     rows = [np.where(is_whole, far.round(), far), real, np.where(is_whole, near.round(), near)]
-    models = [OwnModel(function, x[:, 0] if is_vector else x, {}, k) for x in rows]
+    try:
+        models = [OwnModel(function, x[:, 0] if is_vector else x, {}, k) for x in rows]
+    except (TypeError, ValueError) as error:
+        error.add_note(_NO_ARRAYS)
+        raise
     first, *others = (_numbers(model, models[1].x, model.written_k or k) for model in models)
     for other in others:
         for name in first | other:
@@ -43,10 +51,7 @@ def on_stand_in(function: ModelFn, streamed: Rows, is_vector: bool, k: int) -> O
 def _numbers(model: OwnModel, real: np.ndarray, k: int) -> dict[str, list[Any]]:
     """Every number in each site of the model, the observed rows aside."""
     if model.own:
-        raise ValueError(
-            "The model makes an array with a value for each row, but the rows are streamed or "
-            "spread over processes. Pass it as covariates=, or load the rows with np.array(x)."
-        )
+        raise ValueError(_NO_ARRAYS)
     with scoped():
         sites = probed(model, model.x, k, 0, {})
         return {name: jax.tree.leaves(_parts(site, real)) for name, site in sites.items()}

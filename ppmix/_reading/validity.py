@@ -14,10 +14,11 @@ from numpyro.distributions import constraints
 from numpyro.distributions.transforms import LowerCholeskyAffine
 
 from ppmix._reading.supports import base_constraint, support
-from ppmix._reading.tracing import Run, is_likelihood, parts_of
+from ppmix._reading.tracing import FormError, Run, is_likelihood, parts_of
 from ppmix.distributions import Mixture, MultivariateNormal, Wishart
 
 _WISHARTS = (Wishart, dist.WishartCholesky, dist.InverseWishartCholesky)
+_STRUCTURED = (constraints.lower_cholesky, constraints.positive_definite, constraints.simplex)
 # In units of a correlation. A computed inverse is symmetric only up to rounding.
 _ASYMMETRY = 1e-4
 
@@ -45,6 +46,24 @@ def check_arguments(run: Run, fitted: bool) -> None:
                     f"The prior at site {name!r} has hard limits that are not those of its "
                     "support. Give it one range, as Uniform and TruncatedNormal have."
                 )
+
+
+def structured_arguments(distribution: dist.Distribution) -> Iterator[tuple[str, Any, Any]]:
+    """The matrices and probabilities in a distribution, which may be traced, for `check_form`."""
+    for part in parts_of(distribution):
+        for name, constraint in part.arg_constraints.items():
+            is_structured = any(constraint is kind for kind in _STRUCTURED)
+            if is_structured and vars(part).get(name) is not None:
+                yield name, vars(part)[name], constraint
+
+
+def check_form(site: str, argument: str, value: np.ndarray, constraint: Any) -> None:
+    """Refuse what is wrong at any values of the latents."""
+    wanted = _broken_form(value, constraint)
+    if constraint is constraints.simplex and (abs(value.sum(-1) - 1) > 1e-5).any():
+        wanted = "probabilities that sum to 1"
+    if wanted:
+        raise FormError(f"The {argument} at site {site!r} must be {wanted}.")
 
 
 def _arguments(part: dist.Distribution) -> Iterator[Argument]:

@@ -11,6 +11,7 @@ from ppmix._reading.spelling.likelihood import ASSIGNMENT, Arrays, Part, RowLike
 from ppmix._reading.spelling.one_row import rows_first
 from ppmix._reading.spelling.row_mixture import log_prob
 from ppmix._reading.tracing import EXPECTED_FORM, FormError, check_weights
+from ppmix._reading.validity import check_form, structured_arguments
 from ppmix.families.records import Array
 
 _N_CHECKED = 64
@@ -29,6 +30,8 @@ def verify(likelihood: RowLikelihood, values: Arrays, own: Arrays) -> None:
     rows["x"] = rows["x"].reshape(len(chosen), -1)
     traced = {name: a for name, a in source.rows.items() if name in likelihood.method.traced}
 
+    labels: list[tuple[str, str, Any]] = []  # of the arguments that `both_ways` returns
+
     def run(values: Arrays, traced: Arrays, given: Array, z: np.ndarray) -> Sites:
         z = given if ASSIGNMENT in likelihood.method.traced else z
         return source.run(values, traced, z, likelihood.method.eagerly)
@@ -40,10 +43,19 @@ def verify(likelihood: RowLikelihood, values: Arrays, own: Arrays) -> None:
         priors = [_priors_after_assignment(source, sites)] * 2
         if priors[0]:
             priors[1] = _priors_after_assignment(source, run(values, traced, 0 * assigned, 0 * z))
-        return whole, alone, priors
+        arguments = []
+        for site, parts in zip(form.observed, _parts_by_site(source, sites)):
+            for name, value, constraint in (
+                a for p in parts for a in structured_arguments(p.distribution)
+            ):
+                labels.append((site.name, name, constraint))
+                arguments.append(value)
+        return whole, alone, priors, arguments
 
     checks = jax.jit(both_ways, compiler_options=_QUICKLY)(values, traced, z, rows)
-    (mixing, whole), (own_mixing, alone), priors = jax.tree.map(np.asarray, checks)
+    (mixing, whole), (own_mixing, alone), priors, arguments = jax.tree.map(np.asarray, checks)
+    for (site_name, argument, constraint), value in zip(labels, arguments):
+        check_form(site_name, argument, value, constraint)
     for name, density in priors[0].items():
         if not _agree(density, priors[1][name]):
             raise FormError(
@@ -64,10 +76,10 @@ def verify(likelihood: RowLikelihood, values: Arrays, own: Arrays) -> None:
 
 def _among_all(source: Source, sites: Sites) -> tuple[Arrays, list[Array]]:
     """The (N, K) argument of the weights, and each site's (N, K) log densities, or (N, 1) at z."""
-    (name, weights), observed = source.distributions(sites)
+    name, weights = source.distributions(sites)[0]
     k = source.form.n_components
     densities = []
-    for site, parts in zip(source.form.observed, zip(*source.parts(observed, source.n))):
+    for site, parts in zip(source.form.observed, _parts_by_site(source, sites)):
         value = jnp.asarray(sites[site.name]["value"])
         each = []
         for part in parts:
@@ -75,6 +87,10 @@ def _among_all(source: Source, sites: Sites) -> tuple[Arrays, list[Array]]:
             each.append(density.reshape(source.n, part.width, -1).sum(2))
         densities.append(jnp.concatenate(each, 1))
     return {name: jnp.broadcast_to(jnp.reshape(weights, (-1, k)), (source.n, k))}, densities
+
+
+def _parts_by_site(source: Source, sites: Sites) -> list[tuple[Part, ...]]:
+    return list(zip(*source.parts(source.distributions(sites)[1], source.n)))
 
 
 def _alone(likelihood: RowLikelihood, values: Arrays, row: Arrays) -> tuple[Arrays, list[Array]]:
