@@ -154,8 +154,8 @@ class Declaration:
         cells = None
         if x is not None and not _is_traced(x):
             cells = np.asarray(self.columns.read(x).values, dtype=float)
-        sized = (part for part in (cells, x, *given.values()) if np.ndim(part))
-        n = next((len(part) for part in sized), self.n_rows)
+        parts: list[Array] = [cells, x, *given.values()]
+        n = next((len(part) for part in parts if np.ndim(part)), self.n_rows)
         if isinstance(self.function, OwnModel) and not given and self.function.holds(n, cells):
             return self.function.fitted_extras
         traced = {name: values for name, values in given.items() if _is_traced(values)}

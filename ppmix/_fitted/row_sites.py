@@ -20,7 +20,11 @@ from ppmix.guides import Guide
 
 
 def model(
-    name: str, observed: Mixture | Grouped, x: Array, label: np.ndarray | None, owner: np.ndarray | None
+    name: str,
+    observed: Mixture | Grouped,
+    x: Array,
+    label: np.ndarray | None,
+    owner: np.ndarray | None,
 ) -> None:
     """The sites of the (N, d) rows, inside their plate; or new rows, if `x` is None.
 

@@ -99,7 +99,7 @@ class SavedModel:
         with scoped():
             run = run_model(model, x, len(guide.components().weight), probe, given)
             values = {}
-            outputs = {}
+            outputs: dict[str, Any] = {}
             for name, site in run.messages.items():
                 if is_likelihood(site):
                     is_program = isinstance(run.observation, Differentiates)

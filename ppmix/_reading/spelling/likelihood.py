@@ -93,7 +93,8 @@ class Source(NamedTuple):
         sites = self.form.observed
         shapes = [site.shape if n == self.n else shrunk(site.shape, self.n) for site in sites]
         if self.form.assignment is not None:
-            return [[Part(*part, site.columns, 1) for *part, site in zip(observed, shapes, sites)]]
+            each = zip(observed, shapes, sites)
+            return [[Part(one, shape, site.columns, 1) for one, shape, site in each]]
         mixture = observed[0]
         shape = shapes[0]
         columns = sites[0].columns

@@ -216,7 +216,8 @@ def _bind(equation: JaxprEqn, operands: Sequence[Array], params: dict[str, Any])
 def _call(equation: JaxprEqn, operands: list[Array], n: int) -> list[Array]:
     """A nested function. One with a derivative of its own keeps it: softplus has a kink at 0."""
     body = equation.params.get("call_jaxpr") or equation.params["jaxpr"]
-    types = [jax.ShapeDtypeStruct(_shape(atom), atom.aval.dtype) for atom in equation.invars]
+    atoms: Sequence[Atom] = equation.invars
+    types = [jax.ShapeDtypeStruct(_shape(atom), atom.aval.dtype) for atom in atoms]
     is_real = all(jnp.issubdtype(one.dtype, jnp.floating) for one in types)
     if equation.primitive.name != "custom_jvp_call" or not is_real:
         return _run(body, operands, n)

@@ -196,7 +196,7 @@ class OwnModel:
     def _stage(self, k: int) -> _Stage:
         """A traced program has its precision built in, so the caller's has its own."""
         assert self._method is not None
-        is_double = jax.config.jax_enable_x64
+        is_double = jax.dtypes.canonicalize_dtype(float) == np.float64
         if (k, is_double) not in self._stages:
             with scoped():
                 source = source_of(self._call, self.rows, k, survey(self._call, self.rows, k))

@@ -24,16 +24,17 @@ class Call:
     @classmethod
     def of(cls, function: ModelFn, given: Collection[str]) -> Self:
         """`given` names the rows' extras. K is `n_components`, or else the next argument."""
-        first, *rest = signature(function).parameters.values() or [None]
-        if first is None or first.name in NAMES:
+        parameters = list(signature(function).parameters.values())
+        if not parameters or parameters[0].name in NAMES:
             raise TypeError(f"The model's first argument must be the rows. Write {_FORM}.")
+        first, *rest = parameters
         named = {parameter.name: parameter for parameter in rest}
         if unnamed := [name for name in given if name not in named]:
             raise TypeError(
                 f"{unnamed[0]}= was given, but the model has no argument {unnamed[0]!r}. Add it, "
                 f"as in model(x, n_components, {unnamed[0]}), or leave {unnamed[0]}= out."
             )
-        k = _k_among([first, *rest])
+        k = _k_among(parameters)
         for name, parameter in named.items():
             is_needed = parameter.default is Parameter.empty and not _is_variadic(parameter)
             if not is_needed or parameter is k or name in given:
