@@ -9,6 +9,7 @@ import numpy as np
 
 from ppmix import models
 from ppmix._fitted.declaration import Declaration
+from ppmix._k_posterior import rows_to_keep
 from ppmix._posterior.drawn_intervals import rows_for_intervals
 from ppmix._posterior.settling import settle
 from ppmix._reading.reading import Reading
@@ -23,17 +24,16 @@ from ppmix._util.arguments import check_choice, check_count, check_numbers
 from ppmix._util.isolation import one_blas_thread
 from ppmix.data.census import take_census
 from ppmix.data.columns import Columns
+from ppmix.data.describing import describe
 from ppmix.data.extras import Extras
 from ppmix.data.frames import check_index
 from ppmix.data.labels import Unstated, as_classes
 from ppmix.data.pooling import pooled, pooled_extras
 from ppmix.data.processes import is_global
-from ppmix.data.redundancy import find_redundant
 from ppmix.data.rows import Rows
-from ppmix.data.summary import summarise
 from ppmix.data.table import Table, as_table, as_weights
 from ppmix.data.weighting import WEIGHTINGS, Weighed, weigh
-from ppmix.families.abilities import Ellipsoids, required
+from ppmix.families.abilities import Differentiates, Ellipsoids, required
 from ppmix.objectives import VB, Objective, as_objective
 from ppmix.report import notes_on
 from ppmix.result import Fit
@@ -162,7 +162,10 @@ def fit(
         escapes = search == "moves" and tol > 0
         driver = Driver(problem, objective, bounds, tol, max_iter, moves, rng, on_step, escapes)
         outcome = _run(driver, readings, start)
-        result = _result(outcome, driver, columns, classes, rows, weighed, missing, max_components)
+        ceiling = n_components or max_components
+        result = _result(
+            outcome, driver, columns, classes, rows, weighed, missing, max_components, ceiling
+        )
         if n_components is not None or result.n_components < most_tried:
             return result
         note = f"K is at {most_tried}, the most that fit in memory; more components may fit better."
@@ -232,16 +235,8 @@ def _problem(
     missing: bool,
     extras: Extras,
 ) -> tuple[Problem, Columns]:
-    names = table.names
-    summary, sample = summarise(rows, names)
-    columns = Columns.all(names, rows.n_columns)
-    if isinstance(model, models.Model) and model.follows_data:
-        columns = find_redundant(rows, sample.x, names)
-    columns = columns.coded_as(table)
-    if columns.aside.size:
-        rows = rows.with_columns(columns)
-        rows = rows.without_empty() if missing else rows
-        summary, sample = summarise(rows)
+    rules = model.rules if isinstance(model, models.Model) else None
+    rows, sample, summary, columns = describe(rows, table, rules, missing)
     return Problem(rows, sample, summary._replace(extras=extras), n_classes), columns
 
 
@@ -289,18 +284,25 @@ def _own_model(
 
 def _readings(model: ModelFn, problem: Problem, fixed_k: int | None, moves: bool) -> list[Reading]:
     if isinstance(model, OwnModel):
-        return [Reading(model, model.x, fixed_k)]
+        return [Reading(model, model.x, fixed_k, problem.sample)]
     assert isinstance(model, models.Model)
     stub = problem.summary.centre[None]
     # Only a search chooses between forms.
     forms = model.candidates(problem.summary)[: None if moves else 1]
-    return [Reading(form, stub, fixed_k) for form in forms]
+    return [Reading(form, stub, fixed_k, problem.sample) for form in forms]
 
 
 def _run(driver: Driver, readings: list[Reading], init: Init | None) -> Outcome:
     try:
         if readings[0].one_fits_all:
             return driver.fit(readings, init)
+        if isinstance(readings[0].any_guide.observation, Differentiates):
+            if driver.bounds.fewest == driver.bounds.most:
+                # Each K has programs of its own, and the model may run at no other.
+                driver = replace(
+                    driver, bounds=driver.bounds._replace(most_tried=driver.bounds.most)
+                )
+            return driver.fit(readings[:1], init)
         if not isinstance(readings[0].any_guide.observation, Ellipsoids):
             # A prior that was written for one K may run at no other.
             moves = driver.moves and driver.bounds.fewest < driver.bounds.most
@@ -334,6 +336,7 @@ def _result(
     weighed: Weighed,
     missing: bool,
     max_components: int | None,
+    ceiling: int | None,
 ) -> Fit:
     (state, history, converged), problem = outcome.ascent, driver.problem
     if missing and columns.aside.size:
@@ -348,7 +351,9 @@ def _result(
         given.label,
         missing,
         weighed.weighting,
+        problem.summary.extras,
         kept_rows=rows_for_intervals(state.guide, problem.rows, problem.summary.extras),
+        few_rows=rows_to_keep(problem),
     )
     if converged:
         reason = f"converged: three sweeps gained less than {driver.tol:g} nats"
@@ -365,6 +370,7 @@ def _result(
         log_evidence=driver.objective.log_evidence(state, problem.n_classes),
         history=np.array(history),
         path=outcome.path,
+        k_limits=(driver.bounds.fewest, None if ceiling is None else int(ceiling)),
         converged=converged,
         stop_reason=reason,
         notes=(

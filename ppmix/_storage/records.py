@@ -7,29 +7,37 @@ move or be renamed, but its fields keep their names and meanings, and a new one 
 from ppmix import guides, models
 from ppmix._fitted.density import Density
 from ppmix._fitted.marginals import Marginals
-from ppmix._reading.general.factor import Approximation, General
+from ppmix._reading.autodiff import Climber
+from ppmix._reading.general.approximate import Approximation
+from ppmix._reading.general.factor import General
 from ppmix._reading.general.newton import Arrow
 from ppmix._reading.general.program import Layout
 from ppmix._reading.general.sites import Slot
 from ppmix._storage.own_factors import SavedFactor
 from ppmix._storage.own_models import SavedModel
+from ppmix.data.categories import Categories
 from ppmix.data.census import Census
 from ppmix.data.columns import Columns
 from ppmix.data.extras import Extras
+from ppmix.data.kinds import Kinds
 from ppmix.data.summary import Summary
-from ppmix.distributions import NoiseBox
-from ppmix.families import Expectations, LowRank
+from ppmix.distributions import NoiseBox, ProductNoise
+from ppmix.families import Autodiff, Expectations, LowRank, Product
+from ppmix.families.autodiff.records import Moments, Position
 from ppmix.families.covariances import Covariances
 from ppmix.families.low_rank.records import Analysers
+from ppmix.families.product.records import Parts
 from ppmix.guides.factor import Learned
 from ppmix.guides.group_weights import GroupBelief
 from ppmix.guides.normal_wishart import Belief
+from ppmix.guides.rates import Rates
 from ppmix.guides.regressions import Regressions
 from ppmix.guides.tails import Tails
 from ppmix.guides.weights import Simplex
 
 RECORDS: dict[str, type] = {
     "analysers": Analysers,
+    "autodiff": Autodiff,
     "census": Census,
     "columns": Columns,
     "components": guides.Components,
@@ -42,12 +50,22 @@ RECORDS: dict[str, type] = {
     "noise box": NoiseBox,
     "observation": guides.Observation,
     "summary": Summary,
+    # Column kinds
+    "categories": Categories,
+    "kinds": Kinds,
+    "level probabilities factor": guides.LevelProbabilities,
+    "parts": Parts,
+    "poisson rates factor": guides.PoissonRates,
+    "product": Product,
+    "product noise": ProductNoise,
+    "rates": Rates,
     # Models
     "dnw model": models.DNW,
     "improper model": models.Improper,
     "student-t model": models.StudentT,
     "own model": SavedModel,
     # Factors
+    "autodiff factor": Climber,
     "dirichlet factor": guides.Dirichlet,
     "equal weights factor": guides.EqualWeights,
     "factor analysers factor": guides.FactorAnalysers,
@@ -65,6 +83,8 @@ RECORDS: dict[str, type] = {
     "group belief": GroupBelief,
     "layout": Layout,
     "learned": Learned,
+    "moments": Moments,
+    "position": Position,
     "regressions": Regressions,
     "simplex": Simplex,
     "site": guides.Site,

@@ -20,9 +20,11 @@ from numpyro.distributions.transforms import Transform
 from ppmix.families.records import Array
 
 #: The parameters of JAX's primitives that hold the lengths of axes.
-_LENGTHS = ("shape", "new_sizes", "limit_indices", "slice_sizes")
+_LENGTHS = ("shape", "new_sizes", "limit_indices", "slice_sizes", "reps")
+#: Those that hold the body of a loop.
+_BODIES = ("jaxpr", "body_jaxpr", "cond_jaxpr")
 _CALLS = ("jit", "closed_call", "checkpoint", "custom_jvp_call")
-#: The attributes of NumPyro's distributions that do.
+#: The attributes of NumPyro's distributions that hold lengths.
 _SHAPES = ("_batch_shape", "_event_shape")
 _SIZES = ("_expanded_sizes", "_interstitial_sizes")
 
@@ -76,13 +78,16 @@ class OneRow:
         self._by_row = [atoms[key] for key in known if n in _shape(atoms[key])]
         self._known = {key: value for key, value in known.items() if n not in _shape(atoms[key])}
         self.used = set(self._inputs)
-        self.constants = [rows_first(np.asarray(known[id(atom)]), n) for atom in self._by_row]
+        self.constants = [_compact(rows_first(np.asarray(known[id(a)]), n)) for a in self._by_row]
 
     def __call__(self, inputs: Mapping[Any, Array], constants: Sequence[Array]) -> Any:
         """With one row's entries of the inputs and of the `constants`."""
         given = [(atom, inputs[key]) for key, atom in self._inputs.items()]
+        for atom, entry, whole in zip(self._by_row, constants, self.constants):
+            entry_shape = tuple(length for length in _shape(atom) if length != self.n)
+            given.append((atom, jnp.broadcast_to(entry.reshape(whole.shape[1:]), entry_shape)))
         values = dict(self._known)
-        for atom, value in (*given, *zip(self._by_row, constants)):
+        for atom, value in given:
             shape = shrunk(_shape(atom), self.n)
             values[id(atom)] = jnp.asarray(value, atom.aval.dtype).reshape(shape)
         results = _evaluate(self._equations, values, self._results, self.n)
@@ -107,6 +112,14 @@ def shrunk(shape: Sequence[int], n: int) -> tuple[int, ...]:
 def rows_first(array: Array, n: int) -> Array:
     axis = array.shape.index(n)
     return array.transpose(axis, *(other for other in range(array.ndim) if other != axis))
+
+
+def _compact(array: np.ndarray) -> np.ndarray:
+    """Without repeats along the other axes, so that a column tiled K times is one at every K."""
+    for axis in range(1, array.ndim):
+        if (array == array.take([0], axis)).all():
+            array = array.take([0], axis)
+    return array
 
 
 def _rebuilt(thing: Any, replaced: Callable[[Any], Any], kind: Any, n: int) -> Any:
@@ -163,7 +176,7 @@ def _evaluate(
     """Run the equations with axes of length 1 in place of those of length n."""
 
     def read(atom: Atom) -> Array:
-        return values[id(atom)] if id(atom) in values else atom.val
+        return values.get(id(atom), atom.val) if isinstance(atom, Literal) else values[id(atom)]
 
     for equation in equations:
         operands = [read(atom) for atom in equation.invars]
@@ -172,11 +185,26 @@ def _evaluate(
         elif equation.primitive.name in _CALLS:
             made = _call(equation, operands, n)
         else:
-            given = equation.params
-            lengths = {name: shrunk(given[name], n) for name in _LENGTHS if name in given}
-            made = _bind(equation, operands, given | lengths)
+            params = {name: _param(name, value, n) for name, value in equation.params.items()}
+            made = _bind(equation, operands, params)
+        if [np.shape(array) for array in made] != [shrunk(_shape(a), n) for a in equation.outvars]:
+            raise ValueError(f"JAX's {equation.primitive.name} does not go row by row.")
         values.update(zip(map(id, equation.outvars), made))
     return [read(atom) for atom in results]
+
+
+def _param(name: str, value: Any, n: int) -> Any:
+    """A primitive's parameter for one row."""
+    if name in _LENGTHS:
+        return shrunk(value, n)
+    if name == "length":
+        return shrunk([value], n)[0]
+    if name == "branches":
+        return tuple(_param("jaxpr", branch, n) for branch in value)
+    if name in _BODIES:
+        types = [jax.ShapeDtypeStruct(shrunk(a.shape, n), a.dtype) for a in value.in_avals]
+        return jax.make_jaxpr(lambda *operands: _run(value, operands, n))(*types)
+    return value
 
 
 def _bind(equation: JaxprEqn, operands: Sequence[Array], params: dict[str, Any]) -> list[Array]:

@@ -16,7 +16,14 @@ from ppmix._reading.spelling.form import (
     free_shapes,
     survey,
 )
-from ppmix._reading.spelling.likelihood import ASSIGNMENT, Method, RowLikelihood, Source
+from ppmix._reading.spelling.likelihood import (
+    ASSIGNMENT,
+    ByGroup,
+    Entry,
+    Method,
+    RowLikelihood,
+    Source,
+)
 from ppmix._reading.spelling.signature import Call
 from ppmix._reading.spelling.verifying import verify
 from ppmix._reading.tracing import FormError, Message, explained, probed
@@ -24,6 +31,8 @@ from ppmix.families.records import Array
 
 Rows = Mapping[str, np.ndarray]
 _OWN = "row constant"
+# As written, a model may factorise a matrix for each row.
+_MOST_VERIFIED = 5003
 
 
 def source_of(call: Call, rows: Rows, k: int, sites: Sites) -> Source:
@@ -56,7 +65,7 @@ def staged(source: Source, n: int) -> tuple[RowLikelihood, dict[str, np.ndarray]
     except FormError:
         raise
     except (IndexError, TypeError, ValueError) as error:
-        how = "is not made from one row at a time"
+        how = "mixes the rows' axis with others, or moves along it"
         raise dependent_rows(source.form.observed[0].name, how) from error
 
 
@@ -75,22 +84,36 @@ def restaged(source: Source, method: Method, own: Rows, n: int) -> RowLikelihood
 def name_constants(likelihood: RowLikelihood, known: Rows, n: int) -> dict[str, np.ndarray]:
     """Set its `entries`, and return the `known` constants with any that it adds."""
     own = dict(known)
-    method = likelihood.method
-    # What NumPy made of extras that happen to be all alike would differ for new rows.
-    are_extras_traced = set(likelihood.source.rows) - {"x"} <= method.traced
     likelihood.entries = []
     for constant in likelihood.constants:
-        name = next((name for name, array in own.items() if is_close(constant[:n], array)), None)
-        # As in `means[np.arange(len(x)), z]`. Only that passes `verify`.
-        is_index = not method.eagerly and np.array_equal(constant.ravel(), range(len(constant)))
-        if is_index or (name is None and are_extras_traced and (constant == constant[0]).all()):
-            likelihood.entries.append(constant[0])
-            continue
-        if name is None:
-            name = f"{_OWN} {len(own)}"
-            own[name] = np.array(constant[:n])
-        likelihood.entries.append(name)
+        same = (name for name, array in own.items() if is_close(constant[:n], array))
+        entry: Entry | None = next(same, None) or _without_rows(constant, likelihood)
+        if entry is None:
+            entry = f"{_OWN} {len(own)}"
+            own[entry] = np.array(constant[:n])
+        likelihood.entries.append(entry)
     return own
+
+
+def _without_rows(constant: np.ndarray, likelihood: RowLikelihood) -> Entry | None:
+    """The entry of a constant that no row needs to bring."""
+    rows = likelihood.source.rows
+    method = likelihood.method
+    # As in `means[np.arange(len(x)), z]`. No other use of it passes `verify`.
+    if not method.eagerly and np.array_equal(constant.ravel(), np.arange(len(constant))):
+        return np.asarray(constant[0])
+    # What NumPy made of rows that happen to be alike would differ for new rows.
+    untraced = set(rows) - method.traced - {"x"}
+    is_mask_of_x = constant.dtype == bool and "x" not in method.traced and not likelihood.is_indexed
+    if untraced - {"groups"} or is_mask_of_x:
+        return None
+    if (constant == constant[0]).all():
+        return np.asarray(constant[0])
+    if untraced and constant.dtype.kind == "i":
+        table = constant[np.unique(rows["groups"], return_index=True)[1]]
+        if len(table) > rows["groups"].max() and np.array_equal(table[rows["groups"]], constant):
+            return ByGroup(table)
+    return None
 
 
 def is_close(one: np.ndarray, other: np.ndarray) -> bool:
@@ -121,8 +144,20 @@ def _most_traced(source: Source, inputs: set[str], eagerly: bool) -> RowLikeliho
 
 
 def _verified(likelihood: RowLikelihood, n: int) -> tuple[RowLikelihood, dict[str, np.ndarray]]:
-    source = likelihood.source
     own = name_constants(likelihood, {}, n)
+    source = likelihood.source
+    checked = None
+    if n > _MOST_VERIFIED:
+        checked = on_rows(likelihood, {name: a[:_MOST_VERIFIED] for name, a in source.rows.items()})
+    if checked is None:
+        _verify(likelihood, own)
+    else:
+        _verify(checked, name_constants(checked, {}, _MOST_VERIFIED))
+    return likelihood, own
+
+
+def _verify(likelihood: RowLikelihood, own: Rows) -> None:
+    source = likelihood.source
     values: dict[str, Array] = {}
 
     def prior(x: np.ndarray, k: int) -> None:
@@ -130,7 +165,16 @@ def _verified(likelihood: RowLikelihood, n: int) -> tuple[RowLikelihood, dict[st
 
     probed(prior, source.rows["x"], source.k, 0, {})
     verify(likelihood, values, own)
-    return likelihood, own
+
+
+def on_rows(likelihood: RowLikelihood, rows: Rows) -> RowLikelihood | None:
+    """As the model has it when it is run on other rows; None if it fails on them."""
+    call = likelihood.source.call
+    k = likelihood.source.k
+    try:
+        return RowLikelihood(source_of(call, rows, k, survey(call, rows, k)), likelihood.method)
+    except (IndexError, TypeError, ValueError):
+        return None
 
 
 def run_prior(source: Source, eagerly: bool) -> dict[str, Array]:
@@ -142,7 +186,7 @@ def run_prior(source: Source, eagerly: bool) -> dict[str, Array]:
     return prior.values
 
 
-class _PriorDone(Exception):  # noqa: N818
+class _PriorDone(Exception):
     """The rest of the model is its likelihood, which would cost a pass over the rows."""
 
 
