@@ -7,7 +7,7 @@ from ppmix._fitted.record import Fitted
 from ppmix._posterior.axes import site_axes
 from ppmix._posterior.compiled import Compiled, Data
 from ppmix._posterior.draws import SiteDraws, Sites
-from ppmix._posterior.response import standing_for
+from ppmix._posterior.strata import by_component
 from ppmix.data.rows import Rows
 from ppmix.families.records import owners
 
@@ -26,7 +26,7 @@ def aligned(draws: SiteDraws, fit: Fitted, model: Compiled, rows: Rows) -> SiteD
     alike = _alike(fit)
     if alike.sum() == k:
         return draws
-    data = Data.of(standing_for(rows, _MATCHED_ROWS))
+    data = Data.of(by_component(rows, fit.posterior.guide, _MATCHED_ROWS))
     log_prior, gains = model.matches(draws.sites, data)
     gains = np.nan_to_num(gains[:, :k, :k])
     worth = np.where(alike, gains + _TIE_BREAK * np.eye(k), -np.inf)

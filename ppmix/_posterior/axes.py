@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from numpyro import handlers
 
 from ppmix._fitted.record import Fitted
@@ -46,13 +47,17 @@ def dimensions(fit: Fitted, axes: Axes) -> list[str | None]:
     The sites of a built-in model have their columns before their covariates.
     """
     extras = fit.density.extras
+    columns = fit.density.columns
     lengths = {
-        "column": len(fit.density.columns),
+        "column": len(columns.measured),
         "covariate": extras.n_covariates,
         "group": len(extras.groups),
         "row": fit.n_rows,
     }
     is_built_in = isinstance(fit.declaration.function, Model)
+    kinds = fit.declaration.guide.observation.kinds
+    if columns.aside.size or (kinds and not np.array_equal(kinds.numeric, columns.measured)):
+        del lengths["column"]  # a site then has only some of them
     names: list[str | None] = []
     for axis, size in enumerate(axes.shape):
         fitting = [name for name, length in lengths.items() if length == size]

@@ -15,12 +15,14 @@ from numpyro.infer.util import compute_log_probs, log_density
 
 from ppmix._fitted.declaration import Declaration
 from ppmix._posterior.draws import SiteDraws, Sites, tiles_of
-from ppmix._posterior.moments import moments, precisions_of
+from ppmix._posterior.moments import Moments, of_any, of_ellipsoids
 from ppmix._posterior.scatter import FreeScatter
 from ppmix._posterior.traced import Traced, Tree
 from ppmix._reading.supports import support_of
+from ppmix._util import blocks
 from ppmix.data.rows import Rows
 from ppmix.families.records import Array, allowed
+from ppmix.models import Model
 
 _TILE_ROWS = 4096
 # The most entries in the log likelihoods that are held at once.
@@ -98,8 +100,12 @@ class Compiled:
             sites, self.central, data
         )
 
-    def moments(self, sites: Sites, data: Data | None) -> dict[str, np.ndarray]:
-        """Those of `moments` for each draw. What varies by row is averaged over `data`."""
+    def ellipsoids(self, sites: Sites) -> Moments:
+        """Of each draw of Gaussians or Student-t's."""
+        return self._trace(self._ellipsoids, self.central).each(sites)
+
+    def moments(self, sites: Sites, data: Data) -> Moments:
+        """Of each draw. What varies by row is pooled over `data`."""
         return self._trace(self._moments, self.central, data).each(sites, data)
 
     def log_priors(self, sites: Sites) -> dict[str, np.ndarray]:
@@ -167,7 +173,8 @@ class Compiled:
             # As arrays, these numbers stay out of the code.
             free = free._replace(dof=np.full(1, free.dof), released=np.full(1, free.released))
             guide = self.declaration.guide
-            precisions = precisions_of(self._mixture(params, sites, None), guide.observation)
+            matrices = self._mixture(params, sites, None).precision_matrices
+            precisions = blocks.from_dense(matrices, guide.observation.block_size)
             name = guide.factor("components").sites[0].name
             each[name] = each[name] + free.log_factor(jnp, precisions).sum()
         return dict(each)
@@ -198,10 +205,14 @@ class Compiled:
         joint = jnp.maximum(self._log_joint(params, sites, data), -1e6)
         return sum(self._log_priors(params, sites).values()), chances.T * data.weight @ joint
 
-    def _moments(self, params: Sites, sites: Sites, data: Data | None) -> Sites:
-        mixture = self._mixture(params, sites, data)
-        shares = None if data is None else data.weight / data.weight.sum()
-        return moments(mixture, self.declaration.guide.observation, shares)
+    def _ellipsoids(self, params: Sites, sites: Sites) -> Moments:
+        return of_ellipsoids(self._mixture(params, sites, None), self.declaration.guide.observation)
+
+    def _moments(self, params: Sites, sites: Sites, data: Data) -> Moments:
+        # Without rows, a built-in model gives the mixture of a row whose extras are unknown.
+        is_built_in = isinstance(self.declaration.function, Model)
+        mixture = self._mixture(params, sites, None if is_built_in else data)
+        return of_any(mixture, data.x, data.weight)
 
     def _from_guide(self, params: Sites, bits: Array) -> tuple[Sites, Array]:
         guide = handlers.seed(self.declaration.guide_fn, as_key(bits))

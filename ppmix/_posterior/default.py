@@ -23,6 +23,8 @@ _EVEN_EFFICIENCY = {"linear_response": 0.6, "laplace": 0.95}
 _POOL = 4
 _LEAST_EFFICIENCY = 0.3
 _LARGEST_POOL = 40_000
+# A component with fewer rows has a skewed posterior.
+_FEWEST_NORMAL = 30
 _POOR_RHAT = 1.05
 
 
@@ -59,14 +61,25 @@ def default_draws(fit: Fitted, rows: Rows, n: int, rng: np.random.Generator) -> 
         return _thinned(fit, rows, chosen, n, rng)
     if chosen.is_resampled:
         return Drawn(_resampled(fit, rows, chosen.method, n, rng), chosen, {}, None)
-    caution = None
-    if chosen.check is not None and not chosen.check.passes:
-        caution = (
-            f"The draws are approximate: k-hat is {chosen.check.khat:.2f}, above "
-            f"{chosen.check.limit:.2f}, and the fit is too large to run NUTS unasked. "
-            "For exact draws, use fit.to_arviz(x, posterior='nuts')."
-        )
-    return Drawn(sampling.independent_draws(fit, rows, chosen.method, n, rng), chosen, {}, caution)
+    draws = sampling.independent_draws(fit, rows, chosen.method, n, rng)
+    return Drawn(draws, chosen, {}, _caution(fit, chosen))
+
+
+def _caution(fit: Fitted, chosen: Plan) -> str | None:
+    """Of an approximation that is taken as it is."""
+    check = chosen.check
+    if check is not None and not check.passes:
+        reason = f"k-hat is {check.khat:.2f}, above {check.limit:.2g}"
+    elif check is None and chosen.method == "laplace" and fit.counts.min() < _FEWEST_NORMAL:
+        reason = f"component {fit.counts.argmin()} has too few rows for a normal"
+    else:
+        return None
+    if not fit.declaration.guide.is_proper:
+        return f"The draws are approximate: {reason}. Exact ones need a proper prior."
+    return (
+        f"The draws are approximate: {reason}, and NUTS is not run unasked on this fit. "
+        "For exact draws, use fit.to_arviz(x, posterior='nuts')."
+    )
 
 
 def _checked(fit: Fitted, rows: Rows, is_whole: bool) -> Plan:

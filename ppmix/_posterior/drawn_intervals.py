@@ -13,7 +13,7 @@ from ppmix._posterior.conjugate import has_known_prior
 from ppmix._posterior.default import default_draws
 from ppmix._posterior.intervals import Intervals, intervals
 from ppmix._posterior.joint import MOST_CURVATURE_ROWS
-from ppmix._posterior.response import standing_for
+from ppmix._posterior.strata import by_component
 from ppmix._posterior.variables import fitted_variables, latent_sites
 from ppmix._util.arguments import check_level
 from ppmix.data.extras import Extras
@@ -37,7 +37,7 @@ def rows_for_intervals(guide: Guide, rows: Rows, extras: Extras) -> Rows | None:
     """What a fit keeps in memory for them: its rows, or a sample that stands for many."""
     if has_closed_form(guide, extras):
         return None
-    return standing_for(rows, min(MOST_CURVATURE_ROWS, _MOST_KEPT_CELLS // rows.n_columns))
+    return by_component(rows, guide, min(MOST_CURVATURE_ROWS, _MOST_KEPT_CELLS // rows.n_columns))
 
 
 def central_intervals(fit: Fitted, level: float) -> Intervals:

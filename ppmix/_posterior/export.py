@@ -247,7 +247,6 @@ def _assembled(
     attrs["method"] = plan.method
     if plan.check is not None:
         attrs |= {"khat": plan.check.khat, "resampled": int(plan.is_resampled)}
-    coords: Any = naming.coordinates(fit) | {"row": index}
     datasets: Any = {}
     for name, group in groups.items():
         values = {key: variable.values for key, variable in group.items()}
@@ -258,11 +257,12 @@ def _assembled(
             }
             values = {key: v.reshape(shapes[key]) for key, v in values.items()}
         dims: Any = {key: variable.dims for key, variable in group.items()}
+        coords: Any = naming.coordinates(fit, of_moments=name in ("posterior", "prior"))
         if values:
             datasets[name] = dict_to_dataset(
                 values,
                 attrs=attrs,
-                coords=coords,
+                coords=coords | {"row": index},
                 dims=dims,
                 sample_dims=[] if is_data else ["chain", "draw"],
                 check_conventions=False,

@@ -11,7 +11,7 @@ from numpyro.infer.hmc import HMCState
 
 from ppmix._posterior.compiled import Compiled, Data, as_key, random_bits
 from ppmix._posterior.draws import SiteDraws
-from ppmix._posterior.response import standing_for
+from ppmix._posterior.strata import by_component
 from ppmix._posterior.traced import Traced
 from ppmix.data.rows import Rows
 from ppmix.families.records import Array
@@ -79,7 +79,7 @@ def normal(model: Compiled, rows: Rows, is_whole: bool) -> tuple[np.ndarray, np.
         )
     affordable = _MOST_CURVATURE_WORK // len(centre) ** 2
     size = int(np.clip(affordable, _FEWEST_CURVATURE_ROWS, MOST_CURVATURE_ROWS))
-    data = Data.of(standing_for(rows, size))
+    data = Data.of(by_component(rows, model.declaration.guide, size))
     potential = model.potential(data)
     # The mode of a sample of the rows is further from that of them all than the fit is.
     n_steps = _NEWTON_STEPS if is_whole and np.count_nonzero(rows.weights) <= size else 0

@@ -53,12 +53,15 @@ def _is_same(variable: np.ndarray, site: np.ndarray, may_have_noise: bool) -> bo
     return site.size == variable.size and np.allclose(site.ravel(), variable.ravel(), 1e-6, 0)
 
 
-def coordinates(fit: Fitted) -> dict[str, Sequence[Hashable]]:
+def coordinates(fit: Fitted, of_moments: bool) -> dict[str, Sequence[Hashable]]:
+    """The labels of each axis. Text columns have no moments."""
+    columns = fit.density.columns
+    shown = columns.measured if of_moments else range(len(columns))
     extras = fit.density.extras
     labels = {
         "component": fit.component_names,
         "components": fit.component_names,
-        "column": fit.density.columns.labels(),
+        "column": [columns.labels()[j] for j in shown],
         "covariate": extras.covariate_names or range(extras.n_covariates),
         "group": extras.groups,
     }

@@ -180,5 +180,5 @@ def _in_own_form(fit: Fitted, model: Compiled, draws: SiteDraws) -> AnyDraws:
     """As `Draws`, if that can hold them."""
     if not is_elliptical(fit):
         return draws
-    found = model.moments(draws.sites, None)
+    found = model.ellipsoids(draws.sites)
     return Draws(found["weights"], found["means"], found["precisions"], found.get("df"), *draws)
