@@ -12,7 +12,7 @@ from ppmix.distributions.low_rank import recorded_variance
 from ppmix.families import Family
 from ppmix.families.records import Array
 
-#: "weights" (K,) with any noise last; and any of "means" (K, d), "covariances" (K, d, d), "df" (K,).
+#: "weights" (K,), any noise last; and any of "means" (K, d), "covariances" (K, d, d), "df" (K,).
 Moments = dict[str, Array]
 
 

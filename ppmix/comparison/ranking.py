@@ -13,6 +13,7 @@ from ppmix._posterior.loo import leave_one_out
 from ppmix._posterior.sampling import fitted_rows
 from ppmix._util.arguments import check_choice
 from ppmix._util.text import printable
+from ppmix.comparison.measures import check_measures
 from ppmix.comparison.table import Comparison, Entry
 from ppmix.data.census import difference
 from ppmix.data.extras import NAMES
@@ -115,6 +116,7 @@ def _checked(fits: object) -> Fits:
                 "their held-out densities can be compared. Fit both to the same columns, without "
                 "any that is constant or a combination of others."
             )
+    check_measures(named)
     return named
 
 
