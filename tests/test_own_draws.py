@@ -87,7 +87,7 @@ def test_the_export_has_the_sites_and_their_log_priors(galaxies):
 
 
 def test_switched_labels_are_undone_only_where_the_model_treats_components_alike(galaxies):
-    fit, data = galaxies
+    fit = galaxies[0]
     sites = {name: values[None] for name, values in fit.parameters.items()}
     switched = SiteDraws({name: values[:, [2, 0, 1]] for name, values in sites.items()})
     with sampling.compiled(fit) as model:
