@@ -1,38 +1,36 @@
-"""Corrected intervals without the rows, for `Fit.summary`.
+"""Corrected intervals of a closed-form fit, without its rows.
 
-The missing information is its expectation under the fitted mixture, taken over evenly spread
-rows with the fitted labels' shares, and with each component's share of missing cells.
+The missing information is its expectation under the fitted mixture, taken over `typical_rows`.
+Weights, and the means and sds of numeric columns, have the guide's own marginals, widened as linear
+response widens them. All else has the quantiles of stretched draws.
 """
 
-from math import isqrt
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import betaincinv, gammaincinv, ndtri, stdtrit
+from scipy.special import betaincinv, ndtri
 
 from ppmix._fitted.record import Fitted
-from ppmix._fitted.recorded import Recorded, inverse_scales
-from ppmix._posterior.conjugate import Conjugate, has_known_prior
-from ppmix._posterior.information import MissingInformation, with_counts
+from ppmix._posterior.charts.base import Point
+from ppmix._posterior.charts.groups import GroupsChart
+from ppmix._posterior.conjugate import Conjugate, is_conjugate
+from ppmix._posterior.elliptical_intervals import means_and_sds
+from ppmix._posterior.information import MissingInformation
 from ppmix._posterior.scatter import free_scatter, loosened
-from ppmix._posterior.skew import marginals
+from ppmix._posterior.skew import marginals, skewed
 from ppmix._posterior.stretch import Stretch, stretch
-from ppmix._util import blocks
-from ppmix._util.arguments import check_numbers
+from ppmix._posterior.typical import centre, typical_rows
 from ppmix.data.columns import Columns
-from ppmix.data.rows import Rows
-from ppmix.distributions.dither import narrowed
-from ppmix.families.abilities import Ellipsoids, required
-from ppmix.families.records import owners
-from ppmix.guides import Components
+from ppmix.guides import Dirichlet, Guide
 
 _MOST_COUPLED = 700
-_MOST_CELLS = 4 * 10**6
-_MOST_ROWS_EACH = 4096
-_FEWEST_ROWS_EACH = 128
+# 4,000 draws give the end of a 90% interval to within a thirtieth of a standard deviation.
+_MOST_DRAWS = 4000
+_FEWEST_DRAWS = 200
+_MOST_DRAWN_CELLS = 10**7
 #: Intervals for more parameters than this are refused: they take seconds for each 10,000.
 MOST_PARAMETERS = 100_000
-NEEDS_ROWS = "Intervals under this prior need the rows: use arviz.summary(fit.to_arviz(x))."
 
 
 class Intervals(NamedTuple):
@@ -49,208 +47,128 @@ class Intervals(NamedTuple):
     sds: np.ndarray  # (K, d, 2) the roots of the diagonals of `covariances`
     df: np.ndarray | None  # (K, 2), where it is fitted
     noise_weight: np.ndarray | None  # (2,)
+    group_weights: dict[Hashable, np.ndarray] | None = None  # (K, 2) for each group
     parameters: dict[str, np.ndarray] | None = None  # (..., 2) for each latent site
 
 
-def intervals(fit: Fitted, level: float) -> Intervals:
-    """The guide's own marginals, each widened as linear response widens it."""
-    check_numbers("level", level, low=0)
-    if np.ndim(level) or level >= 1:
-        raise ValueError(f"level must be one number between 0 and 1, such as 0.9, not {level!r}.")
-    posterior = fit.posterior
+def n_parameters(guide: Guide, k: int) -> int:
+    """Those of k components, and the weights of any groups."""
+    return guide.n_parameters(k) + (0 if guide.groups is None else k * len(guide.groups.shares))
+
+
+def intervals(fit: Fitted, level: float, of_sites: bool = True) -> Intervals:
+    """For a guide with `has_known_prior`. They have `parameters` if `of_sites`."""
     k = fit.n_components
-    guide = posterior.guide
-    counts = posterior.counts
-    required(guide.observation, Ellipsoids, "An interval")
-    if not has_known_prior(guide):
-        raise ValueError(NEEDS_ROWS)
-    if (size := guide.n_parameters(k)) > MOST_PARAMETERS:
+    posterior = fit.posterior
+    if (size := n_parameters(posterior.guide, k)) > MOST_PARAMETERS:
         raise ValueError(
             f"The fit has {size:,} parameters, and intervals are limited to {MOST_PARAMETERS:,}. "
-            "Use fewer columns, or covariance='diag'."
+            "Use fewer columns or groups, or covariance='diag'."
         )
-    guide = loosened(guide, counts)
+    guide = loosened(posterior.guide, posterior.counts)
     posterior = posterior._replace(guide=guide)
-    q = Conjugate.of(guide, counts, fit.data.total)
-    ends = np.array([1 - level, 1 + level]) / 2
-    at = _centre(q)
-    information = MissingInformation(q, at, _typical_rows(fit, q, at), free_scatter(guide))
+    q = Conjugate.of(guide, posterior.counts, fit.data.total)
+    at = centre(guide)
+    information = MissingInformation(q, at, typical_rows(fit, q, at), free_scatter(guide))
     widen = stretch(information, _MOST_COUPLED)
-    weights = _weights(q, widen, ends)
+    ends = np.array([1 - level, 1 + level]) / 2
+
+    kinds = guide.observation.kinds
     columns = fit.density.columns
-    undithering = posterior.undithering(at.precision)
-    each = [_component(columns, q, widen, j, undithering[j], ends) for j in range(k)]
-    means, sds = np.stack(each, axis=1)
-    if posterior.observed is not None:
-        least = _of_observed_cells(posterior, q, narrowed(at.precision, undithering), ends)
-        kept = columns.kept
-        for found, bound in zip((means, sds), least):
-            found[:, kept, 0] = np.minimum(found[:, kept, 0], bound[..., 0])
-            found[:, kept, 1] = np.maximum(found[:, kept, 1], bound[..., 1])
-    logs = [np.interp(ndtri(ends), *marginal) for marginal in marginals(q, widen)]
-    df = q.df[:, None] * np.exp(logs) if q.df is not None and logs else None
-    return Intervals(weights[:k], means, sds, df, weights[k] if len(weights) > k else None)
+    point = _stretched_draws(q, widen) if of_sites or kinds is not None else Point({}, {}, ends[:0])
+    sites = {name: _quantiles(values, ends) for name, values in point.sites.items() if of_sites}
+
+    by_group = None
+    if isinstance(q.weights, GroupsChart):
+        weights, each = _group_weights(q.weights, widen, ends)
+        by_group = dict(zip(fit.density.extras.groups, each[:, :k]))
+        sites[q.weights.factor.sites[1].name] = each
+    else:
+        log_variance = widen.variances(q.weights.where, q.weights.gradients)
+        weights = _beta(q.weights.mean, log_variance, ends)
+        if isinstance(q.weights.factor, Dirichlet):
+            sites[q.weights.factor.sites[0].name] = weights
+
+    df = None
+    spreads = None if kinds is None else _drawn_means_and_sds(guide, point, columns, ends)
+    if q.numeric is not None:
+        own = columns if kinds is None else Columns.all(None, len(kinds.numeric))
+        of_amounts = means_and_sds(posterior.of_amounts, q.numeric, widen, own, ends)
+        precisions, means = q.numeric.prior.sites[:2]
+        sites[means.name] = of_amounts[0][:, own.kept].reshape(*means.shape, 2)
+        if kinds is None or spreads is None:
+            spreads = of_amounts
+        else:
+            is_plain = np.isnan(kinds.spikes).all(1)
+            spreads[:, :, columns.kept[kinds.numeric[is_plain]]] = of_amounts[:, :, is_plain]
+        logs = [np.interp(ndtri(ends), *marginal) for marginal in marginals(q, widen)]
+        if q.numeric.df is not None and logs:
+            df = q.numeric.df[:, None] * np.exp(logs)
+            site = guide.factor("tails").sites[0]
+            sites[site.name] = df.reshape(*site.shape, 2)
+        if not is_conjugate(guide):
+            # A free rate of the latent scales leaves only its ratio to each precision known.
+            sites.pop(precisions.name, None)
+    assert spreads is not None
+    return Intervals(
+        weights[:k],
+        *spreads[:, :, columns.measured],
+        df=df,
+        noise_weight=weights[k] if len(weights) > k else None,
+        group_weights=by_group,
+        parameters=sites if of_sites else None,
+    )
 
 
-def _widening(widen: Stretch, index: np.ndarray, gradients: np.ndarray) -> np.ndarray:
-    """(n, 1) corrected sd / mean-field sd, of quantities with (n, p) gradients at `index`."""
-    coupled = np.isin(index, widen.coupled)
-    jointly = gradients[:, coupled] @ widen.matrix[np.searchsorted(widen.coupled, index[coupled])]
-    after = (jointly**2).sum(1) + gradients**2 @ np.where(coupled, 0, widen.diagonal[index] ** 2)
-    before = (gradients**2).sum(1)
-    return np.sqrt(np.divide(after, before, out=np.ones(len(after)), where=before > 0))[:, None]
+def _stretched_draws(q: Conjugate, widen: Stretch) -> Point:
+    """Of all but the groups' own weights. They are the same on every call."""
+    family = q.guide.observation
+    k = len(q.guide.components().weight)
+    row = family.block_size if family.kinds is None else family.n_columns
+    cells = max(q.size, k * family.n_columns * row)
+    n = int(np.clip(_MOST_DRAWN_CELLS // cells, _FEWEST_DRAWS, _MOST_DRAWS))
+    mean_field = q.sample(n, np.random.default_rng(0), of_groups=False)
+    return q.point(skewed(q, widen, widen(mean_field))[0])
 
 
-def _weights(q: Conjugate, widen: Stretch, ends: np.ndarray) -> np.ndarray:
-    """(weights, 2) from the Beta with each weight's mean m and corrected variance.
+def _quantiles(draws: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """(..., 2) of (S, ...) draws."""
+    return np.moveaxis(np.quantile(draws, ends, axis=0), 0, -1)
 
-    Its concentration is (1 - m) / (m Var ln weight).
+
+def _drawn_means_and_sds(
+    guide: Guide, point: Point, columns: Columns, ends: np.ndarray
+) -> np.ndarray:
+    """(2, K, all columns, 2). The family takes S draws as S x K components."""
+    family = guide.observation
+    n = len(point.log_ratio)
+    fields = {name: np.concatenate(v) for name, v in point.fields.items() if name != "weight"}
+    size = len(next(iter(fields.values())))
+    at = family.components(weight=np.ones(size), log_weight=np.zeros(size), **fields)
+    means = columns.widen(family.locations(at)[0])
+    sds = np.sqrt(np.maximum(family.covariances(family.terms(at)).variances(columns), 0))
+    return np.array([_quantiles(each.reshape(n, -1, len(columns)), ends) for each in (means, sds)])
+
+
+def _beta(mean: np.ndarray, log_variance: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """(..., 2) from the Beta with each weight's mean m, and (1 - m) / (m Var ln weight) rows.
+
+    A weight that cannot vary is its own interval.
     """
-    concentration = q.concentration
-    size = len(q.paths)
-    if size == 1 or not concentration.size:
-        return np.full((size, 2), 1 / size)
-    entries = concentration / concentration.sum(-1, keepdims=True)
-    mean = np.exp(q.paths @ np.log(entries).ravel())[:, None]
-    gradients = q.weight_scores
-    log_variance = _widening(widen, np.arange(concentration.size), gradients) ** 2
-    log_variance *= (gradients**2).sum(1, keepdims=True)
-    total = np.maximum((1 - mean) / mean / log_variance, 1e-3)
-    return betaincinv(total * mean, total * (1 - mean), ends)
+    varies = (log_variance > 0) & (mean < 1)
+    total = np.maximum((1 - mean) / mean / np.where(varies, log_variance, 1), 1e-3)
+    found = betaincinv((total * mean)[..., None], (total * (1 - mean))[..., None], ends)
+    return np.where(varies[..., None], found, mean[..., None])
 
 
-def _component(
-    columns: Columns,
-    q: Conjugate,
-    widen: Stretch,
-    k: int,
-    undithering: np.ndarray,
-    ends: np.ndarray,
+def _group_weights(
+    q: GroupsChart, widen: Stretch, ends: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A mean's Student-t and a variance's inverse Gamma, in each of the user's columns.
-
-    With s^2 an entry on the diagonal of (E T)^-1, and t = dof - b + 1:
-
-        mean ~ m + s sqrt(dof / (t strength)) StudentT(t)
-        variance ~ s^2 dof / ChiSquare(t)
-
-    Both (d, 2) intervals are then widened about their centres, the second on the log scale.
-    """
-    row, column = q.triangle
-    d = q.mean.shape[1]
-    size = q.root.shape[-1]
-    free_k = k % len(q.root)
-    precision_index = q.index.precisions[free_k]
-    # Each column, as a combination of the component's whitened ones.
-    inverse = (
-        np.linalg.inv(np.broadcast_to(q.root[free_k], (d // size, size, size))) @ undithering.mT
-    )
-    loading = columns.widen(blocks.dense(inverse[None])[0], shift=False).T
-    sd = np.sqrt((loading**2).sum(1, keepdims=True))
-    unit = (loading / np.maximum(sd, 1e-300)).reshape(len(sd), -1, size)
-    gradients = unit[..., row] * unit[..., column] * 2 / q.repeats
-    if q.root.shape[1] == 1:
-        gradients = gradients.sum(1, keepdims=True)
-    gradients = (gradients * q.scale[precision_index]).reshape(len(sd), -1)
-
-    dof = q.dof[free_k, 0]
-    t_dof = dof - size + 1
-    half_width = sd * stdtrit(t_dof, ends) * np.sqrt(dof / t_dof / q.strength[k])
-    log_variance = np.log(dof / 2 / gammaincinv(t_dof / 2, ends[::-1]))
-    log_centre = np.log(dof / t_dof)
-    deviation = (log_variance - log_centre) * _widening(widen, precision_index.ravel(), gradients)
-    means = columns.widen(q.mean[k])[:, None] + half_width * _widening(
-        widen, q.index.means[k], loading
-    )
-    return means, sd * np.exp((log_centre + deviation) / 2)
-
-
-def _of_observed_cells(
-    posterior: Recorded, q: Conjugate, precision: np.ndarray, ends: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """(K, d, 2) intervals for the means and sds that no others may be narrower than.
-
-    A column's residual, given the others, is known only from its observed cells and the prior.
-    Where those are few, the tails are heavier than a linear correction makes them.
-    """
-    size = precision.shape[-1]
-    prior_rows = q.mean_prior_rows[:, None]
-    strength = prior_rows + (q.strength[:, None] - prior_rows) * posterior.shares
-    dof = (q.dof[:, :1] - posterior.unobserved_rows())[..., None]
-    marginal_variance = blocks.diagonal(blocks.inverse(precision))[..., None]
-    # With no prior, a regression passes through so few cells exactly, and explains nothing.
-    n_observed = posterior.counts[:, None] * posterior.shares + q.guide.prior_rows
-    residual = np.where(
-        n_observed[..., None] < size + 0.5,
-        marginal_variance,
-        1 / blocks.diagonal(precision)[..., None],
-    )
-    dof = np.maximum(dof, size)
-    t_dof = dof - size + 1
-    half_width = stdtrit(t_dof, ends) * np.sqrt(residual * dof / t_dof / strength[..., None])
-    explained = np.maximum(marginal_variance - residual, 0)
-    variance = explained + residual * dof / 2 / gammaincinv(t_dof / 2, ends[::-1])
-    return q.mean[..., None] + half_width, np.sqrt(variance)
-
-
-def _centre(q: Conjugate) -> Components:
-    """The mixture at the guide's means."""
-    fitted = q.guide.components()
-    at = Components.gaussian(fitted.weight, q.mean, inverse_scales(fitted))
-    if fitted.log_noise is not None:
-        at = at._replace(log_noise=float(np.log(max(1 - at.weight.sum(), 1e-300))))
-    half = None if q.df is None else q.df / 2
-    return at._replace(shape=half, rate=half, owner=fitted.owner)
-
-
-def _typical_rows(fit: Fitted, q: Conjugate, at: Components) -> Rows:
-    """Quasi-random rows from each component, weighted to stand for the fitted ones."""
-    k, d = q.mean.shape
-    census = fit.census
-    noise = q.guide.observation.noise
-    n = int(np.clip(_MOST_CELLS // (k * q.size), _FEWEST_ROWS_EACH, _MOST_ROWS_EACH))
-    uniform = _evenly_spread(n, d + 2)
-    white = ndtri(uniform[:, :d])
-    if n > 2 * d:
-        white -= white.mean(0)
-        white = white @ np.linalg.inv(np.linalg.cholesky(white.T @ white / n)).T
-    roots = np.linalg.cholesky(blocks.inverse(at.precision))
-    groups = []
-    for j, root in enumerate(roots):
-        offsets = white @ root[0].T if len(root) == 1 else white * root[:, 0, 0]
-        if q.df is not None:
-            scales = gammaincinv(q.df[j] / 2, uniform[:, d, None]) / (q.df[j] / 2)
-            offsets /= np.sqrt(np.maximum(scales, 1e-30))
-        groups.append(q.mean[j] + offsets)
-    shares = at.weight
-    if noise is not None:
-        groups.append(noise.quantile(np, uniform[:, :d]))
-        shares = np.append(shares, np.exp(at.log_noise))
-
-    n_classes = len(census.labelled)
-    pattern = np.searchsorted(np.cumsum(census.pattern_shares)[:-1], uniform[:, d + 1])
-    holes = np.tile(census.patterns[pattern], (len(groups), 1, 1))
-    if fit.observed is not None:
-        # Each component loses as many cells as its rows did, first where the patterns lack them.
-        rank = (holes[0] + np.random.default_rng(0).random((n, d))).argsort(0).argsort(0)
-        holes[:k] = rank >= n * fit.observed[:, None] - 1e-6
-    x = np.where(holes, np.nan, groups)
-    owner = owners(at.owner, k, n_classes)
-    owned = np.flatnonzero(owner >= 0)
-    within = at.weight[owned] / np.bincount(owner[owned], at.weight[owned])[owner[owned]]
-    x = np.concatenate([x, x[owned]])
-    unlabelled = max(fit.data.total - census.labelled.sum(), 0)
-    weight = np.r_[shares * unlabelled, census.labelled[owner[owned]] * within]
-    label = np.r_[np.full(len(groups), -1), owner[owned]]
-    rows = Rows(x.reshape(-1, d), weight.repeat(n) / n, label.repeat(n) if n_classes else None)
-    if fit.observed is None:
-        return rows
-    return with_counts(rows, q.guide.elliptical, at, fit.posterior.counts)
-
-
-def _evenly_spread(n: int, d: int) -> np.ndarray:
-    """(n, d) points of the unit cube: multiples of the primes' square roots, modulo 1."""
-    candidates = range(2, 20 * (d + 2))
-    primes = [p for p in candidates if all(p % f for f in range(2, isqrt(p) + 1))][:d]
-    points = np.outer(np.arange(1, n + 1), np.sqrt(primes)) % 1
-    return (points.argsort(0).argsort(0) + 0.5) / n
+    """(K, 2) of the pooled weights, and (G, K, 2) of the groups'. Any noise is among the K."""
+    assert widen.groups is not None
+    alone = ((q.gradients @ widen.groups.root) ** 2).sum(2)
+    shared = q.gradients @ widen.groups.slopes @ widen.matrix
+    pooled = q.factor.shares @ q.mean
+    part = q.factor.shares[:, None] * q.mean / pooled
+    of_pooled = (part**2 * alone).sum(0) + ((part[..., None] * shared).sum(0) ** 2).sum(1)
+    return _beta(pooled, of_pooled, ends), _beta(q.mean, alone + (shared**2).sum(2), ends)

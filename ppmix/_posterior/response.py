@@ -11,7 +11,7 @@ import numpy as np
 
 from ppmix._fitted.record import Fitted
 from ppmix._posterior.conjugate import Conjugate
-from ppmix._posterior.draws import Draws
+from ppmix._posterior.draws import AnyDraws
 from ppmix._posterior.information import MissingInformation, with_counts
 from ppmix._posterior.scatter import free_scatter, honest_guide
 from ppmix._posterior.skew import skewed
@@ -31,7 +31,7 @@ _MOST_CELLS = 10**8
 
 def corrected_draws(
     fit: Fitted, rows: Rows, hold_scatter: bool, n: int, rng: np.random.Generator
-) -> Draws:
+) -> AnyDraws:
     """n draws, with their log ratios. `hold_scatter` takes a learned scatter as given."""
     posterior = fit.posterior
     guide = posterior.guide if hold_scatter else honest_guide(fit)
@@ -42,23 +42,33 @@ def corrected_draws(
     at = guide.components()
     free = None if hold_scatter else free_scatter(guide)
     sample = standing_for(rows, int(np.clip(_MOST_CELLS // q.size, _FEWEST_ROWS, _MOST_ROWS)))
+    if guide.groups is not None:
+        sample = _with_group_sizes(sample, guide.groups.shares * fit.data.total)
     fewest_rows = None
     if posterior.observed is not None:
-        sample = with_counts(sample, guide.elliptical, at, counts)
-        fewest_rows = q.mean_prior_rows + counts * posterior.observed.min(1)
+        sample = with_counts(sample, guide.observation, at, counts)
+        if q.numeric is not None:
+            fewest_rows = q.numeric.mean_prior_rows + counts * posterior.of_amounts.shares.min(1)
     widen = stretch(MissingInformation(q, at, sample, free), _MOST_COUPLED, fewest_rows)
     mean_field = q.sample(n, rng)
     stretched, log_jacobian = skewed(q, widen, widen(mean_field))
-    draws = q.draws(stretched)
+    point = q.point(stretched)
     change = q.log_density(stretched) - q.log_density(mean_field) + widen.log_det + log_jacobian
     if free is not None:
-        change += free.log_factor(np, draws.precisions)
-    return draws._replace(log_ratio=draws.log_ratio + change)
+        change += free.log_factor(np, point.fields["precision"])
+    return q.draws(point._replace(log_ratio=point.log_ratio + change))
+
+
+def _with_group_sizes(sample: Rows, sizes: np.ndarray) -> Rows:
+    """Weighted so that no group misses more information than its rows hold."""
+    groups = sample.extras["groups"]
+    sampled = np.bincount(groups, sample.weights, len(sizes))
+    return replace(sample, weight=sample.weights * sizes[groups] / sampled[groups])
 
 
 def _nearest_mode(guide: Guide, rows: Rows) -> tuple[Guide, np.ndarray]:
     """Where the posterior lies, if the fit had another objective or form of the scatter."""
-    sweep = DataPass(rows, guide.elliptical)
+    sweep = DataPass(rows, guide.observation)
     state = State(guide, sweep(guide.components()))
     for _ in range(_MOST_SWEEPS):
         before = state.value

@@ -81,7 +81,8 @@ def loosened(guide: Guide, counts: np.ndarray) -> Guide:
     if q.dof is not None:
         lost_by_each = factor.own_prior(q.narrowing)[1] * (released / factor.dof)
         scatter = q.dof[..., None, None] * blocks.inverse(q.precision) - lost_by_each
-        q = factor.belief(q.mean, q.mean_precision, q.dof - released, scatter)
+        new = factor.belief(q.mean, q.mean_precision, q.dof - released, scatter)
+        q = q._replace(precision=new.precision, log_det=new.log_det, dof=new.dof)
     return _with_components(guide, q=q, dof=factor.dof - released, scatter=factor.scatter - lost)
 
 
@@ -93,15 +94,14 @@ def _excess_dof(guide: Guide, counts: np.ndarray) -> float:
     """
     factor = cast(NormalWishart, guide.factor("components"))
     free = free_scatter(guide)
-    family = guide.elliptical
     k = int((counts > 0.5).sum())
-    if free is None or "dof" not in factor.learned or k < 2 or family.structure.is_tied:
+    if free is None or "dof" not in factor.learned or k < 2 or free.structure.is_tied:
         return 0.0
     prior_rows = float(factor.dof) - factor.size - 1
-    entries = family.n_precision_parameters(1)
+    entries = free.structure.n_parameters(1, factor.n_columns)
     if prior_rows <= 0 or not blocks.diagonal(free.scatter[None]).all():
         return 0.0
-    rows = counts.sum() / k * (family.n_columns if family.structure.is_spherical else 1)
+    rows = counts.sum() / k * (factor.n_columns if free.structure.is_spherical else 1)
     best = prior_rows / (prior_rows + rows)
     pooling = best * max((k - 1) * entries - 2, 0) / (k * entries)
     excess = prior_rows - rows * pooling / (1 - pooling) if best - pooling > _NEGLIGIBLE else 0.0
@@ -122,7 +122,7 @@ def _with_full_scatter(fit: Fitted) -> Guide:
     model = fit.declaration.function
     factor = guide.factor("components")
     free = free_scatter(guide)
-    d = guide.elliptical.block_size
+    d = guide.observation.block_size
     if not isinstance(model, DNW) or d == 1 or free is None or np.count_nonzero(free.scatter) != d:
         return guide
     if len(replace(model, covariance="full").candidates(fit.data)) == 1:
@@ -151,5 +151,5 @@ def free_scatter(guide: Guide) -> FreeScatter | None:
     narrowing = np.ones(1) if factor.narrowing is None else factor.narrowing
     free = np.where(is_free, scatter, 0)[0]
     return FreeScatter(
-        free, dof, is_full, guide.elliptical.structure, narrowing[:, None, None, None]
+        free, dof, is_full, factor.structure, narrowing[:, None, None, None]
     )

@@ -28,12 +28,13 @@ def marginals(q: Conjugate, widen: Stretch) -> list[Marginal]:
 
         ln p(t) = a t - b exp(t) + (b - a) c - curvature c^2 / 2
     """
-    if q.df is None or not q.df_evidence.size:
+    tails = q.numeric
+    if tails is None or tails.df is None or not tails.df_evidence.size:
         return []
-    shape, prior_rate = q.df_prior
+    shape, prior_rate = tails.df_prior
     found = []
-    sds = np.linalg.norm(widen(_unit_vectors(q)), axis=1) / np.sqrt(q.df_evidence)
-    for sd, rate in zip(sds, prior_rate * q.df):
+    sds = np.linalg.norm(widen(_unit_vectors(q)), axis=1) / np.sqrt(tails.df_evidence)
+    for sd, rate in zip(sds, prior_rate * tails.df):
         grid = _GRID * min(sd, 0.3)
         log_df = (grid[1:] + grid[:-1]) / 2
         change = -np.expm1(-log_df)  # in 1 / df, as a share of the fitted value
@@ -50,10 +51,14 @@ def marginals(q: Conjugate, widen: Stretch) -> list[Marginal]:
 
 def skewed(q: Conjugate, widen: Stretch, wide: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Stretched (n, P) coordinates with each df so distributed, and the log Jacobian."""
-    index = q.index.df
-    moved = wide.copy()
-    covariances = widen(widen(_unit_vectors(q)))
     log_jacobian = np.zeros(len(wide))
+    if q.numeric is None or not q.numeric.df_evidence.size:
+        return wide, log_jacobian
+    index = q.numeric.index.df
+    moved = wide.copy()
+    # The groups' own coordinates enter no root of the others, so they start at 0.
+    halves = np.pad(widen(_unit_vectors(q)), [(0, 0), (0, wide.shape[1] - q.size)])
+    covariances = widen(halves)
     for i, covariance, (normal, log_df) in zip(index, covariances, marginals(q, widen)):
         sd = np.sqrt(covariance[i])
         scale = q.scale[i]
@@ -69,6 +74,6 @@ def skewed(q: Conjugate, widen: Stretch, wide: np.ndarray) -> tuple[np.ndarray, 
 
 
 def _unit_vectors(q: Conjugate) -> np.ndarray:
-    """Along each df's coordinate. They come last."""
-    n = len(q.df_evidence)
-    return np.eye(n, q.size, q.size - n)
+    """(K, P) along each df's coordinate."""
+    assert q.numeric is not None
+    return (q.numeric.index.df[:, None] == np.arange(q.size)).astype(float)

@@ -7,6 +7,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 
 
 class Outer(NamedTuple):
@@ -65,3 +66,35 @@ class Products(NamedTuple):
 
 
 Term = Outer | Products
+
+
+class Across(NamedTuple):
+    """own @ vectors, between the groups' own coordinates and those at `where`."""
+
+    where: np.ndarray  # (p,)
+    own: csr_array  # (G x K, n)
+    vectors: np.ndarray  # (n, p)
+
+    def add_to(self, across: np.ndarray, place: np.ndarray) -> None:
+        """To the (G x K, c) matrix in which coordinate i has the column `place[i]`, if any."""
+        inside = place[self.where] >= 0
+        touched = np.flatnonzero(np.diff(self.own.indptr))
+        at = np.ix_(touched, place[self.where[inside]])
+        across[at] += self.own[touched] @ self.vectors[:, inside]
+
+
+class Within(NamedTuple):
+    """Among each group's own coordinates."""
+
+    blocks: np.ndarray  # (G, K, K)
+
+    @classmethod
+    def of(cls, own: csr_array, chances: np.ndarray, concentration: np.ndarray) -> "Within":
+        """The sum of diag(r) - r r' over each group's rows, in the units of (G, K) Gammas.
+
+        `own` has the rows' weighted responsibilities, as `Across` has them.
+        """
+        n_groups, k = concentration.shape
+        products = (own @ chances).reshape(n_groups, k, k)
+        covariance = products.sum(2, keepdims=True) * np.eye(k) - products
+        return cls(covariance / np.sqrt(concentration)[:, None])
