@@ -8,12 +8,12 @@ o the observed cells, m the missing ones, e the offset from a mean and T the pre
 The last is the precision of the observed cells alone.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
+from ppmix._util.small_matrices import repeat, sweep
 from ppmix.families.elliptical.geometry import Cells, Centred, Geometry, Measured, Wide
 from ppmix.families.records import Array, Holes, Namespace
 
@@ -38,6 +38,29 @@ class IncompleteDiagonal(Centred):
         return total, first, second + mass @ absent.T / precision[:, :, 0]
 
 
+class Pattern(NamedTuple):
+    """What (K, d, d) precisions make of one set of missing cells."""
+
+    marginal: Array  # (K, d, d) the observed cells' precision, with 0 elsewhere
+    completion: Array  # (K, d, d) maps an offset with 0 in the missing cells to its expected value
+    covariance: Array  # (K, d, d) of the missing cells, with 0 elsewhere
+    seen: Array  # these two are as in `Measured`
+    log_volume: Array
+
+    @classmethod
+    def of(cls, xp: Namespace, precision: Array, holes: Array) -> "Pattern":
+        """`holes` is (d,), the missing columns padded with d."""
+        d = precision.shape[-1]
+        n_holes = (holes < d).sum()
+        is_hole = (holes[:, None] == xp.arange(d)).any(0)
+        swept, log_det = sweep(xp, precision.transpose(1, 2, 0), holes, n_holes)
+        swept = swept.transpose(2, 0, 1)
+        marginal = xp.where(is_hole[:, None] | is_hole, 0, swept)
+        completion = xp.where(is_hole, 0, xp.where(is_hole[:, None], -swept, xp.eye(d)))
+        covariance = xp.where(is_hole[:, None] & is_hole, -swept, 0)
+        return cls(marginal, completion, covariance, (d - n_holes)[None], log_det[:, None] / -2)
+
+
 @dataclass(frozen=True)
 class OnePattern(Centred):
     """All rows of the chunk lack the same cells: `holes` is (d,), those columns padded with d.
@@ -50,19 +73,12 @@ class OnePattern(Centred):
 
     def measure(self, xp: Namespace, terms: tuple[Array, ...], cells: Cells) -> Measured:
         mean, precision = terms[0][:, :, 0], terms[1]
-        d = self.size
-        n_holes = (cells.holes < d).sum()
-        is_hole = (cells.holes[:, None] == xp.arange(d)).any(0)
-        swept, log_det = _sweep(xp, precision.transpose(1, 2, 0), cells.holes, n_holes)
-        swept = swept.transpose(2, 0, 1)
-        marginal = xp.where(is_hole[:, None] | is_hole, 0, swept)
-        completion = xp.where(is_hole, 0, xp.where(is_hole[:, None], -swept, xp.eye(d)))
-        covariance = xp.where(is_hole[:, None] & is_hole, -swept, 0)
-        inner_terms = self.inner.prepare(xp, mean, marginal[:, None])
+        pattern = Pattern.of(xp, precision, cells.holes)
+        inner_terms = self.inner.prepare(xp, mean, pattern.marginal[:, None])
         return self.inner.measure(xp, inner_terms, cells.zero_filled)._replace(
-            seen=(d - n_holes)[None],
-            log_volume=log_det[:, None] / -2,
-            unknown=(mean, completion, covariance),
+            seen=pattern.seen,
+            log_volume=pattern.log_volume,
+            unknown=(mean, pattern.completion, pattern.covariance),
         )
 
     def moments(
@@ -86,6 +102,27 @@ class OnePattern(Centred):
 
     def scratch(self, k: int, d: int, n_holes: int) -> int:
         """None that counts: the chunk shares one sweep of the matrices, so it is never split."""
+        return 0
+
+
+@dataclass(frozen=True)
+class OnePatternOfOffsets(Centred):
+    """As `OnePattern`, where each row has means of its own, so that each offset is completed."""
+
+    def measure(self, xp: Namespace, terms: tuple[Array, ...], cells: Cells) -> Measured:
+        mean, precision = terms
+        pattern = Pattern.of(xp, precision, cells.holes)
+        offset = pattern.completion @ xp.where(cells.missing, 0, cells.x - mean)
+        distance = (offset * (pattern.marginal @ offset)).sum(1)
+        return Measured(distance, offset, pattern.seen, pattern.log_volume, pattern.covariance)
+
+    def moments(
+        self, xp: Namespace, measured: Measured, pull: Array, mass: Array
+    ) -> tuple[Array, ...]:
+        total, first, second = super().moments(xp, measured, pull, mass)
+        return total, first, second + mass.sum(1)[:, None, None] * measured.unknown
+
+    def scratch(self, k: int, d: int, n_holes: int) -> int:
         return 0
 
 
@@ -119,11 +156,11 @@ class ManyPatterns(Centred):
         padding = d * d + xp.eye(h, dtype=holes.dtype)[:, :, None]
         entry = xp.where(real[:, None] & real, holes[:, None] * d + holes, padding)
         inner = _fetch(xp, entries, entry).reshape(h, h, -1)
-        swept, log_det = _sweep(xp, inner, xp.arange(h), most)
+        swept, log_det = sweep(xp, inner, xp.arange(h), most)
         on_holes = weighted.transpose(1, 2, 0).reshape(-1, k)
         on_holes = _fetch(xp, on_holes, xp.minimum(holes, d - 1) * rows + each) * real[:, :, None]
         on_holes = on_holes.reshape(h, -1)
-        imputed = _repeat(
+        imputed = repeat(
             xp, most, lambda j, g: g + swept[j] * on_holes[j], xp.zeros_like(on_holes)
         )
         distance = (offset * weighted).sum(1) + (imputed * on_holes).sum(0).reshape(rows, k).T
@@ -158,42 +195,6 @@ def choose(complete: Geometry, holes: Holes) -> Geometry:
         # A marginal precision is singular, and `Wide` needs a root.
         return OnePattern(size, Centred(size) if isinstance(complete, Wide) else complete)
     return IncompleteDiagonal(1) if size == 1 else ManyPatterns(size)
-
-
-def _sweep(xp: Namespace, matrices: Array, pivots: Array, n: Array) -> tuple[Array, Array]:
-    """Sweep (h, h, G) positive definite matrices on the first n pivots.
-
-    That leaves minus the inverse in the pivots' block, whose log determinant is also returned, the
-    Schur complement in the other block, and the regression coefficients between them. One LAPACK
-    call for each tiny matrix would cost far more than this arithmetic across them all.
-    """
-
-    def pivot_column(matrices: Array, i: Array) -> tuple[Array, ...]:
-        j = pivots[xp.minimum(i, n - 1)]
-        column = matrices[j]
-        edge = xp.where((xp.arange(len(matrices)) == j)[:, None], -1.0, column) / column[j]
-        return j, column, edge
-
-    # The next column travels with the state, which lets XLA vectorise the update, in place.
-    def step(i: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        matrices, log_det, j, column, edge = state
-        matrices = matrices - column[:, None] * edge
-        if xp is np:
-            matrices[j] = matrices[:, j] = edge
-        else:
-            matrices = matrices.at[j].set(edge).at[:, j].set(edge)
-        return matrices, log_det + xp.log(column[j]), *pivot_column(matrices, i + 1)
-
-    start = matrices, xp.zeros_like(matrices[0, 0]), *pivot_column(matrices, 0)
-    return _repeat(xp, n, step, start)[:2]
-
-
-def _repeat(xp: Namespace, n: Array, step: Callable[[Array, Array], Array], state: Array) -> Array:
-    if xp is not np:
-        return jax.lax.fori_loop(0, n, step, state)
-    for i in range(n):
-        state = step(i, state)
-    return state
 
 
 def _fetch(xp: Namespace, table: Array, index: Array) -> Array:

@@ -71,7 +71,13 @@ class EllipticalKernel:
     def score(
         self, xp: Namespace, terms: Terms, chunk: Chunk, offset: Array
     ) -> tuple[Array, Scored]:
-        tables, measured = terms.tables, self.measure(xp, terms, chunk)
+        return self.log_density(xp, terms, chunk, self.measure(xp, terms, chunk), offset)
+
+    def log_density(
+        self, xp: Namespace, terms: Terms, chunk: Chunk, measured: Measured, offset: Array
+    ) -> tuple[Array, Scored]:
+        """`score`, of rows that have been measured."""
+        tables = terms.tables
         constant = _lookup(tables.constant + offset, measured)
         if measured.seen is not None:
             constant = constant + measured.log_volume
@@ -86,12 +92,20 @@ class EllipticalKernel:
         return constant - power * log_stretch, Scored(terms, measured, power, stretch, log_stretch)
 
     def sums(self, xp: Namespace, scored: Scored, chunk: Chunk, weight: Array) -> Sums:
+        return self.pulled_sums(xp, scored, weight, self.pull(scored, weight))
+
+    def pull(self, scored: Scored, weight: Array) -> Array:
         """A row's latent scale z is Gamma(power, b stretch), and E z weights its moments."""
+        tables = scored.terms.tables
+        if tables.shape is None:
+            return weight
+        return weight * (scored.power / tables.rate) / scored.stretch
+
+    def pulled_sums(self, xp: Namespace, scored: Scored, weight: Array, pull: Array) -> Sums:
         tables, measured = scored.terms.tables, scored.measured
         if tables.shape is None:
             return Sums(self.geometry.moments(xp, measured, weight, weight))
         shrink = 1 / scored.stretch
-        pull = weight * shrink * (scored.power / tables.rate)
         log_scale = _lookup(tables.digamma, measured) - xp.log(tables.rate) - scored.log_stretch
         curvature = tables.shape**2 * _lookup(tables.trigamma, measured)
         curvature = curvature + shrink * (scored.power * shrink - 2 * tables.shape)
@@ -130,7 +144,19 @@ def prepare(
         form = incomplete.choose(form, request.holes)
     elif independent_tails:
         form = Centred(1)
+    return in_form(form, origin, at, excess, independent_tails, request)
 
+
+def in_form(
+    form: Geometry,
+    origin: np.ndarray,
+    at: Components,
+    excess: np.ndarray,
+    independent_tails: bool,
+    request: Request,
+) -> tuple[EllipticalKernel, Terms]:
+    """The kernel with this geometry, and its terms."""
+    d = len(origin)
     cells = np.array([d]) if request.holes is Holes.NONE else np.arange(d + 1)
     tables = _tables(at, excess, cells, independent_tails)
     tables = Tables(*(None if table is None else table[request.slots] for table in tables))

@@ -28,6 +28,9 @@ class Components(NamedTuple):
     slack: Array = None  # (K,) what uncertainty in that Gamma takes from each row's log density
     owner: Array = None  # (K,) as `AnyComponents` has it
     group_offset: Array = None  # (K, G) likewise
+    # Of regressions on r whitened covariates u, whose `mean` is the one at u = 0:
+    slopes: Array = None  # (K, d, r)
+    leverage: Array = None  # (K, 1 + r, 1 + r) L; a row has d (1, u) L (1, u)' more `excess`
 
     @classmethod
     def gaussian(cls, weight: np.ndarray, mean: np.ndarray, precision: np.ndarray) -> "Components":
@@ -65,6 +68,9 @@ class Statistics(NamedTuple):
     log_scale: Array = None  # (K,) sum w E ln z; None leaves the tails as they are
     curvature: Array = None  # (K,) the rows' part of the second derivative in ln shape
     group_share: Array = None  # (K, G) `share` by group
+    # Of regressions, where e is a row's offset from its own mean:
+    design: Array = None  # (K, 1 + r, 1 + r) sum w z (1, u)' (1, u)
+    cross: Array = None  # (K, d, r) sum w z e u'
 
     def take(self, order: np.ndarray) -> "Statistics":
         """With the components in another order."""
@@ -79,9 +85,29 @@ class Statistics(NamedTuple):
         return self.curvature + self.mass * shape * (1 - shape * zeta(2, shape))
 
     def about(self, at: Components) -> "Statistics":
-        """With the moments taken about other means."""
+        """With the moments taken about other means, and other slopes."""
+        if self.design is not None:
+            shift = _beside(at.mean - self.at.mean, at.slopes - self.at.slopes)
+            products = _beside(self.first, self.cross)
+            moved = shift @ self.design
+            both = block_products(products - moved / 2, shift, self.second.shape[-1])
+            products = products - moved
+            second = self.second - both - both.mT
+            return self._replace(
+                at=at, first=products[..., 0], cross=products[..., 1:], second=second
+            )
         first, second = shift_moments(self.pull, self.first, self.second, at.mean - self.at.mean)
         return self._replace(at=at, first=first, second=second)
+
+
+def _beside(column: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    return np.concatenate([column[..., None], columns], axis=-1)
+
+
+def block_products(left: np.ndarray, right: np.ndarray, size: int) -> np.ndarray:
+    """The blocks of left @ right', for (K, d, r) matrices."""
+    k, d, r = left.shape
+    return left.reshape(k, d // size, size, r) @ right.reshape(k, d // size, size, r).mT
 
 
 def shift_moments(

@@ -37,6 +37,10 @@ class Belief(NamedTuple):
     log_det: np.ndarray  # (K', B') E ln|T|
     dof: np.ndarray | None  # (K', B'); None at a point
     narrowing: np.ndarray | None = None  # (K,) each component's own; None if all are 1
+    # Of a regression, whose slopes given the mean and T are matrix normal. See `regression`.
+    slopes: np.ndarray | None = None  # (K, d, r) their mean
+    slope_covariance: np.ndarray | None = None  # (K, r, r) in units of T^-1; None at a point
+    slope_centre: np.ndarray | None = None  # (K, r) by which they fall as the mean rises
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -59,7 +63,7 @@ class Conjugate(Rescales):
 
     @classmethod
     def recognise(cls, trace: Trace) -> Self | None:
-        found = sites.read(trace)
+        found = None if "coefficients" in trace.parameters else sites.read(trace)
         return None if found is None else cls(**found)
 
     @property
@@ -70,6 +74,11 @@ class Conjugate(Rescales):
     @property
     def n_columns(self) -> int:
         return self.mean.shape[1]
+
+    @property
+    def n_located(self) -> int:
+        """The numbers that place a component in each column: a mean, and any slopes."""
+        return 1
 
     @property
     def structure(self) -> Structure:
@@ -130,7 +139,7 @@ class Conjugate(Rescales):
 
     def rows_at_mode(self, rows: np.ndarray, tilt: Tilt | None) -> np.ndarray:
         """(K', B') twice the power of each |T| at a point, less the prior's dof."""
-        from_mean = 0 if self.mean_precision is None else 1
+        from_mean = 0 if self.mean_precision is None else self.n_located
         from_tilt = 2 * tilt.log_det if tilt else 0
         # A mode depends on the site's coordinates. A message length does not.
         edge = self.size + 1 if self.inverted and not tilt else -self.size - 1
@@ -147,6 +156,7 @@ class Conjugate(Rescales):
             at.mean + f / n        n        scatter + M - f f' / n
         """
         mean_precision, scatter = self.own_prior(narrowing)
+        stats = self.without_slopes(stats, narrowing)
         rows, first, second = stats.pull, stats.first, stats.second
         if mean_precision is not None:
             offset = self.mean - stats.at.mean
@@ -161,6 +171,14 @@ class Conjugate(Rescales):
         if self.pooled:
             second = second.sum(self.pooled, keepdims=True)
         return stats.at.mean + shift, rows, scatter + second
+
+    def without_slopes(self, stats: Statistics, narrowing: np.ndarray | None) -> Statistics:
+        """The statistics that the mean and T have once any slopes are integrated out."""
+        return stats
+
+    def log_det_slopes(self, stats: Statistics, narrowing: np.ndarray) -> np.ndarray | float:
+        """(K,) the log determinant of the precision that those slopes have, in units of T."""
+        return 0.0
 
     def rows_per_block(self, rows: np.ndarray) -> np.ndarray:
         """Per-component counts as the counts behind each free block, (K', B')."""
@@ -189,6 +207,10 @@ class Conjugate(Rescales):
         if q.mean_precision is None:
             return distance
         return distance + self.n_columns / q.mean_precision
+
+    def location_cost(self, narrowing: np.ndarray | None) -> np.ndarray:
+        """(K,) the expected quadratic form in the prior of each mean, and of any slopes."""
+        return self.own_prior(narrowing)[0] * self.distance_from_prior()
 
     def penalty(self) -> float:
         """-E ln prior(mean, T) - entropy(q). At a point, -ln of the sites' density."""
@@ -240,12 +262,12 @@ class Conjugate(Rescales):
         mean_precision, scatter = self.own_prior(q.narrowing)
         cost = (scatter * q.precision).sum((1, 2, 3))
         if mean_precision is not None:
-            power = power + self.n_columns
-            cost = cost + mean_precision * self.distance_from_prior()
+            power = power + self.n_columns * self.n_located
+            cost = cost + self.location_cost(q.narrowing)
         return power / 2, cost / 2
 
     def values(self) -> dict[str, np.ndarray]:
-        precisions, means = self.sites
+        precisions, means = self.sites[:2]
         matrices = blocks.inverse(self.q.precision) if self.inverted else self.q.precision
         return {
             precisions.name: matrices.reshape(precisions.shape),
@@ -264,7 +286,11 @@ class Conjugate(Rescales):
         return values
 
     def sample(self) -> None:
-        precisions, means = self.sites
+        self._emit()
+
+    def _emit(self) -> tuple[Any, Any] | None:
+        """Emit both sites. Return the precisions' blocks and the (K, d) means, unless a point."""
+        precisions, means = self.sites[:2]
         q, values = self.q, self.values()
         if q.dof is None:
             emit_point(precisions, values[precisions.name])
@@ -274,14 +300,16 @@ class Conjugate(Rescales):
             drawn = jnp.reshape(emit(precisions, guide), q.precision.shape)
         if q.mean_precision is None:
             emit_point(means, values[means.name])
-            return
+            return None
         drawn = jnp.linalg.inv(drawn) if self.inverted else drawn
         precision = drawn * q.mean_precision[:, None, None, None]
+        guide: dist.Distribution
         if self.size > 1:
-            emit(means, dist.MultivariateNormal(q.mean, precision_matrix=precision[:, 0]))
+            guide = dist.MultivariateNormal(q.mean, precision_matrix=precision[:, 0])
         else:
             scale = jnp.broadcast_to(precision[..., 0, 0] ** -0.5, q.mean.shape)
-            emit(means, dist.Normal(values[means.name], scale.reshape(means.shape)))
+            guide = dist.Normal(values[means.name], scale.reshape(means.shape))
+        return drawn, jnp.reshape(emit(means, guide), q.mean.shape)
 
     def arrange(self, stats: Statistics) -> np.ndarray | None:
         if len(self.mean) == 1:

@@ -23,7 +23,7 @@ def choose(prior: Conjugate, stats: Statistics, least: float) -> np.ndarray | No
     variance = _relative_variance(prior, stats)
     typical = np.quantile(variance, 0.5, weights=stats.count + 1e-9, method="inverted_cdf")
     # Rows that coincide have no width to learn.
-    has_width = (stats.mass > 3) & (variance > least)
+    has_width = (stats.mass > 2 + prior.n_located) & (variance > least)
     is_narrow = has_width & (variance < _NARROW * min(typical, 1))
     if not is_narrow.any():
         return None
@@ -44,10 +44,11 @@ def kept(factor: Conjugate, stats: Statistics, least: float) -> np.ndarray | Non
 
 def _relative_variance(prior: Conjugate, stats: Statistics) -> np.ndarray:
     """(K,) dof tr(W_k S^-1) / (n_k - 1) d, with W_k the scatter of a component's n_k rows."""
+    stats = prior.without_slopes(stats, np.zeros(len(stats.mass)))
     shift = stats.first / np.maximum(stats.pull, 1e-100)[:, None]
     within = stats.second - blocks.outer(stats.first, shift, prior.size)
     trace = (within * blocks.inverse(prior.scatter)).sum((1, 2, 3))
-    return prior.dof * trace / (np.maximum(stats.mass - 1, 1) * shift.shape[1])
+    return prior.dof * trace / (np.maximum(stats.mass - prior.n_located, 1) * shift.shape[1])
 
 
 def log_evidence(prior: Conjugate, stats: Statistics, narrowing: np.ndarray) -> np.ndarray:
@@ -59,7 +60,8 @@ def log_evidence(prior: Conjugate, stats: Statistics, narrowing: np.ndarray) -> 
     """
     _, mean_precision, scatter = prior.updated(stats, narrowing)
     dof = prior.dof + prior.rows_per_block(stats.mass)
-    twice = _power(prior) * np.log(narrowing) - prior.n_columns * np.log(mean_precision)
+    log_det = np.log(mean_precision) + prior.log_det_slopes(stats, narrowing)
+    twice = _power(prior) * np.log(narrowing) - prior.n_columns * log_det
     return (twice - (dof * blocks.log_det(scatter)).sum(1)) / 2
 
 
@@ -69,10 +71,10 @@ def learn(factor: Conjugate, least: float) -> np.ndarray:
     s = (m dof + d) / (tr(S E T) + beta E (mean - prior mean)' T (mean - prior mean))
     """
     cost = (factor.scatter * factor.q.precision).sum((1, 2, 3))
-    cost += factor.mean_precision * factor.distance_from_prior()
+    cost += factor.location_cost(None)
     return np.where(factor.narrowing == 1, 1, np.maximum(_power(factor) / cost, least))
 
 
 def _power(prior: Conjugate) -> float:
-    """m dof + d: twice the power of s in a component's prior density."""
-    return prior.dof * prior.size * prior.scatter.shape[1] + prior.n_columns
+    """m dof + d: twice the power of s in a component's prior density. Each slope adds d."""
+    return prior.dof * prior.size * prior.scatter.shape[1] + prior.n_columns * prior.n_located

@@ -1,0 +1,50 @@
+"""Covariates and known errors, for the components of any built-in model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import numpyro
+
+from ppmix.data.summary import Summary
+from ppmix.distributions import LinearMixture, Mixture, Slopes
+from ppmix.families.records import Array
+
+
+def with_extras(
+    mixture: Any,
+    summary: Summary,
+    slope_precision: Callable[[], Array],
+    covariates: Array = None,
+    errors: Array = None,
+) -> Any:
+    """The mixture of rows that have the summary's covariates and errors; itself if it has neither.
+
+    With covariates c, component k's mean becomes means_k + coefficients_k (c - their centre). On
+    the whitened covariates, each column of slopes is Normal(0, (slope_precision T_k)^-1).
+
+    Args:
+        slope_precision: gives one number or K, or None for a flat prior.
+        covariates, errors: as `Rows` has them. Without them, a row lies at the covariates' centre
+            and has no error.
+    """
+    basis = summary.basis
+    if basis is None and not summary.has_errors:
+        return mixture
+    if not isinstance(mixture, Mixture):
+        raise ValueError(
+            "covariance='factor' cannot be fitted with covariates= or errors=. Use 'diag' or 'full'."
+        )
+    k, d = np.shape(mixture.means)
+    coefficients = None
+    if basis is not None:
+        precision, precisions = slope_precision(), mixture.precisions
+        if precision is not None:
+            precision = precision * np.ones(k)
+        elif len(precisions) < k:
+            precisions = precisions * np.ones((k, *(1,) * (precisions.ndim - 1)))
+        prior = Slopes(precisions, precision, basis, np.sqrt(summary.spread))
+        coefficients = numpyro.sample("coefficients", prior)
+    if summary.has_errors and errors is None:
+        errors = np.zeros((1 if covariates is None else len(covariates), d))
+    return LinearMixture(mixture, coefficients, basis, covariates, errors)
