@@ -83,7 +83,9 @@ class LinearMixture(Mixture):
         if self.errors is None and not has_missing:
             root = jnp.linalg.cholesky(self.precision_matrices)
             log_det = 2 * jnp.log(jnp.diagonal(root, axis1=1, axis2=2)).sum(1, keepdims=True)
-            density = self._by_distance(((root.mT @ offset) ** 2).sum(1).T, log_det.T, half[:, None])
+            density = self._by_distance(
+                ((root.mT @ offset) ** 2).sum(1).T, log_det.T, half[:, None]
+            )
         else:
             size = d if jnp.ndim(self.precisions) == 3 else 1
             given = np.zeros((n, d)) if self.errors is None else self.errors
@@ -102,7 +104,9 @@ class LinearMixture(Mixture):
             covariance = inverse(jnp, self.precision_matrices[:, None, :, :, None])[0]
         if self.df is None or self.errors is None:
             given = given_scale(jnp, offset, covariance, errors)
-            return self._by_distance(given.distance.sum(1).T, -given.log_det.sum(1).T, half[:, None])
+            return self._by_distance(
+                given.distance.sum(1).T, -given.log_det.sum(1).T, half[:, None]
+            )
         shape, rate = self.scale_prior
         tilted = rate + self.rounding / 2
         covariance = covariance * (tilted / shape)[:, None, None, None, None]

@@ -120,20 +120,29 @@ class Mixture(dist.Distribution):
         rows = jnp.reshape(value, (-1, *self.event_shape))
         measure = self._measure_incomplete if self.has_missing(value) else self._measure
         distance, log_det = measure(rows)
-        distance = distance + self.rounding
         half = (~jnp.isnan(rows)).sum(-1, keepdims=True) / 2
+        density = jnp.where(half > 0, self._by_distance(distance, log_det, half), 0)
+        if self.noise is not None:
+            density = jnp.column_stack([density, self.noise.log_density(jnp, rows)])
+        return (jnp.log(self.weights) + density).reshape(*jnp.shape(value)[:-1], -1)
+
+    component_log_probs = log_joint  # its name in NumPyro's mixtures
+
+    def _by_distance(self, distance: jax.Array, log_det: jax.Array, half: Any) -> jax.Array:
+        """(N, K) log densities, for rows with twice `half` observed cells."""
+        distance = distance + self.rounding
         if self.df is None:
             kernel = -distance / 2
         else:
             shape, rate = self.scale_prior
             kernel = gammaln(shape + half) - gammaln(shape) - half * jnp.log(rate)
             kernel -= (shape + half) * jnp.log1p(distance / (2 * rate))
-        density = jnp.where(half > 0, log_det / 2 - half * np.log(2 * np.pi) + kernel, 0)
-        if self.noise is not None:
-            density = jnp.column_stack([density, self.noise.log_density(jnp, rows)])
-        return (jnp.log(self.weights) + density).reshape(*jnp.shape(value)[:-1], -1)
+        return log_det / 2 - half * np.log(2 * np.pi) + kernel
 
-    component_log_probs = log_joint  # its name in NumPyro's mixtures
+    def _drawn_components(self, key: Any, shape: tuple[int, ...]) -> jax.Array:
+        """Those of the rows that `sample` gives for this key; K is the noise."""
+        first = jax.random.split(key, 4)[0]
+        return jax.random.categorical(first, jnp.log(self.weights), shape=shape)
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Any:
         return logsumexp(self.log_joint(value), axis=-1)
@@ -141,7 +150,7 @@ class Mixture(dist.Distribution):
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
         keys = jax.random.split(key, 4)
         shape = (*sample_shape, *self.event_shape)
-        drawn = jax.random.categorical(keys[0], jnp.log(self.weights), shape=sample_shape)
+        drawn = self._drawn_components(key, sample_shape)
         z = jnp.minimum(drawn, len(self.means) - 1)
         white = jax.random.normal(keys[1], shape)
         offsets = jnp.einsum("...ij,...j->...i", self.recorded_tril[z], white)

@@ -3,12 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 import numpyro
 
 from ppmix.data.summary import Summary
 from ppmix.distributions import LinearMixture, Mixture, Slopes
 from ppmix.families.records import Array
+
+
+def as_columns(values: Any) -> Array:
+    """Covariates or errors as an array with at least two axes. They may be traced."""
+    values = values if isinstance(values, jax.Array) else np.asarray(values, dtype=float)
+    return values[:, None] if values.ndim == 1 else values
 
 
 def with_extras(

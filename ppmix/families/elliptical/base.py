@@ -4,21 +4,18 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-import numpyro.distributions as dist
 from scipy.special import digamma, zeta
 
 from ppmix._util import blocks
-from ppmix.data.kmeans import centres
-from ppmix.data.rows import Rows
-from ppmix.data.summary import Summary, filled
-from ppmix.distributions import Mixture, NoiseBox, as_mixture
-from ppmix.families.base import Family, Likelihood, register
+from ppmix.data.summary import Summary
+from ppmix.distributions import Mixture, NoiseBox
+from ppmix.families.base import Family, Likelihood
 from ppmix.families.covariances import Covariances
 from ppmix.families.elliptical import kernel, predictive
 from ppmix.families.elliptical.frame import FisherFrame
 from ppmix.families.elliptical.records import Components, Statistics
 from ppmix.families.elliptical.structure import Structure, structure_of
-from ppmix.families.records import Counts, Request, occupied
+from ppmix.families.records import Counts, occupied
 
 _FIRST_NOISE_WEIGHT = 0.05
 
@@ -63,7 +60,7 @@ class EllipticalBase(Family):
         """The structure is the sparsest that the precisions' values allow."""
         means = np.asarray(mixture.means, dtype=float)
         k, d = means.shape
-        precisions = _as_blocks(np.asarray(mixture.precisions, dtype=float), k, d)
+        precisions = blocks.from_any(np.asarray(mixture.precisions, dtype=float), k, d)
         pooled = tuple(
             axis
             for axis in (0, 1)
@@ -145,10 +142,15 @@ class EllipticalBase(Family):
         at, count = stats.at.take(held), stats.count[held]
         k, d = at.mean.shape
         trace = at.precision.reshape(k, -1) @ blocks.inverse(at.precision).reshape(k, -1).T
-        gaps = (at.mean - at.mean[:, None]).reshape(k, k, -1, at.precision.shape[-1]).swapaxes(1, 2)
-        divergence = trace - d + np.vecdot(gaps @ at.precision, gaps).sum(1)
+        divergence = trace - d + self._squared_gaps(at)
         same = (divergence + divergence.T) * np.minimum(count, count[:, None]) < 2
         return k - int(np.tril(same, -1).any(1).sum())
+
+    def _squared_gaps(self, at: Components) -> np.ndarray:
+        """(K, K) from each component to every mean, in its own metric."""
+        k = len(at.mean)
+        gaps = (at.mean - at.mean[:, None]).reshape(k, k, -1, at.precision.shape[-1]).swapaxes(1, 2)
+        return np.vecdot(gaps @ at.precision, gaps).sum(1)
 
     def rounding_error(self, stats: Statistics) -> float:
         """It grows with the condition of nearly singular covariances."""
@@ -269,13 +271,6 @@ class EllipticalBase(Family):
             cell=None if self.cell is None else self.cell[np.isnan(row)],
         )
         return family, new
-
-
-def _as_blocks(precisions: np.ndarray, k: int, d: int) -> np.ndarray:
-    if precisions.ndim == 2:
-        return blocks.from_diagonal(np.broadcast_to(precisions, (k, d)), 1)
-    precisions = np.broadcast_to(precisions, (k, d, d))
-    return blocks.from_dense(precisions, 1 if np.count_nonzero(precisions) == k * d else d)
 
 
 def _filled_to(n: int, values: Any) -> np.ndarray | None:

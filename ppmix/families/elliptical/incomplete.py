@@ -160,9 +160,7 @@ class ManyPatterns(Centred):
         on_holes = weighted.transpose(1, 2, 0).reshape(-1, k)
         on_holes = _fetch(xp, on_holes, xp.minimum(holes, d - 1) * rows + each) * real[:, :, None]
         on_holes = on_holes.reshape(h, -1)
-        imputed = repeat(
-            xp, most, lambda j, g: g + swept[j] * on_holes[j], xp.zeros_like(on_holes)
-        )
+        imputed = repeat(xp, most, lambda j, g: g + swept[j] * on_holes[j], xp.zeros_like(on_holes))
         distance = (offset * weighted).sum(1) + (imputed * on_holes).sum(0).reshape(rows, k).T
 
         # Back from the list of holes to the columns.

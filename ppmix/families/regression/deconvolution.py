@@ -62,7 +62,9 @@ class Rows(NamedTuple):
         predictive: bool,
     ) -> "Rows":
         n, d = chunk.x.shape
-        errors = Errors.of(xp, chunk.extras["errors"], xp.isnan(chunk.x) if has_missing else None, size)
+        errors = Errors.of(
+            xp, chunk.extras["errors"], xp.isnan(chunk.x) if has_missing else None, size
+        )
         offset = (chunk.x.T - mean).reshape(len(mean), -1, errors.size, n)
         rows = cls(offset, errors, 0.0, np.ones((1, 1)), predictive)
         if leverage is None:

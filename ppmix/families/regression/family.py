@@ -99,6 +99,10 @@ class Linear(EllipticalBase):
 
     # The search
 
+    def embed(self, x: np.ndarray) -> np.ndarray:
+        """Rows without covariates lie at their centre."""
+        return np.column_stack([np.zeros((len(x), self.n_slopes)), x])
+
     def coordinates(self, rows: Rows) -> np.ndarray:
         """The whitened covariates, and then the cells."""
         if not self.n_slopes:
@@ -171,7 +175,7 @@ class Linear(EllipticalBase):
         return drift + (blocks.times(stats.at.precision, stats.cross) * stats.cross).sum((1, 2))
 
     def imagined(self, stats: Statistics, size: float, reach: float) -> Statistics:
-        """Their covariates are spread as those of all the rows, and make up for negative weights."""
+        """Their covariates are spread as all the rows' are, and make up for negative weights."""
         more = super().imagined(stats, size, reach)
         if self.basis is None:
             return more

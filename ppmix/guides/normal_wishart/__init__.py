@@ -2,5 +2,6 @@
 
 from ppmix.guides.normal_wishart.conjugate import Belief
 from ppmix.guides.normal_wishart.learning import NormalWishart
+from ppmix.guides.normal_wishart.regression import MatrixNormalWishart
 
-__all__ = ["Belief", "NormalWishart"]
+__all__ = ["Belief", "MatrixNormalWishart", "NormalWishart"]
