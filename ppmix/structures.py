@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ppmix import models
 from ppmix.data.summary import Summary
+from ppmix.families.regression.family import MOST_COLUMNS_WITH_ERRORS
 from ppmix.report import structure
 from ppmix.result import Fit
 
@@ -32,11 +33,18 @@ def is_wide(summary: Summary) -> bool:
 def best_structure(fit: Fitter, summary: Summary, *, may_cap: bool) -> Fit:
     """The Gaussian mixture with the highest evidence, with a note that says which it is."""
     d = summary.n_numeric
-    fits = [fit(models.dnw())] if d <= _MOST_SEARCHED_COLUMNS else []
-    for covariance in ("factor", "diag"):
+    extras = summary.extras.names
+    if "errors" in extras and d > MOST_COLUMNS_WITH_ERRORS:
+        diagonal = fit(models.dnw(covariance="diag"))
+        note = f"With errors in {d:,} columns, covariance='diag' is the one that can be fitted."
+        return replace(diagonal, notes=(*diagonal.notes, note))
+    takes_factors = {*extras} <= {"groups"}
+    is_searched = d <= _MOST_SEARCHED_COLUMNS or (not takes_factors and d <= _MOST_TRIED_COLUMNS)
+    fits = [fit(models.dnw())] if is_searched else []
+    for covariance in ("factor", "diag") if takes_factors else ("diag",):
         best = max(fits, key=evidence, default=None)
         fits.append(challenger(fit, models.dnw(covariance=covariance), best if may_cap else None))
-    if _MOST_SEARCHED_COLUMNS < d <= _MOST_TRIED_COLUMNS and summary.total > 2 * d:
+    if not is_searched and d <= _MOST_TRIED_COLUMNS and summary.total > 2 * d:
         best = max(fits, key=evidence)
         # Each component costs a matrix, so a K that tiles the rows is no start for them.
         if best.n_components * d < 4 * summary.total:
@@ -44,6 +52,8 @@ def best_structure(fit: Fitter, summary: Summary, *, may_cap: bool) -> Fit:
             is_ahead = evidence(full) > evidence(best)
             fits.append(fit(models.dnw(), init=full) if is_ahead else full)
     best, *others = sorted(fits, key=evidence, reverse=True)
+    if not others:
+        return best
     leads = (f"{evidence(best) - evidence(one):,.1f} over {structure(one)!r}" for one in others)
     note = (
         f"With {d:,} columns for {summary.total:,.0f} rows, covariance={structure(best)!r} was "

@@ -9,6 +9,7 @@ from ppmix._search.driver import Init, Problem
 from ppmix._search.starts import Start, Starts
 from ppmix.data.columns import Columns
 from ppmix.data.labels import as_classes, recoded
+from ppmix.data.rows import Rows
 from ppmix.families.abilities import Ellipsoids
 from ppmix.result import Fit
 
@@ -78,7 +79,8 @@ def _from_fit(fit: Fit, problem: Problem, columns: Columns, classes: list[Hashab
             # Components that differ only in shape would be lost by starting from their means.
             x = np.empty((len(starts.sample), len(columns)))
             x[:, position] = columns.widen(starts.sample.x)
-            cluster = fit.density.predict_proba(x)[:, order].argmax(1)
+            extras = _extras_for(fit, starts.sample, position)
+            cluster = fit.density.predict_proba(x, **extras)[:, order].argmax(1)
             return starts.from_clusters(cluster, len(order), owner)
         if starts.family.block_size == 1:
             covariances = (fit.variances[order][:, place] + floor)[..., None, None]
@@ -87,6 +89,17 @@ def _from_fit(fit: Fit, problem: Problem, columns: Columns, classes: list[Hashab
         return starts.like(weights, means, covariances, owner)
 
     return start
+
+
+def _extras_for(fit: Fit, rows: Rows, position: np.ndarray) -> dict[str, np.ndarray]:
+    """The rows' covariates and errors, if the fit had those; the errors in its columns' order."""
+    used = rows.extras.keys() & {*fit.density.extras.names} - {"groups"}
+    extras = {name: rows.extras[name] for name in used}
+    if "errors" in extras:
+        order = np.argsort(position)
+        errors = extras["errors"][:, order]
+        extras["errors"] = errors if errors.ndim == 2 else errors[..., order]
+    return extras
 
 
 def _from_clusters(

@@ -126,7 +126,8 @@ def find_clusters(
         tree = tree_of_classes(class_of)
     else:
         tree = build_tree(measure_pairs(density), counts, class_of)
-    n_joins = tree.n_supported
+    # Lines that meet at the covariates' centre may part anywhere else.
+    n_joins = tree.n_forced if density.extras.n_covariates else tree.n_supported
     if n_clusters is not None:
         _check_reachable(n_clusters, tree, k)
         n_joins = k - int(n_clusters)

@@ -127,7 +127,7 @@ class Fitted(ReadOnly):
         """What intervals and draws start from: the variational posterior near this fit."""
         guide = self.declaration.guide
         if self.posterior_factors is not None:
-            family = replace(guide.elliptical, resolution=self.dither)
+            family = replace(guide.structured, resolution=self.dither)
             guide = replace(guide, factors=self.posterior_factors, observation=family)
         counts = self.counts if self.posterior_counts is None else self.posterior_counts
         return Recorded(guide, counts, self.observed, self.dither)

@@ -68,7 +68,7 @@ class Recorded(NamedTuple):
             prior_rows = float(np.mean(prior.dof))
             if "scatter" in prior.learned:
                 whole = self.cell**2 / 12
-                if self.guide.elliptical.structure.is_spherical:
+                if self.guide.structured.structure.is_spherical:
                     whole = whole.mean()
                 narrowing = 1 if prior.narrowing is None else prior.narrowing[:, None]
                 added = added + narrowing * prior_rows * whole
@@ -97,5 +97,5 @@ class Recorded(NamedTuple):
 
     def _pooled(self, sums: np.ndarray) -> np.ndarray:
         """(K, d) sums, added up wherever the structure shares a variance."""
-        shared_axes = self.guide.elliptical.structure.shared_axes
+        shared_axes = self.guide.structured.structure.shared_axes
         return np.broadcast_to(sums.sum(shared_axes, keepdims=True), sums.shape)

@@ -22,6 +22,7 @@ from ppmix.guides import (
     FixedTails,
     GammaTails,
     Guide,
+    MatrixNormalWishart,
     NormalWishart,
     StickBreaking,
     wishart,
@@ -37,7 +38,7 @@ def is_conjugate(guide: Guide) -> bool:
 def has_known_prior(guide: Guide) -> bool:
     """Whether every factor is a built-in one, so that `Conjugate` allows for its prior."""
     known = (Dirichlet, EqualWeights, StickBreaking, NormalWishart, FixedTails, GammaTails)
-    return all(type(factor) in known for factor in guide.factors)
+    return all(type(factor) in (*known, MatrixNormalWishart) for factor in guide.factors)
 
 
 class Parts(NamedTuple):

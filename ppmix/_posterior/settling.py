@@ -23,7 +23,7 @@ from ppmix._util.isolation import one_blas_thread
 from ppmix.data.rows import Rows
 from ppmix.data.summary import SAMPLE_SIZE
 from ppmix.distributions.dither import CELL_VARIANCE
-from ppmix.families.abilities import Ellipsoids
+from ppmix.families.abilities import Structured
 from ppmix.guides import Guide
 from ppmix.objectives import VB
 from ppmix.objectives.base import Objective, State
@@ -76,7 +76,7 @@ def _without_spare_dither(
     with suppress(np.linalg.LinAlgError):
         while spare.any():
             steps = np.where(spare, 0, dithered.steps)
-            family = replace(guide.elliptical, resolution=steps if steps.any() else None)
+            family = replace(guide.structured, resolution=steps if steps.any() else None)
             state = _ascended(replace(guide, observation=family), objective, outcome, driver)
             refitted = _recorded(state, dithered.observed)
             wide = _is_wide(refitted, cell)
@@ -114,7 +114,7 @@ def _ascended(guide: Guide, objective: Objective, outcome: Outcome, driver: Driv
 def _recorded(state: State, observed: np.ndarray | None) -> Recorded:
     family = state.guide.observation
     # Any other family takes its own dither out of what it reports.
-    steps = family.resolution if isinstance(family, Ellipsoids) else None
+    steps = family.resolution if isinstance(family, Structured) else None
     return Recorded(state.guide, state.stats.count, observed, steps)
 
 

@@ -6,7 +6,6 @@ from scipy.special import entr
 from ppmix._search.classes import is_of_class
 from ppmix._search.sketch import Edit, Sketch, guard
 from ppmix._util import blocks
-from ppmix.data.cuts import best_cut
 from ppmix.data.summary import filled
 
 
@@ -114,11 +113,11 @@ def _split(sketch: Sketch, j: int, members: np.ndarray) -> Edit | None:
     rows, centre = sketch.rows, sketch.at.mean[j]
     if len(members) < 4:
         return None
-    cut = best_cut(rows.x[members], rows.weights[members], sketch.rounding)
+    cut = sketch.cut(members)
     if cut is None:
         return None
     x = filled(rows.x[members], centre) - centre
-    sides = np.stack([cut.side == 0, cut.side == 1]) * sketch.weight[members]
+    sides = np.stack([cut.side == 0, cut.side == 1]) * rows.weights[members]
     sides /= sides.sum()
     owner = second_owner = int(sketch.owner[j])
     if owner >= 0 and rows.label is not None:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ppmix._search import births, moves
+from ppmix._search import births, moves, new_lines
 from ppmix._search.odd_groups import odd_groups
 from ppmix._search.settings import SETTINGS
 from ppmix._search.sketch import Edit, Sketch, sketch
@@ -13,7 +13,7 @@ from ppmix._search.soft import SoftSketch, soft_splits
 from ppmix._search.starts import Start, Starts
 from ppmix._search.trials import Bounds, Trial
 from ppmix._sweep.data_pass import DataPass
-from ppmix.families.abilities import Differentiates
+from ppmix.families.abilities import Differentiates, Regresses
 
 
 @dataclass
@@ -32,6 +32,11 @@ class Proposals:
     @property
     def _is_soft(self) -> bool:
         return isinstance(self.starts.family, Differentiates)
+
+    @property
+    def _has_lines(self) -> bool:
+        family = self.starts.family
+        return isinstance(family, Regresses) and family.n_slopes > 0
 
     @cached_property
     def _shrinks(self) -> list[Edit]:
@@ -61,10 +66,12 @@ class Proposals:
         return self.sketch.adopted() if self.starts.n_classes else []
 
     def births(self) -> list[Start]:
-        return self._each(births.births(self.sketch, self.data) if self.has_room else [])
+        propose = new_lines.births if self._has_lines else births.births
+        return self._each(propose(self.sketch, self.data) if self.has_room else [])
 
     def clumps(self) -> list[Start]:
-        return self._each(births.clumps(self.sketch) if self.has_room else [])
+        propose = new_lines.clumps if self._has_lines else births.clumps
+        return self._each(propose(self.sketch) if self.has_room else [])
 
     def relocations(self) -> list[Start]:
         """A shrink and a split at once, where a trial at another K would need other programs."""

@@ -10,10 +10,11 @@ from ppmix._search import classes
 from ppmix._sweep.data_pass import DataPass
 from ppmix.data.cuts import partition
 from ppmix.data.kmeans import kmeans
+from ppmix.data.residuals import parts, reliable_weights
 from ppmix.data.rows import Rows
 from ppmix.data.summary import Summary, filled, summarise
 from ppmix.families import Family
-from ppmix.families.abilities import Ellipsoids
+from ppmix.families.abilities import Ellipsoids, Regresses
 from ppmix.families.records import OwnComponents, OwnStatistics, owners
 
 _FEWEST_ROWS = 4  # in a part that starts a component of its own
@@ -46,8 +47,7 @@ class Starts:
         free = np.flatnonzero(label < 0)
         if most == n_classes or not free.size:
             return self.from_labels(sample, n_classes)
-        x, summary = self.embedded
-        part = partition(x[free], sample.weights[free], summary.resolution**2 / 12)
+        part = self._parts(free)
         size = np.bincount(part + 1, sample.weights[free])[1:]
         n_own = int(np.clip(np.sum(size >= _FEWEST_ROWS), 1, most - n_classes))
         rank = np.argsort(np.argsort(-size, kind="stable"))
@@ -59,13 +59,23 @@ class Starts:
             label = np.minimum(label, k - 1)
         return self.from_labels(replace(sample, label=label), k)
 
+    def _parts(self, free: np.ndarray) -> np.ndarray:
+        if isinstance(self.family, Regresses):
+            own = self.summary
+            return parts(self.sample.take(free), own.basis, own.spread, own.resolution**2 / 12)
+        x, summary = self.embedded
+        return partition(x[free], self.sample.weights[free], summary.resolution**2 / 12)
+
     def by_kmeans(self, k: int) -> OwnStatistics:
         """The same for k-means clusters."""
         sample, n_classes, label = self.sample, self.n_classes, self._labels()
         x = self.standardised(self.embedded[0])
         free = np.flatnonzero(label < 0)
         if k > n_classes and free.size:
-            label[free] = n_classes + kmeans(x[free], sample.weights[free], k - n_classes, self.rng)
+            weight = sample.weights
+            if self.summary.has_errors:
+                weight = reliable_weights(sample, self.summary.spread)
+            label[free] = n_classes + kmeans(x[free], weight[free], k - n_classes, self.rng)
         return self.from_labels(replace(sample, label=label), k)
 
     def from_labels(self, rows: Rows, k: int) -> OwnStatistics:

@@ -15,6 +15,7 @@ from ppmix._reading.general.program import Layout
 from ppmix._reading.general.sites import Slot
 from ppmix._storage.own_factors import SavedFactor
 from ppmix._storage.own_models import SavedModel
+from ppmix.data.basis import Basis
 from ppmix.data.categories import Categories
 from ppmix.data.census import Census
 from ppmix.data.columns import Columns
@@ -22,7 +23,7 @@ from ppmix.data.extras import Extras
 from ppmix.data.kinds import Kinds
 from ppmix.data.summary import Summary
 from ppmix.distributions import NoiseBox, ProductNoise
-from ppmix.families import Autodiff, Expectations, LowRank, Product
+from ppmix.families import Autodiff, Expectations, Linear, LowRank, Product
 from ppmix.families.autodiff.records import Moments, Position
 from ppmix.families.covariances import Covariances
 from ppmix.families.low_rank.records import Analysers
@@ -38,6 +39,7 @@ from ppmix.guides.weights import Simplex
 RECORDS: dict[str, type] = {
     "analysers": Analysers,
     "autodiff": Autodiff,
+    "basis": Basis,
     "census": Census,
     "columns": Columns,
     "components": guides.Components,
@@ -45,6 +47,7 @@ RECORDS: dict[str, type] = {
     "density": Density,
     "expectations": Expectations,
     "extras": Extras,
+    "linear": Linear,
     "low rank": LowRank,
     "marginals": Marginals,
     "noise box": NoiseBox,
@@ -73,6 +76,7 @@ RECORDS: dict[str, type] = {
     "gamma tails factor": guides.GammaTails,
     "general factor": General,
     "group weights factor": guides.GroupWeights,
+    "matrix normal-wishart factor": guides.MatrixNormalWishart,
     "normal-wishart factor": guides.NormalWishart,
     "stick-breaking factor": guides.StickBreaking,
     "own factor": SavedFactor,

@@ -40,6 +40,14 @@ def from_dense(matrices: np.ndarray, size: int) -> np.ndarray:
     return from_diagonal(matrices.diagonal(axis1=-2, axis2=-1), size)
 
 
+def from_any(precisions: np.ndarray, k: int, d: int) -> np.ndarray:
+    """What broadcasts to (K, d, d) matrices or (K, d) diagonals, in the smallest blocks."""
+    if precisions.ndim == 2:
+        return from_diagonal(np.broadcast_to(precisions, (k, d)), 1)
+    precisions = np.broadcast_to(precisions, (k, d, d))
+    return from_dense(precisions, 1 if np.count_nonzero(precisions) == k * d else d)
+
+
 def from_diagonal(diagonals: np.ndarray, size: int) -> np.ndarray:
     """(..., d) diagonals as (..., B, b, b) blocks."""
     return diagonals.reshape(*diagonals.shape[:-1], -1, size, 1) * identity(size)
@@ -59,6 +67,13 @@ def apply(blocks: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     """Each matrix times its (K, d) vector."""
     columns = vectors.reshape(len(vectors), -1, blocks.shape[-1], 1)
     return (blocks @ columns).reshape(-1, vectors.shape[-1])
+
+
+def times(blocks: np.ndarray, matrices: np.ndarray) -> np.ndarray:
+    """Each matrix times its (K, d, r) matrix."""
+    k, d, r = matrices.shape
+    size = blocks.shape[-1]
+    return (blocks @ matrices.reshape(k, d // size, size, r)).reshape(k, d, r)
 
 
 def quadratic(blocks: np.ndarray, vectors: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ nats a row, where H is the entropy: Kittler and Illingworth's criterion. Neither
 directions that are tried depend on a column's unit.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,9 @@ class Cut(NamedTuple):
     chance_z: float  # about the most that the best of so many views of a Gaussian reaches
 
 
+Cutter = Callable[[np.ndarray, np.ndarray, np.ndarray], Cut | None]
+
+
 def best_cut(x: np.ndarray, weight: np.ndarray, rounding: np.ndarray) -> Cut | None:
     """The best cut of (n, d) rows along a column, a principal axis or an axis of least kurtosis.
 
@@ -55,7 +59,9 @@ def best_cut(x: np.ndarray, weight: np.ndarray, rounding: np.ndarray) -> Cut | N
     return _turned(cut, x, weight, rounding, whitening)
 
 
-def partition(x: np.ndarray, weight: np.ndarray, rounding: np.ndarray) -> np.ndarray:
+def partition(
+    x: np.ndarray, weight: np.ndarray, rounding: np.ndarray, best_cut: Cutter = best_cut
+) -> np.ndarray:
     """Each row's part, when no part is clearly two; -1 where missing cells leave it open.
 
     A cut that gains nothing may open the way to some that do, as in a lattice of clusters. So the

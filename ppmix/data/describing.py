@@ -8,7 +8,7 @@ from ppmix.data.kinds import CATEGORICAL
 from ppmix.data.redundancy import find_redundant
 from ppmix.data.rows import Rows
 from ppmix.data.sorting import Sorted, check_counts, sort_columns
-from ppmix.data.summary import Summary, first_sample, summarise, summarise_kinds
+from ppmix.data.summary import Summary, first_sample, of_residuals, summarise, summarise_kinds
 from ppmix.data.table import Table, column_name
 
 
@@ -38,7 +38,8 @@ def describe(rows: Rows, table: Table, rules: Rules | None, missing: bool) -> De
         given = given_kinds(rules.kinds, columns)
         found = sort_columns(rows, sample, columns, given, by_values=rules.by_values)
         check_counts(rows, found.counts, names)
-        if rules.sets_aside:
+        # A column that follows from others would still have errors and slopes of its own.
+        if rules.sets_aside and not rows.extras.keys() & {"covariates", "errors"}:
             columns = find_redundant(rows, sample.x, names, found.nominal).coded_as(table)
     if columns.aside.size:
         rows = rows.with_columns(columns)
@@ -47,7 +48,9 @@ def describe(rows: Rows, table: Table, rules: Rules | None, missing: bool) -> De
         names = tuple(columns.labels()[j] for j in columns.kept)
     kinds = found.kinds(columns, sample)
     if kinds is None:
-        return Described(rows, sample, summarise(rows, names, sample)[0], columns)
+        summary = summarise(rows, names, sample)[0]
+        summary = summary if rules is None else of_residuals(summary, rows, sample)
+        return Described(rows, sample, summary, columns)
     return Described(rows, sample, summarise_kinds(rows, names, sample, kinds), columns)
 
 

@@ -1,16 +1,20 @@
 """The one weighted, NaN-aware summary from which built-in models take their priors."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from ppmix.data.basis import Basis
 from ppmix.data.cuts import partition
 from ppmix.data.extras import NO_EXTRAS, Extras
 from ppmix.data.kinds import Kinds
 from ppmix.data.kmeans import anchors
+from ppmix.data.lines import design_of
 from ppmix.data.moments import moments
 from ppmix.data.redundancy import can_regress
+from ppmix.data.residuals import deconvolved, residual_spread, uncovered_steps
 from ppmix.data.rows import Rows
 from ppmix.data.table import Names, column_name
 from ppmix.data.ties import has_heap, rounding_steps
@@ -43,6 +47,9 @@ class Summary(NamedTuple):
     group_rows: np.ndarray | None = None  # (G,) the weight of each group's rows
     kinds: Kinds | None = None  # None if every column is a plain number
     numeric: "Summary | None" = None  # with `kinds`, that of the amounts, if there are any
+    # Set by `of_residuals`, for a model that allows for them:
+    basis: Basis | None = None  # of the covariates
+    has_errors: bool = False
 
     @property
     def n_numeric(self) -> int:
@@ -106,6 +113,36 @@ def summarise(rows: Rows, names: Names = None, sample: Rows | None = None) -> tu
     return summary, sample
 
 
+def of_residuals(summary: Summary, rows: Rows, sample: Rows) -> Summary:
+    """With the scales of the rows' residuals from their lines, before their errors."""
+    basis = Basis.of(rows) if "covariates" in rows.extras else None
+    has_errors = "errors" in rows.extras
+    if basis is None and not has_errors:
+        return summary
+    centre = summary.centre
+    variance = np.maximum(summary.variance, summary.spread)
+    if has_errors:
+        # A row with a huge error says nothing of where the true values lie.
+        shift, variance = deconvolved(_about(sample, centre), design_of(sample, None), variance)
+        centre = centre + shift[:, 0]
+        variance = np.maximum(variance, summary.floor)
+    resolution = uncovered_steps(sample, summary.resolution)
+    spread = residual_spread(_about(sample, centre), basis, variance, resolution**2 / 12)
+    return summary._replace(
+        centre=centre,
+        variance=variance if has_errors else summary.variance,
+        spread=spread,
+        floor=np.minimum(summary.floor, _FLOOR * spread),
+        resolution=resolution,
+        basis=basis,
+        has_errors=has_errors,
+    )
+
+
+def _about(sample: Rows, centre: np.ndarray) -> Rows:
+    return replace(sample, x=sample.x - centre)
+
+
 def summarise_kinds(rows: Rows, names: Names, sample: Rows, kinds: Kinds) -> Summary:
     """The summary of rows of several kinds. A category or a count has no clusters' scale in it."""
     whole = moments(rows, names)
@@ -122,6 +159,7 @@ def summarise_kinds(rows: Rows, names: Names, sample: Rows, kinds: Kinds) -> Sum
         own = tuple((names or range(len(spread)))[j] for j in kinds.numeric.tolist())
         amounts = kinds.numeric_rows(sample).take(slice(None)).merged()
         numeric = summarise(kinds.numeric_rows(rows), own, amounts)[0]
+        numeric = of_residuals(numeric, kinds.numeric_rows(rows), amounts)
         for name, values in scales.items():
             values[kinds.numeric] = getattr(numeric, name)
     groups = rows.extras.get("groups")

@@ -1,6 +1,7 @@
 """The NumPyro distributions that ppmix's models are declared with."""
 
 from ppmix.distributions.groups import GroupDirichlet, Grouped
+from ppmix.distributions.linear import LinearMixture, Slopes
 from ppmix.distributions.low_rank import LowRankMixture
 from ppmix.distributions.mixture import Mixture, as_mixture, unwrap
 from ppmix.distributions.noise import NoiseBox
@@ -21,12 +22,14 @@ __all__ = [
     "ImproperDirichlet",
     "ImproperNormal",
     "ImproperWishart",
+    "LinearMixture",
     "LowRankMixture",
     "Mixture",
     "MultivariateNormal",
     "NoiseBox",
     "ProductMixture",
     "ProductNoise",
+    "Slopes",
     "Wishart",
     "as_mixture",
     "unwrap",

@@ -7,6 +7,7 @@ from ppmix.families.low_rank.family import LowRank
 from ppmix.families.plain import PlainFamily
 from ppmix.families.product.family import Product
 from ppmix.families.records import Chunk, Expectations, Totals
+from ppmix.families.regression.family import Linear
 
 __all__ = [
     "Autodiff",
@@ -14,6 +15,7 @@ __all__ = [
     "Elliptical",
     "Expectations",
     "Family",
+    "Linear",
     "LowRank",
     "PlainFamily",
     "Product",

@@ -32,6 +32,33 @@ class Ellipsoids(Protocol):
         """(K, n) what each log density gains when its row is left out of the components."""
 
 
+@runtime_checkable
+class Structured(Protocol):
+    """Its records are the elliptical ones, whether or not its rows have covariates or errors."""
+
+    @property
+    def structure(self) -> Any:
+        """The `Structure` of the precisions."""
+
+
+@runtime_checkable
+class Regresses(Protocol):
+    """Its components are ellipsoids about lines, before any errors of the rows.
+
+    The search moves them as Gaussians over the r whitened covariates and the cells together.
+    """
+
+    @property
+    def n_slopes(self) -> int:
+        """r, which is 0 without covariates."""
+
+    def joint(self, stats: OwnStatistics) -> tuple[np.ndarray, np.ndarray]:
+        """The means of those Gaussians, and their covariances as blocks."""
+
+    def conditional(self, joint: OwnComponents) -> OwnComponents:
+        """The components of such Gaussians."""
+
+
 class Frame(Protocol):
     """Statistics as vectors in which the Fisher metric, at one state, is the plain one."""
 

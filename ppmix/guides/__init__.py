@@ -7,7 +7,7 @@ from ppmix.guides.factor_analysers import FactorAnalysers
 from ppmix.guides.group_weights import GroupWeights
 from ppmix.guides.guide import Guide
 from ppmix.guides.levels import LevelProbabilities
-from ppmix.guides.normal_wishart import NormalWishart
+from ppmix.guides.normal_wishart import MatrixNormalWishart, NormalWishart
 from ppmix.guides.rates import PoissonRates
 from ppmix.guides.tails import FixedTails, GammaTails
 from ppmix.guides.trace import Site, Trace
@@ -24,6 +24,7 @@ __all__ = [
     "GroupWeights",
     "Guide",
     "LevelProbabilities",
+    "MatrixNormalWishart",
     "NormalWishart",
     "Observation",
     "PoissonRates",

@@ -7,7 +7,8 @@ from typing import Self, TypeGuard
 import numpy as np
 
 from ppmix.families import Elliptical, Family
-from ppmix.families.abilities import Ellipsoids, required
+from ppmix.families.abilities import Ellipsoids, Structured, required
+from ppmix.families.elliptical.base import EllipticalBase
 from ppmix.families.records import OwnComponents, OwnStatistics
 from ppmix.guides.abilities import Learns
 from ppmix.guides.factor import Factor, Tilt
@@ -120,6 +121,11 @@ class Guide:
     def elliptical(self) -> Elliptical:
         """The family, for code that serves Gaussians and Student-t's alone."""
         return required(self.observation, Ellipsoids, "This")
+
+    @property
+    def structured(self) -> EllipticalBase:
+        """The same, for code that also serves their residuals from lines and before errors."""
+        return required(self.observation, Structured, "This")
 
     def log_n_modes(self, stats: OwnStatistics, n_classes: int) -> float:
         """ln of how many modes of the posterior are this one, with the clusters named otherwise.

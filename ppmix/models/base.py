@@ -30,6 +30,7 @@ from ppmix.distributions import (
 )
 from ppmix.models.discrete import sample_probabilities, sample_rates
 from ppmix.models.groups import by_group
+from ppmix.models.regression import as_columns, with_extras
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -40,21 +41,32 @@ class Model(ReadOnly, ABC):
     resolution: Any = "auto"
     summary: Summary | None = None
 
-    def __call__(self, x: Any, n_components: int, groups: Any = None) -> None:
+    def __call__(
+        self,
+        x: Any,
+        n_components: int,
+        groups: Any = None,
+        covariates: Any = None,
+        errors: Any = None,
+    ) -> None:
         if self.summary is None and isinstance(x, jax.core.Tracer):
             raise TypeError(
                 "A built-in model takes its prior from x, so x cannot be traced. Close over x, "
                 "or use fit.model, whose prior is frozen."
             )
-        extras = {} if groups is None else {"groups": groups}
+        of_rows = {"covariates": covariates, "errors": errors}
+        of_rows = {
+            name: as_columns(values) for name, values in of_rows.items() if values is not None
+        }
+        extras = of_rows if groups is None else of_rows | {"groups": groups}
         summary = self.summary or self._summary_of(as_table(x), extras)
         if not (isinstance(x, np.ndarray | jax.Array) and x.dtype.kind not in "OSU"):
             x = np.asarray(as_table(x).values, float)
 
         def declare() -> Any:
             if summary.kinds is None:
-                return self._of_amounts(summary, n_components)
-            return self._of_kinds(summary, n_components)
+                return self._of_amounts(summary, n_components, of_rows)
+            return self._of_kinds(summary, n_components, of_rows)
 
         sizes = summary.group_rows
         mixture = declare() if sizes is None else by_group(declare, sizes, groups)
@@ -74,15 +86,24 @@ class Model(ReadOnly, ABC):
         rules = self.rules._replace(sets_aside=False)
         return describe(Rows(table.values, extras=extras), table, rules, missing=False).summary
 
-    def _of_amounts(self, summary: Summary, k: int) -> Any:
+    def _of_amounts(self, summary: Summary, k: int, extras: dict[str, Any]) -> Any:
         """The distribution of a row's numeric cells, from their summary."""
-        return self._observed(self.prior(summary, k), summary)
+        mixture = self._observed(self.prior(summary, k), summary)
+        return with_extras(mixture, summary, lambda: self._slope_precision(summary, k), **extras)
 
-    def _of_kinds(self, summary: Summary, k: int) -> ProductMixture:
+    def _slope_precision(self, summary: Summary, k: int) -> Any:
+        """That of a regression's slopes, as a multiple of T: one number or K; None if flat."""
+        return 1 / max(np.mean(summary.variance / summary.spread), 2.0)
+
+    def _of_kinds(self, summary: Summary, k: int, extras: dict[str, Any]) -> ProductMixture:
         """The distribution of a row with categories or counts."""
         kinds, amounts = summary.kinds, summary.of_amounts
         assert kinds is not None
-        numeric = None if amounts is None else self._of_amounts(amounts, k)
+        if amounts is not None and "errors" in extras:
+            extras = extras | {
+                "errors": kinds.errors(extras["errors"], np.zeros((1, len(kinds.numeric))))
+            }
+        numeric = None if amounts is None else self._of_amounts(amounts, k, extras)
         weights = self._sample_weights(self._n_weights(k)) if numeric is None else numeric.weights
         probabilities = sample_probabilities(summary, k, self._discrete_hyper)
         rates = sample_rates(summary, k, self._discrete_hyper)

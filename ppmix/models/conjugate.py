@@ -142,6 +142,16 @@ class DNW(Model):
             prior = dist.Normal(mean, (beta * precisions) ** -0.5).to_event(1)  # type: ignore[arg-type]
         return numpyro.sample("means", prior.expand((k,)).to_event(1))
 
+    def _slope_precision(self, summary: Summary, k: int) -> Array:
+        if is_option(self.mean, "free"):
+            return None
+        most = _most_mean_precision(summary.total, len(summary.centre))
+        precision = min(super()._slope_precision(summary, k), most / 2)
+        if self.learn and summary.basis is not None and summary.basis.rank:
+            bounds = constraints.interval(0.0, most)
+            precision = numpyro.param("slope_precision", precision, constraint=bounds)
+        return precision * self._narrowing(k)
+
     def _sample_tails(self, k: int) -> dict[str, Any]:
         return {}
 

@@ -53,6 +53,10 @@ class Improper(Model):
         means = numpyro.sample("means", means_prior)
         return Mixture(weights, means, precisions)
 
+    def _slope_precision(self, summary: Summary, k: int) -> float | None:
+        """Slopes have the prior that the means have."""
+        return 0.0 if self.name == "jeffreys" and not self.weights_only else None
+
     def __post_init__(self) -> None:
         super().__post_init__()
         check_numbers("concentration", self.concentration, low=0)
