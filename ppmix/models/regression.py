@@ -40,7 +40,7 @@ def with_extras(
         return mixture
     if not isinstance(mixture, Mixture):
         raise ValueError(
-            "covariance='factor' cannot be fitted with covariates= or errors=. Use 'diag' or 'full'."
+            "covariance='factor' takes no covariates= or errors=. Use 'diag' or 'full'."
         )
     k, d = np.shape(mixture.means)
     coefficients = None
