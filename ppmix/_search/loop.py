@@ -13,7 +13,7 @@ from ppmix._search.ordering import arranged
 from ppmix._search.secants import Secants
 from ppmix._search.settings import SETTINGS
 from ppmix._search.starts import Start
-from ppmix.families.abilities import Differentiates, Ellipsoids, Extrapolates
+from ppmix.families.abilities import Differentiates, Extrapolates, Structured
 from ppmix.families.records import OwnComponents, OwnStatistics
 from ppmix.guides import Guide
 from ppmix.guides.abilities import Refines
@@ -75,7 +75,7 @@ class Loop:
                 weakest = largest
             kept = np.delete(kept, weakest)
             # Other families have no densities at a start, and a sweep would blend their clusters.
-            can_sweep = isinstance(guide.observation, Ellipsoids)
+            can_sweep = isinstance(guide.observation, Structured)
             stats = self.sweep(stats.at.take(kept)) if can_sweep else stats.take(kept)
         guide = self.reading.guide(len(stats.count), like)
         owner = stats.at.owner
