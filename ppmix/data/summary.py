@@ -154,7 +154,7 @@ def summarise_kinds(rows: Rows, names: Names, sample: Rows, kinds: Kinds) -> Sum
         "observed": whole.weight / whole.total,
         "most_observed": np.zeros(len(spread)),
     }
-    numeric = None
+    numeric = bulk = None
     if kinds.numeric.size:
         own = tuple((names or range(len(spread)))[j] for j in kinds.numeric.tolist())
         amounts = kinds.numeric_rows(sample).take(slice(None)).merged()
@@ -162,6 +162,9 @@ def summarise_kinds(rows: Rows, names: Names, sample: Rows, kinds: Kinds) -> Sum
         numeric = of_residuals(numeric, kinds.numeric_rows(rows), amounts)
         for name, values in scales.items():
             values[kinds.numeric] = getattr(numeric, name)
+        if numeric.bulk is not None:
+            bulk = np.array([whole.low, whole.high])
+            bulk[:, kinds.numeric] = numeric.bulk
     groups = rows.extras.get("groups")
     return Summary(
         whole.total,
@@ -171,6 +174,7 @@ def summarise_kinds(rows: Rows, names: Names, sample: Rows, kinds: Kinds) -> Sum
         whole.high,
         **scales,  # type: ignore[arg-type]
         group_rows=None if groups is None else np.bincount(groups, rows.weights),
+        bulk=bulk,
         kinds=kinds,
         numeric=numeric,
     )
