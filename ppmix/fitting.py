@@ -12,6 +12,7 @@ from ppmix._fitted.declaration import Declaration
 from ppmix._k_posterior import rows_to_keep
 from ppmix._posterior.drawn_intervals import rows_for_intervals
 from ppmix._posterior.settling import settle
+from ppmix._posterior.typical import profile_of
 from ppmix._reading.reading import Reading
 from ppmix._reading.spelling import OwnModel
 from ppmix._reading.stand_in import on_stand_in
@@ -362,7 +363,7 @@ def _result(
         missing,
         weighed.weighting,
         problem.summary.extras,
-        kept_rows=rows_for_intervals(state.guide, problem.rows, problem.summary.extras),
+        kept_rows=rows_for_intervals(state.guide, problem.rows),
         few_rows=rows_to_keep(problem),
     )
     if converged:
@@ -391,4 +392,5 @@ def _result(
         ),
         data=problem.summary,
         census=take_census(problem.rows, problem.sample),
+        profile=profile_of(state.guide, problem.sample),
     )

@@ -150,6 +150,4 @@ def free_scatter(guide: Guide) -> FreeScatter | None:
     dof = float(factor.dof) * len(factor.q.precision)
     narrowing = np.ones(1) if factor.narrowing is None else factor.narrowing
     free = np.where(is_free, scatter, 0)[0]
-    return FreeScatter(
-        free, dof, is_full, factor.structure, narrowing[:, None, None, None]
-    )
+    return FreeScatter(free, dof, is_full, factor.structure, narrowing[:, None, None, None])

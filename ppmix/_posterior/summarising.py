@@ -7,13 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ppmix._fitted.record import Fitted
-from ppmix._posterior.drawn_intervals import (
-    are_quick,
-    central_intervals,
-    has_closed_form,
-    marginals,
-)
-from ppmix._posterior.intervals import Intervals
+from ppmix._posterior.conjugate import has_known_prior
+from ppmix._posterior.drawn_intervals import are_quick, central_intervals, marginals
+from ppmix._posterior.intervals import Intervals, intervals, n_parameters
 from ppmix._util.arguments import check_level
 from ppmix._util.text import printable
 from ppmix.models import Model
@@ -35,12 +31,13 @@ def summary_intervals(fit: Fitted, level: float) -> Shown:
     """The intervals, if they take no more than seconds."""
     check_level(level)
     guide = fit.declaration.guide
-    if has_closed_form(guide, fit.density.extras):
-        if guide.n_parameters(fit.n_components) > _MOST_IN_CLOSED_FORM:
+    if has_known_prior(guide):
+        if n_parameters(guide, fit.n_components) > _MOST_IN_CLOSED_FORM:
             return Shown(None, None, [_SLOW])
         place = "centred on" if fit.posterior_factors is None else "of the posterior near"
         source = None if fit.objective == "vb" else f"{place} the {fit.objective} estimate"
-        return Shown(central_intervals(fit, level), source, [])
+        lists_sites = not isinstance(fit.declaration.function, Model)
+        return Shown(intervals(fit, level, of_sites=lists_sites), source, [])
     if not are_quick(fit):
         return Shown(None, None, [_SLOW])
     try:

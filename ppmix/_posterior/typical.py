@@ -13,11 +13,14 @@ from scipy.special import gammaincinv, ndtri
 from ppmix._fitted.record import Fitted
 from ppmix._fitted.recorded import inverse_scales
 from ppmix._posterior.charts.elliptical import EllipticalChart
-from ppmix._posterior.conjugate import Conjugate
+from ppmix._posterior.conjugate import Conjugate, has_known_prior
 from ppmix._posterior.information import with_counts
+from ppmix._sweep import bodies
+from ppmix._sweep.data_pass import DataPass
 from ppmix._util import blocks
+from ppmix.data.profile import Profile
 from ppmix.data.rows import Rows
-from ppmix.families.abilities import Ellipsoids
+from ppmix.families.abilities import Ellipsoids, Regresses
 from ppmix.families.records import OwnComponents, owners
 from ppmix.guides import Components, Guide
 
@@ -28,6 +31,17 @@ _MOST_RANDOM_ROWS = 16_384
 _FEWEST_ROWS = 128
 _FEWEST_ROWS_IN_A_GROUP = 8
 _MOST_ROWS_IN_GROUPS = 2**15
+
+
+def profile_of(guide: Guide, sample: Rows) -> Profile | None:
+    """What a fit keeps of its rows' covariates and errors, if its intervals are to need that."""
+    family = guide.observation
+    is_needed = has_known_prior(guide) and isinstance(family.of_amounts, Regresses)
+    if not is_needed:
+        return None
+    at = guide.components()
+    chances = DataPass(sample, family).each_row(at, bodies.probabilities)
+    return Profile.of(sample, chances[:, : len(at.weight)])
 
 
 def centre(guide: Guide) -> OwnComponents:

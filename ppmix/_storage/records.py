@@ -15,14 +15,16 @@ from ppmix._reading.general.program import Layout
 from ppmix._reading.general.sites import Slot
 from ppmix._storage.own_factors import SavedFactor
 from ppmix._storage.own_models import SavedModel
+from ppmix.data.basis import Basis
 from ppmix.data.categories import Categories
 from ppmix.data.census import Census
 from ppmix.data.columns import Columns
 from ppmix.data.extras import Extras
 from ppmix.data.kinds import Kinds
+from ppmix.data.profile import Profile
 from ppmix.data.summary import Summary
 from ppmix.distributions import NoiseBox, ProductNoise
-from ppmix.families import Autodiff, Expectations, LowRank, Product
+from ppmix.families import Autodiff, Expectations, Linear, LowRank, Product
 from ppmix.families.autodiff.records import Moments, Position
 from ppmix.families.covariances import Covariances
 from ppmix.families.low_rank.records import Analysers
@@ -38,6 +40,7 @@ from ppmix.guides.weights import Simplex
 RECORDS: dict[str, type] = {
     "analysers": Analysers,
     "autodiff": Autodiff,
+    "basis": Basis,
     "census": Census,
     "columns": Columns,
     "components": guides.Components,
@@ -45,10 +48,12 @@ RECORDS: dict[str, type] = {
     "density": Density,
     "expectations": Expectations,
     "extras": Extras,
+    "linear": Linear,
     "low rank": LowRank,
     "marginals": Marginals,
     "noise box": NoiseBox,
     "observation": guides.Observation,
+    "profile": Profile,
     "summary": Summary,
     # Column kinds
     "categories": Categories,
@@ -73,6 +78,7 @@ RECORDS: dict[str, type] = {
     "gamma tails factor": guides.GammaTails,
     "general factor": General,
     "group weights factor": guides.GroupWeights,
+    "matrix normal-wishart factor": guides.MatrixNormalWishart,
     "normal-wishart factor": guides.NormalWishart,
     "stick-breaking factor": guides.StickBreaking,
     "own factor": SavedFactor,

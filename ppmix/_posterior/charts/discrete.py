@@ -58,7 +58,9 @@ class LevelsChart(Chart):
         log = np.log(probabilities)
 
         def log_dirichlet(concentration: np.ndarray) -> np.ndarray:
-            log_beta = gammaln(concentration).sum(-1) - gammaln(totals(concentration, sizes)).sum(-1)
+            log_beta = gammaln(concentration).sum(-1) - gammaln(totals(concentration, sizes)).sum(
+                -1
+            )
             return (np.vecdot(log, concentration - 1) - log_beta).sum(1)
 
         return Point(

@@ -71,7 +71,11 @@ class EllipticalChart(NormalWishartCoordinates, Chart):
         noise = np.zeros((1, 1, 1, 1))
         if errors is not None:
             is_matrix = errors.ndim == 3
-            noise = blocks.from_dense(errors, size) if is_matrix else blocks.from_diagonal(errors**2, size)
+            noise = (
+                blocks.from_dense(errors, size)
+                if is_matrix
+                else blocks.from_diagonal(errors**2, size)
+            )
         shape = rate = None
         scale = np.ones(1)
         for _ in range(1 if errors is None or self.df is None else _SCALE_STEPS):
