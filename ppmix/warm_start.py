@@ -10,6 +10,7 @@ from ppmix._search.starts import Start, Starts
 from ppmix.data.columns import Columns
 from ppmix.data.labels import as_classes, recoded
 from ppmix.data.levels import decoded
+from ppmix.data.rows import Rows
 from ppmix.families.abilities import Ellipsoids
 from ppmix.result import Fit
 
@@ -90,7 +91,8 @@ def _from_fit(fit: Fit, problem: Problem, columns: Columns, classes: list[Hashab
         if not isinstance(starts.family, Ellipsoids) or fit.density.columns.levels:
             # Components that differ only in shape would be lost by starting from their means.
             x = decoded(columns.widen(starts.sample.x), columns.levels)[:, np.argsort(position)]
-            cluster = fit.density.predict_proba(x)[:, order].argmax(1)
+            extras = _extras_for(fit, starts.sample, position)
+            cluster = fit.density.predict_proba(x, **extras)[:, order].argmax(1)
             return starts.from_clusters(cluster, len(order), owner)
         if starts.family.block_size == 1:
             covariances = (fit.variances[order][:, place] + floor)[..., None, None]
@@ -99,6 +101,17 @@ def _from_fit(fit: Fit, problem: Problem, columns: Columns, classes: list[Hashab
         return starts.like(fit.weights[order], fit.means[order][:, place], covariances, owner)
 
     return start
+
+
+def _extras_for(fit: Fit, rows: Rows, position: np.ndarray) -> dict[str, np.ndarray]:
+    """The rows' covariates and errors, if the fit had those; the errors in its columns' order."""
+    used = rows.extras.keys() & {*fit.density.extras.names} - {"groups"}
+    extras = {name: rows.extras[name] for name in used}
+    if "errors" in extras:
+        order = np.argsort(position)
+        errors = extras["errors"][:, order]
+        extras["errors"] = errors if errors.ndim == 2 else errors[..., order]
+    return extras
 
 
 def _from_clusters(
