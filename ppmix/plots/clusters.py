@@ -52,7 +52,7 @@ def mixture(
     Colours are clusters. Ellipses hold 50% and 95% of each component; in a cluster of several, 50%
     alone. A ring marks a row whose cluster has a probability under 0.8. A cross marks a row outside
     the 95% of every component, if it is also noise or beyond where 99.9% of each would lie if it
-    were Gaussian. Marks go by all columns.
+    were Gaussian. Marks go by all columns. Rows far beyond the clusters are on the axes' edge.
 
     Args:
         x: the rows to draw, fitted or new. Of more than 10,000, a sample and the strangest show.
