@@ -1,15 +1,18 @@
 """A fit in words: notes on what the user should know, and the summary."""
 
-from typing import Any
+from textwrap import wrap
 
 import numpy as np
 
 from ppmix._clusters import Clusters
 from ppmix._fitted.record import Fitted
-from ppmix._posterior.intervals import Intervals
-from ppmix._posterior.summarising import site_cells, summary_intervals
+from ppmix._posterior.summarising import summary_intervals
 from ppmix._search.driver import Problem
-from ppmix._util.text import Text, aligned, printable
+from ppmix._summary.layout import SCREEN_LINES, SCREEN_WIDTH
+from ppmix._summary.tables import Tables
+from ppmix._summary.topics import column_names
+from ppmix._util.text import Text, shortened
+from ppmix.data.kinds import KINDS
 from ppmix.objectives.base import State
 
 _FEW_ROWS = 10
@@ -67,110 +70,65 @@ def headline(fit: Fitted, clusters: Clusters | None) -> str:
     stopped = "" if fit.converged else ", not converged"
     return (
         f"{lead}{components}{noise} on {fit.n_rows:,} x "
-        f"{fit.means.shape[1]} rows, {fit.objective}{score}{stopped}"
+        f"{len(fit.density.columns)} rows, {fit.objective}{score}{stopped}"
     )
 
 
-def summary(fit: Fitted, clusters: Clusters | None, level: float) -> Text:
-    columns = fit.density.columns
-    names = [f"x{n}" if columns.names is None else printable(n) for n in columns.labels()]
-    lines = [
+def summary(fit: Fitted, clusters: Clusters | None, level: float, full: bool) -> Text:
+    """Every estimate on a line of its own, if that is asked for or fits on a screen."""
+    ends, source, cautions = summary_intervals(fit, level)
+    head = [
         headline(fit, clusters),
         f"model: {fit.model_name}",
         f"{fit.stop_reason} ({fit.n_iter} sweeps)",
+        *_about_columns(fit),
+        *([] if source is None else [f"intervals: {source}"]),
     ]
-    if fit.resolution is not None:
-        steps = (f"{name} to {step:.3g}" for name, step in zip(names, fit.resolution) if step)
-        lines.append(f"rounded: {', '.join(steps)}")
-    ends, source, cautions = summary_intervals(fit, level)
     notes = [*fit.notes, *cautions]
-    if source is not None:
-        lines.append(f"intervals: {source}")
     if clusters is None:
         notes.append("Clusters take a while to find in so large a fit; call fit.clusters().")
-    elif clusters.n_clusters < fit.n_components:
-        lines += ["", *_cluster_table(fit, clusters)]
-    lines += ["", *_component_table(fit, clusters, names, ends, level)]
-    lines += [*_site_table(fit, ends, level), *[""] * bool(notes)]
-    return Text("\n".join([*lines, *(f"Note: {note}" for note in notes)]))
+    notes = [f"Note: {note}" for note in notes]
+    tables = Tables(fit, clusters, ends, level)
+    if full or tables.n_estimates < SCREEN_LINES:
+        body = tables.in_full()
+        lines = [*head, *body, *[""] * bool(notes), *notes]
+        if full or (len(lines) <= SCREEN_LINES and max(map(len, body)) <= SCREEN_WIDTH):
+            return Text("\n".join(lines))
+    head = [*wrap(head[0], SCREEN_WIDTH), *(shortened(line, SCREEN_WIDTH) for line in head[1:])]
+    notes = _wrapped(notes)
+    return Text("\n".join([*head, *tables.in_brief(SCREEN_LINES - len(head) - len(notes)), *notes]))
 
 
-def _cluster_table(fit: Fitted, clusters: Clusters) -> list[str]:
-    table = [["cluster", "components", "rows", "weight"]]
-    for name, group, weight in zip(clusters.names, clusters.members, clusters.weights):
-        rows = fit.counts[list(group)].sum()
-        table.append([printable(name), str(len(group)), f"{rows:.1f}", f"{weight:#.3g}"])
-    return aligned(table, left=1)
+def _wrapped(notes: list[str]) -> list[str]:
+    """In a screen's width. Of many notes that start alike, the first stands for the others."""
+    alike: dict[str, list[str]] = {}
+    for note in notes:
+        alike.setdefault(" ".join(note.split()[:3]), []).append(note)
+    kept = []
+    for each in alike.values():
+        kept += each if len(each) <= 2 else [f"{each[0]} fit.notes has {len(each) - 1} like it."]
+    return [line for note in kept for line in wrap(note, SCREEN_WIDTH, subsequent_indent="  ")]
 
 
-def _component_table(
-    fit: Fitted, clusters: Clusters | None, names: list[str], ends: Intervals | None, level: float
-) -> list[str]:
-    """The estimates, cluster by cluster. `names` are those of the columns."""
-    spread = "sd" if fit.df is None else "scale"
-    interval = [] if ends is None else [f"{100 * level:g}% interval"]
-    table = [["cluster", "component", "rows", "", "estimate", *interval]]
-    if clusters is None:
-        component_names = fit.component_names  # which then tell the classes
-        cluster_of = dict.fromkeys(range(fit.n_components), "")
-    else:
-        component_names = list(range(fit.n_components))
-        named = zip(clusters.names, clusters.members)
-        cluster_of = {j: printable(name) for name, group in named for j in group}
-    variances = fit.variances
-    for j, cluster in cluster_of.items():
-        sds = np.sqrt(variances[j])
-        cells = [("weight", fit.weights[j], ends and ends.weights[j])]
-        if fit.df is not None:
-            cells.append(("df", fit.df[j], None if not ends or ends.df is None else ends.df[j]))
-        for i, name in enumerate(names):
-            cells.append(
-                (
-                    f"mean {name}",
-                    fit.means[j, i],
-                    None if not ends or ends.means is None else ends.means[j, i],
-                )
-            )
-        for i, name in enumerate(names):
-            cells.append(
-                (
-                    f"{spread} {name}",
-                    sds[i],
-                    None if not ends or ends.sds is None else ends.sds[j, i],
-                )
-            )
-        table += _block(cluster, printable(component_names[j]), fit.counts[j], cells)
-    if fit.density.noise:
-        cells = [("weight", fit.noise_weight, ends and ends.noise_weight)]
-        table += _block("", "noise", max(fit.data.total - fit.counts.sum(), 0), cells)
-    if clusters is None:
-        return aligned([row[1:] for row in table], left=3)
-    return aligned(table, left=4)
-
-
-def _site_table(fit: Fitted, ends: Intervals | None, level: float) -> list[str]:
-    """The latent sites of a user's own model."""
-    if not (cells := list(site_cells(fit, ends))):
-        return []
-    heading = ["site", "estimate", *([] if ends is None else [f"{100 * level:g}% interval"])]
-    return ["", *aligned([heading, *(row[3:] for row in _block("", "", 0, cells))], left=1)]
-
-
-def _block(cluster: str, component: str, count: float, cells: list[Any]) -> list[list[str]]:
-    """A component's rows of the summary, from the (parameter, estimate, ends or None) of each."""
-    rows = []
-    for parameter, estimate, ends in cells:
-        width = 0.0 if ends is None else ends[1] - ends[0]
-        interval = [" to ".join(_to_scale(end, width) for end in ends)] if width else []
-        rows.append(["", "", "", parameter, _to_scale(estimate, width), *interval])
-    rows[0][:3] = cluster, component, f"{count:.1f}"
-    return rows
-
-
-def _to_scale(value: float, scale: float) -> str:
-    """A value with enough digits to show a tenth of its scale; with six if it has none."""
-    if not (value and 0 < scale < np.inf and np.isfinite(value)):
-        return f"{value:.6g}"
-    digits = int(np.clip(2 + np.floor(np.log10(abs(value))) - np.floor(np.log10(scale)), 2, 15))
-    digits = max(digits, len(f"{abs(value):.0f}")) if abs(value) < 1e6 else digits
-    return f"{value:#.{digits}g}".rstrip(".")
+def _about_columns(fit: Fitted) -> list[str]:
+    """Their kinds, unless all are numeric; their rounding; and what else the rows had."""
+    names = column_names(fit)
+    extras = fit.density.extras
+    lines = []
+    if fit.data.kinds is not None:
+        for kind in KINDS:
+            if own := [name for name, its in zip(names, fit.kinds.values()) if its == kind]:
+                lines.append(f"{kind}: {', '.join(own)}")
+    elif levels := fit.density.columns.levels:
+        lines.append(f"levels, numbered from 0 in sorted order: {', '.join(names[j] for j in levels)}")
+    if fit.resolution is not None and fit.resolution.any():
+        steps = (f"{name} to {step:.3g}" for name, step in zip(names, fit.resolution) if step)
+        lines.append(f"rounded: {', '.join(steps)}")
+    told = {
+        "covariates": _counted(extras.n_covariates, "covariate"),
+        "errors": "known errors",
+        "groups": _counted(len(extras.groups), "group"),
+    }
+    if extras.names:
+        lines.append(f"with {', '.join(told[name] for name in extras.names)}")
+    return lines

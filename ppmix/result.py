@@ -204,10 +204,13 @@ class Fit(Fitted):
             chances = softmax(np.log(weight) + list(self.path.values()))
         return dict(zip(self.path, chances.tolist()))
 
-    def summary(self, level: float = 0.9, *, n_clusters: int | None = None) -> str:
-        """The fit as a table, with `clusters(n_clusters)`, `intervals(level)` and its notes."""
+    def summary(self, level: float = 0.9, *, n_clusters: int | None = None, full: bool = False) -> str:
+        """The fit as a table, with `clusters(n_clusters)`, `intervals(level)` and its notes.
+
+        One that would not fit on a screen has a line for each component, unless it is `full`.
+        """
         is_shown = n_clusters is not None or is_quick(self)
-        return report.summary(self, self.clusters(n_clusters) if is_shown else None, level)
+        return report.summary(self, self.clusters(n_clusters) if is_shown else None, level, full)
 
     def intervals(self, level: float = 0.9) -> Intervals:
         """Central intervals, corrected for overlap, missing cells and a learned scatter."""

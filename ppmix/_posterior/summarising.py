@@ -1,4 +1,4 @@
-"""What a summary says of the posterior: its intervals, and a user's own sites."""
+"""What a summary says of the posterior: its intervals, and where they come from."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -19,8 +19,6 @@ from ppmix._util.text import printable
 from ppmix.models import Model
 
 _MOST_IN_CLOSED_FORM = 5000  # parameters
-# The most entries of one site that a summary lists.
-_MOST_LISTED = 60
 _METHODS = {"laplace": "Laplace", "nuts": "NUTS", "linear_response": "linear response"}
 _SLOW = "With so many parameters intervals take a while; call fit.intervals()."
 
@@ -49,16 +47,3 @@ def summary_intervals(fit: Fitted, level: float) -> Shown:
         return Shown(None, None, [f"There are no intervals. {error}"])
     notes = [] if found.caution is None else [found.caution]
     return Shown(central_intervals(fit, level), f"from {_METHODS[found.method]} draws", notes)
-
-
-def site_cells(
-    fit: Fitted, ends: Intervals | None
-) -> Iterator[tuple[str, float, np.ndarray | None]]:
-    """The name, the estimate and any interval of each entry, unless the model is a built-in one."""
-    if isinstance(fit.declaration.function, Model):
-        return
-    known = {} if ends is None else ends.parameters or {}
-    for site, values in fit.parameters.items():
-        for index in islice(np.ndindex(values.shape), _MOST_LISTED):
-            name = printable(site) + (str(list(index)) if index else "")
-            yield name, float(values[index]), known[site][index] if site in known else None

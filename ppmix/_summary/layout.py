@@ -27,6 +27,12 @@ class Entry(NamedTuple):
         interval = " to ".join(to_scale(end, width) for end in self.ends[j])
         return [to_scale(self.values[j], width), interval]
 
+    def estimates(self) -> list[str]:
+        """Without intervals, to three digits or to those that an interval calls for."""
+        if self.ends is None:
+            return [to_scale(value, abs(value) / 10) for value in self.values]
+        return [self.cells(j)[0] for j in range(len(self.values))]
+
 
 class Brief(NamedTuple):
     """A column of the short layout."""
@@ -43,28 +49,29 @@ def block(head: Sequence[str], entries: Sequence[Entry], j: int) -> list[list[st
 
 
 def panels(
-    lead: Sequence[Brief], briefs: Sequence[Brief], most_lines: int
+    lead: Sequence[Brief], briefs: Sequence[Brief], order: Sequence[int], most_lines: int
 ) -> tuple[list[str], int]:
     """Tables as wide as a screen, and the number of `briefs` that fit in them; the first ones do.
 
-    The first table starts with all of `lead`, and the others with its first column.
+    The first table starts with all of `lead`, and the others with its first column. Each has a
+    line for the components in `order`.
     """
-    height = len(lead[0].cells) + 3
-    tables = [[_column(brief) for brief in lead]]
+    height = len(order) + 3
+    tables = [[_column(brief, order) for brief in lead]]
     n_shown = 0
-    for column in map(_column, briefs):
+    for column in (_column(brief, order) for brief in briefs):
         if sum(max(map(len, each)) + 2 for each in [*tables[-1], column]) - 2 > SCREEN_WIDTH:
             if (len(tables) + 1) * height > most_lines:
                 break
-            tables.append([_column(lead[0])])
+            tables.append([_column(lead[0], order)])
         tables[-1].append(column)
         n_shown += 1
     lines = [["", *aligned([list(row) for row in zip(*table)], left=1)] for table in tables]
     return [line.rstrip() for table in lines for line in table], n_shown
 
 
-def _column(brief: Brief) -> list[str]:
-    return [shortened(cell, _WIDEST_CELL) for cell in (*brief.heading, *brief.cells)]
+def _column(brief: Brief, order: Sequence[int]) -> list[str]:
+    return [shortened(cell, _WIDEST_CELL) for cell in (*brief.heading, *(brief.cells[j] for j in order))]
 
 
 def to_scale(value: float, scale: float) -> str:
