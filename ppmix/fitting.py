@@ -9,6 +9,7 @@ import numpy as np
 
 from ppmix import models
 from ppmix._fitted.declaration import Declaration
+from ppmix._k_posterior import rows_to_keep
 from ppmix._posterior.drawn_intervals import rows_for_intervals
 from ppmix._posterior.settling import settle
 from ppmix._reading.reading import Reading
@@ -32,7 +33,7 @@ from ppmix.data.processes import is_global
 from ppmix.data.rows import Rows
 from ppmix.data.table import Table, as_table, as_weights
 from ppmix.data.weighting import WEIGHTINGS, Weighed, weigh
-from ppmix.families.abilities import Ellipsoids, required
+from ppmix.families.abilities import Differentiates, Ellipsoids, required
 from ppmix.objectives import VB, Objective, as_objective
 from ppmix.report import notes_on
 from ppmix.result import Fit
@@ -161,7 +162,10 @@ def fit(
         escapes = search == "moves" and tol > 0
         driver = Driver(problem, objective, bounds, tol, max_iter, moves, rng, on_step, escapes)
         outcome = _run(driver, readings, start)
-        result = _result(outcome, driver, columns, classes, rows, weighed, missing, max_components)
+        ceiling = n_components or max_components
+        result = _result(
+            outcome, driver, columns, classes, rows, weighed, missing, max_components, ceiling
+        )
         if n_components is not None or result.n_components < most_tried:
             return result
         note = f"K is at {most_tried}, the most that fit in memory; more components may fit better."
@@ -280,18 +284,25 @@ def _own_model(
 
 def _readings(model: ModelFn, problem: Problem, fixed_k: int | None, moves: bool) -> list[Reading]:
     if isinstance(model, OwnModel):
-        return [Reading(model, model.x, fixed_k)]
+        return [Reading(model, model.x, fixed_k, problem.sample)]
     assert isinstance(model, models.Model)
     stub = problem.summary.centre[None]
     # Only a search chooses between forms.
     forms = model.candidates(problem.summary)[: None if moves else 1]
-    return [Reading(form, stub, fixed_k) for form in forms]
+    return [Reading(form, stub, fixed_k, problem.sample) for form in forms]
 
 
 def _run(driver: Driver, readings: list[Reading], init: Init | None) -> Outcome:
     try:
         if readings[0].one_fits_all:
             return driver.fit(readings, init)
+        if isinstance(readings[0].any_guide.observation, Differentiates):
+            if driver.bounds.fewest == driver.bounds.most:
+                # Each K has programs of its own, and the model may run at no other.
+                driver = replace(
+                    driver, bounds=driver.bounds._replace(most_tried=driver.bounds.most)
+                )
+            return driver.fit(readings[:1], init)
         if not isinstance(readings[0].any_guide.observation, Ellipsoids):
             # A prior that was written for one K may run at no other.
             moves = driver.moves and driver.bounds.fewest < driver.bounds.most
@@ -325,6 +336,7 @@ def _result(
     weighed: Weighed,
     missing: bool,
     max_components: int | None,
+    ceiling: int | None,
 ) -> Fit:
     (state, history, converged), problem = outcome.ascent, driver.problem
     if missing and columns.aside.size:
@@ -339,7 +351,9 @@ def _result(
         given.label,
         missing,
         weighed.weighting,
+        problem.summary.extras,
         kept_rows=rows_for_intervals(state.guide, problem.rows, problem.summary.extras),
+        few_rows=rows_to_keep(problem),
     )
     if converged:
         reason = f"converged: three sweeps gained less than {driver.tol:g} nats"
@@ -356,6 +370,7 @@ def _result(
         log_evidence=driver.objective.log_evidence(state, problem.n_classes),
         history=np.array(history),
         path=outcome.path,
+        k_limits=(driver.bounds.fewest, None if ceiling is None else int(ceiling)),
         converged=converged,
         stop_reason=reason,
         notes=(

@@ -120,7 +120,9 @@ def _about_columns(fit: Fitted) -> list[str]:
             if own := [name for name, its in zip(names, fit.kinds.values()) if its == kind]:
                 lines.append(f"{kind}: {', '.join(own)}")
     elif levels := fit.density.columns.levels:
-        lines.append(f"levels, numbered from 0 in sorted order: {', '.join(names[j] for j in levels)}")
+        lines.append(
+            f"levels, numbered from 0 in sorted order: {', '.join(names[j] for j in levels)}"
+        )
     if fit.resolution is not None and fit.resolution.any():
         steps = (f"{name} to {step:.3g}" for name, step in zip(names, fit.resolution) if step)
         lines.append(f"rounded: {', '.join(steps)}")

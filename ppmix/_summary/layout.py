@@ -71,7 +71,9 @@ def panels(
 
 
 def _column(brief: Brief, order: Sequence[int]) -> list[str]:
-    return [shortened(cell, _WIDEST_CELL) for cell in (*brief.heading, *(brief.cells[j] for j in order))]
+    return [
+        shortened(cell, _WIDEST_CELL) for cell in (*brief.heading, *(brief.cells[j] for j in order))
+    ]
 
 
 def to_scale(value: float, scale: float) -> str:

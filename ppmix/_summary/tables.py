@@ -34,7 +34,9 @@ class Tables:
     @property
     def n_estimates(self) -> int:
         """Fewer than the lines of `in_full`, and quicker to count."""
-        return self.fit.n_components * len(self._topics[0]) + sum(s.values.size for s in self._sites)
+        return self.fit.n_components * len(self._topics[0]) + sum(
+            s.values.size for s in self._sites
+        )
 
     @property
     def _interval(self) -> list[str]:
@@ -100,7 +102,9 @@ class Tables:
 
     def _site_table(self, entries: list[Entry]) -> list[str]:
         rows = [[entry.label, *entry.cells(0)] for entry in entries]
-        return ["", *aligned([["site", "estimate", *self._interval], *rows], left=1)] if rows else []
+        return (
+            ["", *aligned([["site", "estimate", *self._interval], *rows], left=1)] if rows else []
+        )
 
     def in_brief(self, most_lines: int) -> list[str]:
         """A line for each component. The last line says what is left out."""
@@ -125,7 +129,9 @@ class Tables:
         tables, n_shown = panels(self._lead(), briefs, order, room)
         parts = [f"The {len(order)} largest of {k} components"] if len(order) < k else []
         if n_shown < len(briefs):
-            parts.append(f"{'and the' if parts else 'The'} first {n_shown} of {len(briefs)} columns")
+            parts.append(
+                f"{'and the' if parts else 'The'} first {n_shown} of {len(briefs)} columns"
+            )
         shown = f"{' '.join(parts)} are shown. " if parts else ""
         return [*tables, *below, "", f"{shown}summary(full=True) lists every estimate."]
 

@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppmix._fitted.levels import Named, categories_of, kinds_of
 from ppmix._fitted.record import Fitted
 from ppmix._posterior.intervals import Intervals
 from ppmix._summary.layout import Brief, Entry, to_scale, with_spreads
 from ppmix._util.text import printable, shortened
-from ppmix.data.kinds import COUNT, NUMERIC
+from ppmix.data.kinds import CATEGORICAL, COUNT
 from ppmix.models import Model
 
 _LONGEST_LEVEL = 12
@@ -37,7 +36,7 @@ def topics(fit: Fitted, ends: Intervals | None) -> tuple[list[Entry], list[Brief
     entries = [entry for _, topic in of_columns for entry in topic.entries]
     entries += [entry for _, topic in of_columns for entry in topic.spreads]
     entries += [entry for topic in of_groups for entry in topic.entries]
-    merit = fit.separation
+    merit = separation(fit)
     of_columns.sort(key=lambda pair: -merit[pair[0]])
     ranked = [
         *of_groups[:_LEADING_GROUPS],
@@ -47,26 +46,55 @@ def topics(fit: Fitted, ends: Intervals | None) -> tuple[list[Entry], list[Brief
     return entries, [brief for topic in ranked for brief in topic.brief]
 
 
+def places_in_means(fit: Fitted) -> dict[int, int]:
+    """By its position in x, the place of each column that `fit.means` describes."""
+    described = [] if fit.means is None else fit.density.columns.measured.tolist()
+    return {column: place for place, column in enumerate(described)}
+
+
+def separation(fit: Fitted) -> np.ndarray:
+    """(d,) each column's variance between the components, over that within them.
+
+    A category's are summed over its levels' indicators.
+    """
+    share = fit.weights / fit.weights.sum()
+    between = np.zeros(len(fit.density.columns))
+    within = np.ones(len(between))
+    if described := list(places_in_means(fit)):
+        between[described] = share @ (fit.means - share @ fit.means) ** 2
+        within[described] = share @ fit.variances
+    probabilities = fit.level_probabilities
+    for j, (label, kind) in enumerate(fit.kinds.items()):
+        if kind == CATEGORICAL and label in probabilities:
+            chances = np.column_stack(list(probabilities[label].values()))
+            between[j] = (share @ (chances - share @ chances) ** 2).sum()
+            within[j] = (share @ (chances * (1 - chances))).sum()
+    return np.divide(between, within, out=np.zeros(len(within)), where=within > 0)
+
+
 def _of_columns(fit: Fitted, ends: Intervals | None) -> Iterator[tuple[int, Topic]]:
     """Each topic, after the column that it is about."""
     names = column_names(fit)
-    columns = fit.density.columns
-    categories = {one.columns[0]: one for one in categories_of(columns, fit.data.kinds)}
-    level_ends = _level_ends(ends)
-    for j, kind in enumerate(kinds_of(columns, fit.data.kinds)):
-        if kind in (NUMERIC, COUNT) and j in fit.places_in_means:
-            yield j, _of_numbers(fit, ends, fit.places_in_means[j], names[j], kind)
+    places = places_in_means(fit)
+    probabilities = fit.level_probabilities
+    level_ends = _level_ends(fit, ends)
+    sds = np.sqrt(fit.variances) if places else np.empty(0)
+    for j, (label, kind) in enumerate(fit.kinds.items()):
+        if kind != CATEGORICAL and j in places:
+            yield j, _of_numbers(fit, ends, sds, places[j], names[j], kind)
             yield j, _of_slopes(fit, ends, j, names[j])
-        if j in categories:
-            yield j, _of_levels(fit, level_ends, categories[j], names)
+        if label in probabilities:
+            yield j, _of_levels(probabilities[label], level_ends.get(j), names[j], kind)
 
 
-def _of_numbers(fit: Fitted, ends: Intervals | None, place: int, name: str, kind: str) -> Topic:
+def _of_numbers(
+    fit: Fitted, ends: Intervals | None, sds: np.ndarray, place: int, name: str, kind: str
+) -> Topic:
     def own(values: np.ndarray | None) -> np.ndarray | None:
         return None if values is None else values[:, place]
 
     means = fit.means[:, place]
-    sds = np.sqrt(fit.variances[:, place])
+    sds = sds[:, place]
     mean = Entry(f"mean {name}", means, None if ends is None else own(ends.means))
     if kind == COUNT:
         return Topic([Brief((name, "mean"), [to_scale(m, m / 10) for m in means])], [mean], [])
@@ -95,35 +123,24 @@ def _of_slopes(fit: Fitted, ends: Intervals | None, column: int, name: str) -> T
     return topic
 
 
-def _of_levels(fit: Fitted, ends: np.ndarray | None, category: Named, names: list[str]) -> Topic:
-    """Of two levels, the entry for one says all; an amount off the spikes is no level."""
-    chances = fit.density.components.terms["probabilities"][:, category.places]
-    is_one_column = len(category.columns) == 1
-    name = names[category.columns[0]] + ("" if is_one_column else f"..{names[category.columns[-1]]}")
-    spelled = dict(zip(fit.density.columns.labels(), names))
-
-    def spelling(level: Hashable) -> str:
-        return "none" if level is None else printable(level) if is_one_column else spelled[level]
-
-    levels = [spelling(level) for level in category.levels]
-    shown = range(len(levels))
-    if category.is_spikes:
-        shown = shown[:-1]
-    elif len(levels) == 2:
-        shown = shown[1:]
-    own = None if ends is None else ends[:, category.places]
+def _of_levels(
+    chances: dict[Hashable, np.ndarray], ends: np.ndarray | None, name: str, kind: str
+) -> Topic:
+    """A category's levels, or a numeric column's spikes. The last levels have the (K, L, 2) ends."""
+    levels = [shortened(level, _LONGEST_LEVEL) for level in chances]
     entries = [
-        Entry(f"P({name} = {levels[i]})", chances[:, i], None if own is None else own[:, i])
-        for i in shown
+        Entry(f"P({name} = {printable(level)})", values) for level, values in chances.items()
     ]
-    if len(shown) == 1 or category.is_spikes:
-        brief = [
-            Brief((name, f"P({shortened(levels[i], _LONGEST_LEVEL)})"), _shares(chances[:, i]))
-            for i in shown
-        ]
-        return Topic(brief, entries, [])
-    modes = (shortened(levels[i], _LONGEST_LEVEL) for i in chances.argmax(1))
-    cells = [f"{mode} {share}" for mode, share in zip(modes, _shares(chances.max(1)))]
+    if kind == CATEGORICAL and len(levels) == 2:  # of which one says all
+        del levels[0], entries[0]
+    if ends is not None:
+        own = ends[:, -len(entries) :].swapaxes(0, 1)
+        entries = [entry._replace(ends=each) for entry, each in zip(entries, own)]
+    if kind != CATEGORICAL or len(levels) == 1:
+        pairs = zip(levels, entries)
+        return Topic([Brief((name, f"P({a})"), _shares(b.values)) for a, b in pairs], entries, [])
+    table = np.array([entry.values for entry in entries])
+    cells = [f"{levels[i]} {share}" for i, share in zip(table.argmax(0), _shares(table.max(0)))]
     return Topic([Brief((name, "mode, P"), cells)], entries, [])
 
 
@@ -131,14 +148,15 @@ def _shares(values: np.ndarray) -> list[str]:
     return [f"{value:.2f}" for value in values]
 
 
-def _level_ends(ends: Intervals | None) -> np.ndarray | None:
-    """(K, F, 2) from the sites of the categories of each size."""
-    sites = {
-        int(size): values.reshape(len(values), -1, 2)
-        for name, values in _site_ends(ends).items()
-        if (size := name.removeprefix("probabilities_")).isdecimal()
-    }
-    return np.concatenate([sites[size] for size in sorted(sites)], axis=1) if sites else None
+def _level_ends(fit: Fitted, ends: Intervals | None) -> dict[int, np.ndarray]:
+    """By column, (K, L, 2) for the levels that it shows. Categories of one size share a site."""
+    categories = fit.data.kinds and fit.data.kinds.categories
+    if not (categories and (sites := _site_ends(ends))):
+        return {}
+    each = (sites[f"probabilities_{size}"] for size in np.unique(categories.sizes))
+    joined = np.concatenate([own.reshape(len(own), -1, 2) for own in each], axis=1)
+    column = np.where(np.isnan(categories.value), -1, categories.column)
+    return {int(fit.density.columns.kept[j]): joined[:, column == j] for j in categories.shown_by}
 
 
 def _of_groups(fit: Fitted, ends: Intervals | None) -> Iterator[Topic]:

@@ -19,7 +19,8 @@ from ppmix.cli.options import (
 # The attributes of a `Fit` that --json prints; `model_name` as "model".
 _JSON_FIELDS = (
     "n_components n_rows columns classes model_name objective weights noise_weight means "
-    "covariances df elbo log_evidence converged notes"
+    "covariances df elbo log_evidence converged notes kinds level_probabilities group_weights "
+    "parameters"
 )
 
 

@@ -13,6 +13,7 @@ from matplotlib.lines import Line2D
 from scipy import stats
 
 from ppmix._clusters import Clusters
+from ppmix._summary.topics import separation
 from ppmix.families.abilities import Ellipsoids
 from ppmix.plots import categories, components
 from ppmix.plots.points import Limits, Points, keys
@@ -103,7 +104,7 @@ def _shown_columns(fit: Fit, columns: Sequence[Hashable] | None) -> list[int]:
         if len(set(shown)) < len(shown):
             raise ValueError(f"columns must list each column to draw once, not {columns!r}.")
         return shown
-    best = np.argsort(-components.separation(fit)[known.kept], kind="stable")[:MOST_COLUMNS]
+    best = np.argsort(-separation(fit)[known.kept], kind="stable")[:MOST_COLUMNS]
     return sorted(known.kept[best].tolist())
 
 
