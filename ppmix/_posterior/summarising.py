@@ -1,10 +1,6 @@
 """What a summary says of the posterior: its intervals, and where they come from."""
 
-from collections.abc import Iterator
-from itertools import islice
 from typing import NamedTuple
-
-import numpy as np
 
 from ppmix._fitted.record import Fitted
 from ppmix._posterior.drawn_intervals import (
@@ -15,8 +11,6 @@ from ppmix._posterior.drawn_intervals import (
 )
 from ppmix._posterior.intervals import Intervals
 from ppmix._util.arguments import check_level
-from ppmix._util.text import printable
-from ppmix.models import Model
 
 _MOST_IN_CLOSED_FORM = 5000  # parameters
 _METHODS = {"laplace": "Laplace", "nuts": "NUTS", "linear_response": "linear response"}

@@ -19,8 +19,7 @@ from ppmix.cli.options import (
 # The attributes of a `Fit` that --json prints; `model_name` as "model".
 _JSON_FIELDS = (
     "n_components n_rows columns classes model_name objective weights noise_weight means "
-    "covariances df elbo log_evidence converged notes kinds level_probabilities group_weights "
-    "parameters"
+    "covariances df elbo log_evidence converged notes kinds level_probabilities group_weights"
 )
 
 
@@ -123,6 +122,7 @@ def run(arguments: Namespace) -> None:
             figure.savefig(picture, dpi=150)
     if arguments.json:
         fields = {name.removesuffix("_name"): getattr(fit, name) for name in _JSON_FIELDS.split()}
+        fields["coefficients"] = fit.parameters["coefficients"] if arguments.covariates else None
         found = {name: getattr(clusters, name) for name in ("members", "weights", "classes")}
         fields = {"n_clusters": clusters.n_clusters, "clusters": found} | fields
         print(json.dumps(fields, indent=2, default=lambda array: array.tolist()))
