@@ -126,7 +126,7 @@ def _of_slopes(fit: Fitted, ends: Intervals | None, column: int, name: str) -> T
 def _of_levels(
     chances: dict[Hashable, np.ndarray], ends: np.ndarray | None, name: str, kind: str
 ) -> Topic:
-    """A category's levels, or a numeric column's spikes. The last levels have the (K, L, 2) ends."""
+    """A category's levels, or a column's spikes. The last L of them have the (K, L, 2) ends."""
     levels = [shortened(level, _LONGEST_LEVEL) for level in chances]
     entries = [
         Entry(f"P({name} = {printable(level)})", values) for level, values in chances.items()
