@@ -13,6 +13,7 @@ from matplotlib.lines import Line2D
 from scipy import stats
 
 from ppmix._clusters import Clusters
+from ppmix._summary.topics import separation
 from ppmix.families.abilities import Ellipsoids
 from ppmix.plots import categories, components
 from ppmix.plots.points import Limits, Points, keys
@@ -52,7 +53,7 @@ def mixture(
     Colours are clusters. Ellipses hold 50% and 95% of each component; in a cluster of several, 50%
     alone. A ring marks a row whose cluster has a probability under 0.8. A cross marks a row outside
     the 95% of every component, if it is also noise or beyond where 99.9% of each would lie if it
-    were Gaussian. Marks go by all columns.
+    were Gaussian. Marks go by all columns. Rows far beyond the clusters are on the axes' edge.
 
     Args:
         x: the rows to draw, fitted or new. Of more than 10,000, a sample and the strangest show.
@@ -103,7 +104,7 @@ def _shown_columns(fit: Fit, columns: Sequence[Hashable] | None) -> list[int]:
         if len(set(shown)) < len(shown):
             raise ValueError(f"columns must list each column to draw once, not {columns!r}.")
         return shown
-    best = np.argsort(-components.separation(fit)[known.kept], kind="stable")[:MOST_COLUMNS]
+    best = np.argsort(-separation(fit)[known.kept], kind="stable")[:MOST_COLUMNS]
     return sorted(known.kept[best].tolist())
 
 
