@@ -1,4 +1,4 @@
-"""The marginals of a Normal-Wishart guide's means and sds, widened as linear response widens them."""
+"""The marginals of a Normal-Wishart guide's means and sds, widened by linear response."""
 
 import numpy as np
 from scipy.special import gammaincinv, stdtrit

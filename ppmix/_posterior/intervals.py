@@ -9,9 +9,10 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import betaincinv, ndtri
+from scipy.special import ndtri
 
 from ppmix._fitted.record import Fitted
+from ppmix._posterior import weight_intervals
 from ppmix._posterior.charts.base import Point
 from ppmix._posterior.charts.groups import GroupsChart
 from ppmix._posterior.conjugate import Conjugate, is_conjugate
@@ -80,12 +81,12 @@ def intervals(fit: Fitted, level: float, of_sites: bool = True) -> Intervals:
 
     by_group = None
     if isinstance(q.weights, GroupsChart):
-        weights, each = _group_weights(q.weights, widen, ends)
+        weights, each = weight_intervals.of_groups(q.weights, widen, ends)
         by_group = dict(zip(fit.density.extras.groups, each[:, :k]))
         sites[q.weights.factor.sites[1].name] = each
     else:
         log_variance = widen.variances(q.weights.where, q.weights.gradients)
-        weights = _beta(q.weights.mean, log_variance, ends)
+        weights = weight_intervals.of_weights(q.weights.mean, log_variance, ends)
         if isinstance(q.weights.factor, Dirichlet):
             sites[q.weights.factor.sites[0].name] = weights
 
@@ -148,27 +149,3 @@ def _drawn_means_and_sds(
     means = columns.widen(family.locations(at)[0])
     sds = np.sqrt(np.maximum(family.covariances(family.terms(at)).variances(columns), 0))
     return np.array([_quantiles(each.reshape(n, -1, len(columns)), ends) for each in (means, sds)])
-
-
-def _beta(mean: np.ndarray, log_variance: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """(..., 2) from the Beta with each weight's mean m, and (1 - m) / (m Var ln weight) rows.
-
-    A weight that cannot vary is its own interval.
-    """
-    varies = (log_variance > 0) & (mean < 1)
-    total = np.maximum((1 - mean) / mean / np.where(varies, log_variance, 1), 1e-3)
-    found = betaincinv((total * mean)[..., None], (total * (1 - mean))[..., None], ends)
-    return np.where(varies[..., None], found, mean[..., None])
-
-
-def _group_weights(
-    q: GroupsChart, widen: Stretch, ends: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """(K, 2) of the pooled weights, and (G, K, 2) of the groups'. Any noise is among the K."""
-    assert widen.groups is not None
-    alone = ((q.gradients @ widen.groups.root) ** 2).sum(2)
-    shared = q.gradients @ widen.groups.slopes @ widen.matrix
-    pooled = q.factor.shares @ q.mean
-    part = q.factor.shares[:, None] * q.mean / pooled
-    of_pooled = (part**2 * alone).sum(0) + ((part[..., None] * shared).sum(0) ** 2).sum(1)
-    return _beta(pooled, of_pooled, ends), _beta(q.mean, alone + (shared**2).sum(2), ends)

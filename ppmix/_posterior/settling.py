@@ -50,7 +50,7 @@ def settle(outcome: Outcome, driver: Driver) -> Settled:
     state = outcome.ascent.state
     with one_blas_thread():
         found = _recorded(state, _observed(state.guide, driver.problem))
-        if not (driver.tol and _is_built_in(state.guide)):
+        if not (driver.tol and has_known_prior(state.guide)):
             return Settled(found, found)
         estimate = found
         if outcome.ascent.converged:
@@ -62,10 +62,6 @@ def settle(outcome: Outcome, driver: Driver) -> Settled:
                 nearest = _recorded(_ascended(state.guide, VB(), outcome, driver), found.observed)
                 posterior = _without_spare_dither(nearest, VB(), outcome, driver)
     return Settled(estimate, posterior)
-
-
-def _is_built_in(guide: Guide) -> bool:
-    return guide.observation.of_amounts is None or has_known_prior(guide.of_amounts)
 
 
 def _without_spare_dither(

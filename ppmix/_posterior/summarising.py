@@ -7,6 +7,8 @@ from ppmix._posterior.conjugate import has_known_prior
 from ppmix._posterior.drawn_intervals import are_quick, central_intervals, marginals
 from ppmix._posterior.intervals import Intervals, intervals, n_parameters
 from ppmix._util.arguments import check_level
+from ppmix.families.abilities import Ellipsoids
+from ppmix.models import Model
 
 _MOST_IN_CLOSED_FORM = 5000  # parameters
 _METHODS = {"laplace": "Laplace", "nuts": "NUTS", "linear_response": "linear response"}
@@ -28,8 +30,10 @@ def summary_intervals(fit: Fitted, level: float) -> Shown:
             return Shown(None, None, [_SLOW])
         place = "centred on" if fit.posterior_factors is None else "of the posterior near"
         source = None if fit.objective == "vb" else f"{place} the {fit.objective} estimate"
-        lists_sites = not isinstance(fit.declaration.function, Model)
-        return Shown(intervals(fit, level, of_sites=lists_sites), source, [])
+        # Of built-in Gaussians and Student-t's, a summary lists no site.
+        is_plain = isinstance(guide.observation, Ellipsoids)
+        is_plain &= isinstance(fit.declaration.function, Model)
+        return Shown(intervals(fit, level, of_sites=not is_plain), source, [])
     if not are_quick(fit):
         return Shown(None, None, [_SLOW])
     try:

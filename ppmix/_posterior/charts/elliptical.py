@@ -1,4 +1,4 @@
-"""The scores of Gaussians and Student-t's, whose rows may hide a latent scale and their true values.
+"""The scores of Gaussians and Student-t's, whose rows may hide a scale and their true values.
 
 A value is hidden wholly in a missing cell, and in part behind a known error.
 """
@@ -84,7 +84,7 @@ class EllipticalChart(NormalWishartCoordinates, Chart):
             )
             if self.df is not None:
                 shown = np.full(len(rows), float(n_blocks * size))
-                shown[incomplete] -= blocks.diagonal(hidden).sum(1)
+                shown[incomplete] -= hidden.trace(axis1=2, axis2=3).sum(1)
                 distance = (offset**2).sum((1, 2)) + self._rounding(k).trace(axis1=1, axis2=2).sum()
                 shape = (self.df[k] + shown) / 2
                 rate = (self.df[k] + distance) / 2

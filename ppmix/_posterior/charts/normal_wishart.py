@@ -1,7 +1,7 @@
 """Gaussians, Student-t's and their regressions.
 
 A precision is L C C' L', where L L' is its mean and the triangular C has Gammas on its diagonal and
-normals below (Bartlett). A mean and its slopes are normal given their precision, and a df is a Gamma.
+normals below (Bartlett). A mean and its slopes are normal given the precision. A df is a Gamma.
 """
 
 from dataclasses import dataclass
@@ -53,7 +53,7 @@ class NormalWishartCoordinates:
     def of(cls, start: int, guide: Guide, counts: np.ndarray, **more: object) -> Self:
         """With (K,) rows in the components."""
         at = guide.components()
-        family = cast(EllipticalBase, guide.observation)
+        family = guide.structured
         prior = cast(NormalWishart, guide.factor("components"))
         precision = inverse_scales(at)
         rows = np.broadcast_to(counts[:, None], precision.shape[:2])
@@ -99,7 +99,7 @@ class NormalWishartCoordinates:
 
     @property
     def family(self) -> EllipticalBase:
-        return cast(EllipticalBase, self.guide.observation)
+        return self.guide.structured
 
     @property
     def prior(self) -> NormalWishart:
