@@ -145,7 +145,7 @@ class Climber(Approximate, Refines):
         )
         share = np.append(stats.count, stats.share[k:].clip(0)) + 1e-3
         expected = {"position": with_weights(position, share / share.sum())}
-        values = space.program.site_values(position.point)
+        values = space.program.site_values(position.points)
         q = Approximation(centre, root, None if is_point else _NO_PARAMS, expected, values, penalty)
         return replace(self, q=q)
 
@@ -170,6 +170,7 @@ class Climber(Approximate, Refines):
             q = q._replace(penalty=stats.value - bound, error=error)
             draws = _spread(newton.whitened_draws(*q.root.cross.shape, n_pairs), n_pairs)
             at = at._replace(draws=drawn(q.centre, q.root, draws)[:, space.place])
+            q = q._replace(means=space.program.site_values(at.points))
         assert space.program.sample is not None
         at = described(at, space.program, self._family.assignment(at, space.program.sample))
         q = q._replace(expected={"position": at._replace(owner=None)})

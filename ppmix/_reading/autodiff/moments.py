@@ -10,12 +10,8 @@ def described(at: Position, program: ModelProgram, assigned: Assignment) -> Posi
     """With the model's weights, averaged over the rows and the draws, and with its moments."""
     rows = assigned.rows
     share = rows.weights / rows.weights.sum()
-    found = program.described(at.point, rows)
-    at = at._replace(moments=_moments(found, assigned))
-    if "weights" not in found:
-        return at
-    points = at.point[None] if at.draws is None else at.draws
-    each = (program.described(point, rows)["weights"] for point in points)
+    at = at._replace(moments=_moments(program.moments(at.point, rows), assigned))
+    each = (program.weights(point, rows.extras, len(rows)) for point in at.points)
     weight = np.mean([w[0] if len(w) == 1 else share @ w for w in each], axis=0)
     weight = np.maximum(weight / weight.sum(), 1e-300)
     return with_weights(at, weight)

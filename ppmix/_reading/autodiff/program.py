@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from copy import copy
 from functools import cached_property
 from math import prod
 from threading import Lock
@@ -96,32 +97,42 @@ class ModelProgram:
             found = np.array([np.asarray(program(p, *self._stub, jacobian)) for p in points])
         return Evaluation(found[:, 0], found[:, 1 : 1 + self.size], found[:, 1 + self.size :])
 
-    def site_values(self, point: np.ndarray) -> dict[str, np.ndarray]:
-        flat = self.prior(point[None], with_jacobian=False).features[0]
+    def site_values(self, points: np.ndarray) -> dict[str, np.ndarray]:
+        """Averaged over (n, P) points."""
+        flat = self.prior(points, with_jacobian=False).features.mean(0)
         pieces = split(flat, (slot.site.shape for slot in self.slots))
         return {slot.site.name: piece for slot, piece in zip(self.slots, pieces)}
 
-    def draw(
-        self, point: np.ndarray, extras: Extras, n: int, tilt: np.ndarray, seed: int
-    ) -> np.ndarray:
-        x = np.ones((n, prod(self.cell_shape)))
-        try:
-            pieces = [
-                self._run(self._draw, point, *rows, tilt, np.uint32([seed, start]))[:used]
-                for start, used, rows in self._cut(x, extras)
-            ]
-        except NotImplementedError as error:
-            raise ValueError(f"The likelihood at site {self.site!r} cannot draw rows.") from error
+    def draw(self, point: np.ndarray, extras: Extras, z: np.ndarray, seed: int) -> np.ndarray:
+        pieces = []
+        for start, n, rows in self._cut(self._blank(len(z)), extras):
+            try:
+                each = self._run(self._draws, point, *rows, np.uint32([seed, start]))
+            except NotImplementedError as error:
+                raise ValueError(f"The likelihood at site {self.site!r} draws no rows.") from error
+            pieces.append(each[np.arange(n), z[start : start + n]])
         return np.concatenate(pieces)
 
-    def described(self, point: np.ndarray, rows: Rows) -> dict[str, np.ndarray]:
+    def weights(self, point: np.ndarray, extras: Extras, n: int) -> np.ndarray:
+        pieces = []
+        for _, used, rows in self._cut(self._blank(n), extras):
+            piece = self._run(self._weights, point, *rows)
+            if len(piece) == 1:
+                return piece
+            pieces.append(piece[:used])
+        return np.concatenate(pieces)
+
+    def _blank(self, n: int) -> np.ndarray:
+        """In place of rows that are yet to be drawn."""
+        return np.ones((n, prod(self.cell_shape)))
+
+    def moments(self, point: np.ndarray, rows: Rows) -> dict[str, np.ndarray]:
         """Whichever of these the mixture has, for all the rows at once or for each.
 
-        They are (n, C) "weights", (n, K, d) "means" and "variances", and (n, K, d, d)
-        "covariances".
+        They are (n, K, d) "means" and "variances", and (n, K, d, d) "covariances".
         """
         ((_, n, padded),) = self._cut(rows.x, rows.extras)
-        return {name: v[:n] for name, v in self._run(self._described, point, *padded).items()}
+        return {name: v[:n] for name, v in self._run(self._moments, point, *padded).items()}
 
     def _cut(self, x: np.ndarray, extras: Extras) -> Iterator[tuple[int, int, tuple[Any, ...]]]:
         """Pieces of a program's length: the first row, how many count, and the padded arrays."""
@@ -193,18 +204,29 @@ class ModelProgram:
 
         return jax.vjp(logits, point)[1](weight.T)[0]
 
-    def _draw(self, point: Array, x: Array, extras: Extras, tilt: Array, seed: Array) -> Array:
+    def _draws(self, point: Array, x: Array, extras: Extras, seed: Array) -> Array:
+        """(n, K, d) a row from each component."""
         mixture = self._mixture(point, x, extras)
-        key, other_key = jax.random.split(jax.random.wrap_key_data(seed, impl="threefry2x32"))
-        shape = () if mixture.batch_shape else (len(x),)
-        if not hasattr(mixture, "component_sample"):
-            return mixture.sample(key, shape).reshape(x.shape).astype(float)
-        each = mixture.component_sample(key, shape).reshape(len(x), self.k, -1)
-        logits = mixture.mixing_distribution.logits[..., : self.k] + tilt
-        z = jax.random.categorical(other_key, logits, shape=(len(x),))
-        return each[np.arange(len(x)), z].astype(float)
+        key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+        if hasattr(mixture, "component_sample"):
+            each = mixture.component_sample(key, () if mixture.batch_shape else (len(x),))
+            return each.reshape(len(x), self.k, -1).astype(float)
 
-    def _described(self, point: Array, x: Array, extras: Extras) -> dict[str, Array]:
+        # ppmix's own mixtures have `weights`, or wrap a `mixture` that has.
+        def alone(weights: Array) -> Array:
+            one = copy(getattr(mixture, "mixture", mixture))
+            one.weights = weights
+            return one.sample(key, () if one.batch_shape else (len(x),)).reshape(x.shape)
+
+        one_hot = jnp.eye(jnp.shape(mixture.weights)[-1])[: self.k]
+        return jax.lax.map(alone, one_hot).swapaxes(0, 1).astype(float)
+
+    def _weights(self, point: Array, x: Array, extras: Extras) -> Array:
+        mixture = self._mixture(point, x, extras)
+        is_ours = hasattr(mixture, "weights")
+        return jnp.atleast_2d(mixture.weights if is_ours else mixture.mixing_distribution.probs)
+
+    def _moments(self, point: Array, x: Array, extras: Extras) -> dict[str, Array]:
         mixture = self._mixture(point, x, extras)
         d = x.shape[1]
         event_shape = tuple(mixture.event_shape)
@@ -219,7 +241,6 @@ class ModelProgram:
             return jnp.broadcast_to(values, shape).reshape(-1, self.k, d, d)
 
         ways = {
-            "weights": lambda: jnp.atleast_2d(_weights(mixture)),
             "means": lambda: moment(mixture.component_mean),
             "variances": lambda: moment(mixture.component_variance),
             "covariances": matrices,
@@ -235,11 +256,6 @@ class ModelProgram:
         if d > 1 and getattr(part, "event_dim", 0):
             found.pop("variances", None)
         return found
-
-
-def _weights(mixture: Any) -> Array:
-    """(C,) or (n, C), by the name that ppmix's mixtures have for them, or else by NumPyro's."""
-    return mixture.weights if hasattr(mixture, "weights") else mixture.mixing_distribution.probs
 
 
 def _log_joint(mixture: Any, value: Array) -> Array:

@@ -33,6 +33,7 @@ class Approximation(NamedTuple):
     log_jacobian: float = 0.0
     previous: np.ndarray | None = None  # the centre before the last update
     order: np.ndarray | None = None  # in which the coordinates' components are reported
+    means: dict[str, np.ndarray] | None = None  # of the sites; None where `values` serve
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -59,6 +60,9 @@ class Approximate(Factor):
 
     def values(self) -> dict[str, np.ndarray]:
         return self._ordered(self.q.values, params=False)
+
+    def means(self) -> dict[str, np.ndarray]:
+        return self._ordered(self.q.means or self.q.values, params=False)
 
     def params(self) -> dict[str, np.ndarray]:
         return {} if self.q is None else self._ordered(self.q.values, params=True)

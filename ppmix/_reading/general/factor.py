@@ -120,6 +120,7 @@ class General(Approximate):
             param_root,
             expected=expected_from(mean, stats),
             values=program.site_values(central),
+            means=program.site_values(mean),
             penalty=penalty,
             log_jacobian=log_jacobian,
             previous=None if self.q is None else self.q.centre,

@@ -39,7 +39,7 @@ class Autodiff(Family):
         n_each: about how many parameters a component has.
         first_k: a K that the model runs at.
         log_scale: (d,) above which a skewed column is embedded by its logarithm; 0 if it is not.
-        is_circular: whether the cells are angles.
+        is_circular, is_discrete: whether the cells are angles, and whether all lie on a grid.
         fitted: (P,) the point of a finished fit, whose K is `first_k`.
     """
 
@@ -53,6 +53,7 @@ class Autodiff(Family):
     first_k: int = 1
     log_scale: np.ndarray | None = None
     is_circular: bool = False
+    is_discrete: bool = False
     fitted: np.ndarray | None = None
 
     def with_programs(self, programs: Callable[[int], Program] | None) -> Self:
@@ -83,7 +84,12 @@ class Autodiff(Family):
         # ppmix's own mixtures have `weights` and `noise`, or wrap a `mixture` that has.
         noise = getattr(getattr(observed, "mixture", observed), "noise", None)
         n_weights = getattr(observed, "mixture_size", None) or np.shape(observed.weights)[-1]
-        family = cls(int(np.prod(observed.event_shape)), _label(observed), noise)
+        family = cls(
+            n_columns=int(np.prod(observed.event_shape)),
+            label=_label(observed),
+            noise=noise,
+            is_discrete=observed.support is not None and observed.support.is_discrete,
+        )
         return Likelihood(family, n_weights - bool(noise), np.full(n_weights, 1 / n_weights), {})
 
     def extras_for(self, x: Any, given: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -232,18 +238,24 @@ class Autodiff(Family):
     def draw_given(
         self, terms: Position, z: np.ndarray, extras: dict[str, np.ndarray], rng: Any
     ) -> np.ndarray:
-        """The model picks each row's component itself, since its weights may vary by row."""
-        program = self.program(terms.size)
-        points = terms.point[None] if terms.draws is None else terms.draws
-        tilt = np.full(terms.size, -np.inf)
-        tilt[terms.order] = terms.log_weight - terms.own_log_weight
+        """Each row takes one of the posterior's draws."""
+        program, points = self.program(terms.size), terms.points
         chosen = rng.integers(len(points), size=len(z))
         x = np.empty((len(z), self.n_columns))
         for index in np.unique(chosen):
             rows = np.flatnonzero(chosen == index)
             given = {name: values[rows] for name, values in extras.items()}
-            x[rows] = program.draw(points[index], given, len(rows), tilt, rng.integers(2**31))
+            x[rows] = program.draw(points[index], given, terms.order[z[rows]], rng.integers(2**31))
         return x
+
+    def row_weights(self, at: Position, extras: dict[str, np.ndarray]) -> np.ndarray:
+        """(n, K) the weights of rows with these extras, or (1, K) for all. Any noise is last."""
+        n = max(map(len, extras.values()), default=1)
+        program = self.program(at.size)
+        weights = np.asarray(sum(program.weights(point, extras, n) for point in at.points))
+        tilted = weights[:, at.order] * np.exp(at.log_weight - at.own_log_weight)
+        weights = np.hstack([tilted, weights[:, at.size :]])
+        return weights / weights.sum(1, keepdims=True)
 
     def name(self, at: Position) -> str:
         return self.label

@@ -31,10 +31,11 @@ class Program(Protocol):
     ) -> np.ndarray:
         """(P,) of the sum of `log_joint` times the (C, n) weights."""
 
-    def draw(
-        self, point: np.ndarray, extras: Extras, n: int, tilt: np.ndarray, seed: int
-    ) -> np.ndarray:
-        """(n, d) new rows, with the (K,) `tilt` added to the components' log weights."""
+    def draw(self, point: np.ndarray, extras: Extras, z: np.ndarray, seed: int) -> np.ndarray:
+        """(n, d) new rows, from the (n,) components z."""
+
+    def weights(self, point: np.ndarray, extras: Extras, n: int) -> np.ndarray:
+        """(n, C) those of rows with these extras, or (1, C) if they are the same for all."""
 
 
 class Moments(NamedTuple):
@@ -78,6 +79,11 @@ class Position(NamedTuple):
             return taken
         means, covariances, *rest = self.moments
         return taken._replace(moments=Moments(means[index], covariances[index], *rest))
+
+    @property
+    def points(self) -> np.ndarray:
+        """(S, P) those that a prediction averages over."""
+        return self.point[None] if self.draws is None else self.draws
 
     @property
     def is_whole(self) -> bool:
