@@ -14,7 +14,7 @@ from ppmix._posterior.settling import settle
 from ppmix._reading.reading import Reading
 from ppmix._reading.spelling import OwnModel
 from ppmix._reading.stand_in import on_stand_in
-from ppmix._reading.tracing import ModelFn
+from ppmix._reading.tracing import ModelFn, run_model
 from ppmix._search.driver import Driver, Init, Outcome, Problem
 from ppmix._search.progress import reporting
 from ppmix._search.settings import SETTINGS
@@ -170,7 +170,7 @@ def fit(
 
     with one_blas_thread(), reporting(progress) as on_step:
         rows = rows.without_empty() if missing else rows
-        weighed = weigh(rows, weighting)
+        weighed = _weighed(rows, weighting, model, n_components)
         usual = models.dnw() if model is None else model
         problem, columns = _problem(weighed.rows, table, usual, len(classes), missing, extras)
         if model is None and isinstance(objective, VB) and is_wide(problem.summary):
@@ -208,6 +208,16 @@ def _rows(
         return rows, []
     classes, label = as_classes(labels, len(rows), unlabelled)
     return replace(rows, label=label if classes else None), classes
+
+
+def _weighed(rows: Rows, kind: str | None, model: ModelFn | None, k: int | None) -> Weighed:
+    """Copies are discounted where Gaussians could not give them, but a user's likelihood may."""
+    weighed = weigh(rows, kind)
+    if isinstance(model, OwnModel) and weighed.weighting.changes_weights:
+        family = run_model(model, model.x, k or 2, probe=0).observation
+        if isinstance(family, Differentiates):
+            return weigh(rows, kind, has_atoms=True, is_grid=family.is_discrete)
+    return weighed
 
 
 def _memory_limit(d: int, k: Any, has_matrices: bool) -> int:

@@ -67,7 +67,7 @@ def headline(fit: Fitted, clusters: Clusters | None) -> str:
     stopped = "" if fit.converged else ", not converged"
     return (
         f"{lead}{components}{noise} on {fit.n_rows:,} x "
-        f"{fit.means.shape[1]} rows, {fit.objective}{score}{stopped}"
+        f"{len(fit.density.columns)} rows, {fit.objective}{score}{stopped}"
     )
 
 
@@ -119,11 +119,10 @@ def _component_table(
         cluster_of = {j: printable(name) for name, group in named for j in group}
     variances = fit.variances
     for j, cluster in cluster_of.items():
-        sds = np.sqrt(variances[j])
         cells = [("weight", fit.weights[j], ends and ends.weights[j])]
         if fit.df is not None:
             cells.append(("df", fit.df[j], None if not ends or ends.df is None else ends.df[j]))
-        for i, name in enumerate(names):
+        for i, name in enumerate([] if fit.means is None else names):
             cells.append(
                 (
                     f"mean {name}",
@@ -131,11 +130,11 @@ def _component_table(
                     None if not ends or ends.means is None else ends.means[j, i],
                 )
             )
-        for i, name in enumerate(names):
+        for i, name in enumerate([] if variances is None else names):
             cells.append(
                 (
                     f"{spread} {name}",
-                    sds[i],
+                    np.sqrt(variances[j, i]),
                     None if not ends or ends.sds is None else ends.sds[j, i],
                 )
             )

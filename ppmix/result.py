@@ -26,6 +26,7 @@ from ppmix._posterior.settling import Settled
 from ppmix._reading.tracing import ModelFn
 from ppmix._util.arguments import as_proportions, check_count, check_level, check_numbers
 from ppmix.data.summary import Summary
+from ppmix.families.abilities import Differentiates
 from ppmix.families.records import owners
 
 
@@ -67,6 +68,9 @@ class Fit(Fitted):
         at, columns = estimate.components(), declaration.columns
         family = estimate.guide.observation
         means = family.locations(at)[0]
+        has_means = has_covariances = True
+        if isinstance(family, Differentiates):
+            has_means, has_covariances = family.has_moments(at)
         is_declared = posterior.guide is declaration.guide
         n_named = len(classes) + np.count_nonzero(
             owners(at.owner, len(at.weight), len(classes)) < 0
@@ -74,8 +78,8 @@ class Fit(Fitted):
         noise = [None] * (at.log_noise is not None)
         return cls(
             weights=at.weight.copy(),
-            means=columns.widen(means),
-            compact_covariances=family.covariances(family.terms(at)),
+            means=columns.widen(means) if has_means else None,
+            compact_covariances=family.covariances(family.terms(at)) if has_covariances else None,
             df=family.degrees_of_freedom(at),
             classes=(*classes, *_new_names(classes, int(n_named)), *noise) if classes else None,
             counts=estimate.counts,

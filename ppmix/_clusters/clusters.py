@@ -13,7 +13,7 @@ from ppmix._fitted.density import Density
 from ppmix._fitted.record import Fitted
 from ppmix._util.arguments import check_count, check_numbers
 from ppmix._util.frozen import ReadOnly
-from ppmix.families.abilities import Ellipsoids
+from ppmix.families.abilities import Differentiates, Ellipsoids
 
 # In the multiplications of a large factorisation.
 _CELL_WORK = 500
@@ -126,7 +126,8 @@ def find_clusters(
         tree = tree_of_classes(class_of)
     else:
         tree = build_tree(measure_pairs(density), counts, class_of)
-    n_joins = tree.n_supported
+    # Gaussians cannot tell whether components of any other shape belong together.
+    n_joins = tree.n_forced if isinstance(density.family, Differentiates) else tree.n_supported
     if n_clusters is not None:
         _check_reachable(n_clusters, tree, k)
         n_joins = k - int(n_clusters)

@@ -20,7 +20,7 @@ from ppmix.data.sources import pieces
 from ppmix.data.table import Table, column_name
 from ppmix.distributions import NoiseBox
 from ppmix.families import Family
-from ppmix.families.abilities import Conditions, required
+from ppmix.families.abilities import Conditions, Differentiates, required
 from ppmix.families.records import OwnComponents
 from ppmix.guides import GroupWeights
 
@@ -145,6 +145,8 @@ class Density(ReadOnly):
 
     def chances(self, extras: Arrays) -> np.ndarray:
         """(n, K) the weights for rows with these extras, or (1, K) for all. Any noise is last."""
+        if extras and isinstance(self.family, Differentiates):
+            return self.family.row_weights(self.components, extras)
         weights = self.weights[None]
         if "groups" in extras and (by_group := self.group_weights) is not None:
             weights = np.vstack([by_group, weights])[extras["groups"]]

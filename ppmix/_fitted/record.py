@@ -24,8 +24,8 @@ class Fitted(ReadOnly):
     """`ppmix.Fit` describes the fields."""
 
     weights: np.ndarray
-    means: np.ndarray
-    compact_covariances: Covariances  # over the fitted columns
+    means: np.ndarray | None
+    compact_covariances: Covariances | None  # over the fitted columns
     df: np.ndarray | None
     counts: np.ndarray
     classes: tuple[Hashable, ...] | None
@@ -49,14 +49,18 @@ class Fitted(ReadOnly):
     marginals: Marginals | None = None  # in a loaded fit whose intervals came from draws
 
     @cached_property
-    def covariances(self) -> np.ndarray:
+    def covariances(self) -> np.ndarray | None:
+        if self.compact_covariances is None:
+            return None
         matrices = self.density.columns.widen_covariances(self.compact_covariances.dense())
         matrices.flags.writeable = False
         return matrices
 
     @property
-    def variances(self) -> np.ndarray:
+    def variances(self) -> np.ndarray | None:
         """(K, d) the diagonals of `covariances`, which it does not build."""
+        if self.compact_covariances is None:
+            return None
         return self.compact_covariances.variances(self.density.columns)
 
     @property

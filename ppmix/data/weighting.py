@@ -55,8 +55,13 @@ class Weighed(NamedTuple):
     notes: list[str]
 
 
-def weigh(rows: Rows, kind: str | None) -> Weighed:
-    """`kind` is the argument `weighting` of `fit`."""
+def weigh(rows: Rows, kind: str | None, has_atoms: bool = False, is_grid: bool = False) -> Weighed:
+    """`kind` is the argument `weighting` of `fit`.
+
+    Args:
+        has_atoms: the likelihood may explain a pile of copies, as censoring does.
+        is_grid: it is discrete, and so explains any counts.
+    """
     if kind == "counts":
         return Weighed(rows, Weighting(), _notes_on_few(rows))
     given = rows.weight
@@ -64,10 +69,14 @@ def weigh(rows: Rows, kind: str | None) -> Weighed:
         return Weighed(rows, Weighting(kind or "counts"), [])
     if given is None or (kind is None and (given == np.floor(given)).all()):
         copies = find_copies(rows)
-        weighting = Weighting(kind or "counts", copies.dispersion)
     else:
         copies = find_copies(replace(rows, weight=None if given.all() else np.sign(given)))
-        weighting = Weighting("sampling", copies.dispersion)
+        kind = "sampling"
+    if has_atoms:
+        copies = copies._replace(piles=copies.piles[:0], levels=copies.levels[:0])
+    if is_grid:
+        copies = copies._replace(dispersion=1.0)
+    weighting = Weighting(kind or "counts", copies.dispersion)
     if copies.piles.size:
         piled, pile = occurrences(copies.piles, copies.rows)
         weighting = weighting._replace(piled=piled, pile=pile, levels=copies.levels)

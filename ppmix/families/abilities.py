@@ -117,6 +117,16 @@ class Differentiates(Protocol):
     So the pass stays on NumPy, the search visits few K's, and a move is a set of responsibilities.
     """
 
+    @property
+    def is_discrete(self) -> bool:
+        """Whether all its rows lie on a grid."""
+
+    def has_moments(self, at: OwnComponents) -> tuple[bool, bool]:
+        """Whether the model gives means, and covariances. If not, `moments` has its rows'."""
+
+    def row_weights(self, at: OwnComponents, extras: dict[str, np.ndarray]) -> np.ndarray:
+        """(n, K) the weights of rows with these extras, or (1, K) for all. Any noise is last."""
+
     def with_programs(self, programs: Any) -> Family:
         """With the function that gives the model's program at each K."""
 
