@@ -7,8 +7,10 @@ import numpy as np
 
 from ppmix._search.driver import Init, Problem
 from ppmix._search.starts import Start, Starts
+from ppmix._sweep import bodies
 from ppmix.data.columns import Columns
 from ppmix.data.labels import as_classes, recoded
+from ppmix.data.rows import Rows
 from ppmix.families.abilities import Ellipsoids
 from ppmix.result import Fit
 
@@ -50,11 +52,12 @@ def as_init(
 
 def _from_fit(fit: Fit, problem: Problem, columns: Columns, classes: list[Hashable]) -> Init:
     theirs = fit.columns
-    if fit.means.shape[1] != len(columns) or (
+    n_columns = len(fit.density.columns)
+    if n_columns != len(columns) or (
         theirs and columns.names and set(theirs) != set(columns.names)
     ):
         raise ValueError(
-            f"init was fitted to the columns {list(theirs or range(fit.means.shape[1]))}, "
+            f"init was fitted to the columns {list(theirs or range(n_columns))}, "
             f"but x has {list(columns.labels())}."
         )
     position = np.arange(len(columns))
@@ -65,7 +68,6 @@ def _from_fit(fit: Fit, problem: Problem, columns: Columns, classes: list[Hashab
     if fit.classes is not None and all(name in fit.classes for name in classes):
         first = [fit.classes.index(name) for name in classes]
         order = first + [j for j in order if j not in first]
-    weights, means = fit.weights[order], fit.means[order][:, place]
     owner = None
     if classes and fit.classes is not None and all(name in fit.classes for name in classes):
         their_classes = np.asarray(fit.component_classes)[order]
@@ -74,17 +76,18 @@ def _from_fit(fit: Fit, problem: Problem, columns: Columns, classes: list[Hashab
     floor = problem.summary.floor
 
     def start(starts: Starts) -> Start:
-        if not isinstance(starts.family, Ellipsoids):
+        if not isinstance(starts.family, Ellipsoids) or fit.variances is None:
             # Components that differ only in shape would be lost by starting from their means.
             x = np.empty((len(starts.sample), len(columns)))
             x[:, position] = columns.widen(starts.sample.x)
-            cluster = fit.density.predict_proba(x)[:, order].argmax(1)
+            rows = Rows(x, extras=starts.sample.extras).with_columns(fit.density.columns)
+            cluster = fit.density.each_row(rows, bodies.probabilities)[:, order].argmax(1)
             return starts.from_clusters(cluster, len(order), owner)
         if starts.family.block_size == 1:
             covariances = (fit.variances[order][:, place] + floor)[..., None, None]
         else:
             covariances = (fit.covariances[order][:, place][:, :, place] + np.diag(floor))[:, None]
-        return starts.like(weights, means, covariances, owner)
+        return starts.like(fit.weights[order], fit.means[order][:, place], covariances, owner)
 
     return start
 
