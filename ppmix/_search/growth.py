@@ -1,5 +1,7 @@
 """How the search begins where each K has programs of its own: from the fewest components up."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ppmix._search.search import Search
@@ -14,8 +16,11 @@ _N_DIRECTIONS = 2
 def grow(search: Search) -> None:
     """Take moves from the best start, for as long as a look past the best K finds a better one."""
     trials = search.trials
+    scores: list[float] = []
     for start in _first_starts(search):
-        trials.attempt(start, SETTINGS.rough)
+        scores.append(trials.attempt(start, SETTINGS.rough).score)
+        if sum(score > max(scores) - SETTINGS.other_optimum for score in scores) > 1:
+            break  # unlike starts agree
     while True:
         search.improve(thorough=True)
         best = trials.settled_best()
@@ -24,14 +29,12 @@ def grow(search: Search) -> None:
             return
 
 
-def _first_starts(search: Search) -> list[Start]:
-    """k-means, and slices of the rows by their scores under one component fitted to them all."""
+def _first_starts(search: Search) -> Iterator[Start]:
+    """k-means; slices of the rows by their scores under one component for them all; and cuts."""
     starts, k = search.starts, search.trials.bounds.fewest
-    first = [starts.by_kmeans(k)]
+    yield starts.by_kmeans(k)
     if k <= max(starts.n_classes, 1):
-        return first
-    if len((parts := starts.by_cuts(k)).count) == k:
-        first.append(parts)
+        return
     family, rows = required(starts.family, Differentiates, "This search"), starts.sample
     pooled = family.assigned(rows, np.full((k, len(rows)), 1 / k), rows.weights.sum(), None)
     alike = search.trials.loops[0].enter(pooled).state.stats.at
@@ -40,8 +43,9 @@ def _first_starts(search: Search) -> list[Start]:
         below = np.cumsum(rows.weights[order]) - rows.weights[order] / 2
         cluster = np.empty(len(rows), int)
         cluster[order] = k * below / rows.weights.sum()
-        first.append(starts.from_clusters(cluster, k))
-    return first
+        yield starts.from_clusters(cluster, k)
+    if len((parts := starts.by_cuts(k)).count) == k:
+        yield parts
 
 
 def _look_ahead(search: Search) -> None:

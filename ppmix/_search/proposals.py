@@ -67,7 +67,10 @@ class Proposals:
         return self._each(births.clumps(self.sketch) if self.has_room else [])
 
     def relocations(self) -> list[Start]:
-        """A shrink and a split at once, where a trial at another K would need other programs."""
+        """A shrink and a split at once, where a trial at another K would need other programs.
+
+        Or neither: a fresh start from the same rows frees a parameter that is caught at a bound.
+        """
         if not self._is_soft or self.trial.k <= max(self.starts.n_classes, 1):
             return []
         pairs = [
@@ -77,7 +80,8 @@ class Proposals:
             if split.old[0] not in shrink.old
         ]
         pairs.sort(key=lambda pair: pair[0])
-        return [self.sketch.edited(edits) for _, edits in pairs[: SETTINGS.relocations]]
+        chosen = [edits for _, edits in pairs[: SETTINGS.relocations]]
+        return [self.sketch.edited(edits) for edits in [[], *chosen]]
 
     def odd_groups(self) -> list[Start]:
         if self.trial.guide.groups is None or not self.has_room:
@@ -92,7 +96,13 @@ class Proposals:
     def strides(self, least: int) -> list[Start]:
         """Several components cut at once: all that are clearly two, or the `least` likeliest."""
         room = self.bounds.most - self.trial.k
-        chosen = self._splits[: min(max(self.n_clear_splits, least), room)] if room > 1 else []
+        if room <= 1 or (self._is_soft and least < SETTINGS.soft_stride):
+            return []
+        if self._is_soft:
+            best_of_each = {edit.old: edit for edit in reversed(self._splits)}.values()
+            chosen = sorted(best_of_each, key=lambda edit: -edit.merit)[: min(least, room)]
+        else:
+            chosen = self._splits[: min(max(self.n_clear_splits, least), room)]
         return [self.sketch.edited(chosen)] if len(chosen) > 1 else []
 
     def shrinks(self, how_many: int, most_loss: float = np.inf) -> list[Start]:

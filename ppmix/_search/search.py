@@ -99,23 +99,19 @@ class Search:
         return trials.best
 
     def refine(self, tol: float, max_iter: int) -> Trial:
-        """The best trial by the objective itself, where the search has climbed a likeness of it."""
+        """The best trial by the objective itself, where the search has climbed a likeness of it.
+
+        If its score falls below another's, so is that one.
+        """
         trials = self.trials
-        best = trials.best
-        if not any(isinstance(factor, Refines) for factor in best.guide.factors):
-            return best
-        # On few rows it is cheap to give close neighbours the same chance.
-        steps = (-1, 0, 1) if self.data is self.sample else (0,)
-        near = [k for k in trials.path if k - best.k in steps]
-        waiting = [k for k in near if trials.at_k[k].score > best.score - SETTINGS.clear_loss]
+        if not any(isinstance(factor, Refines) for factor in trials.best.guide.factors):
+            return trials.best
         done: set[int] = set()
-        while waiting:
-            trial = trials.at_k.pop(k := waiting.pop())
+        while (k := trials.best.k) not in done:
+            trial = trials.at_k.pop(k)
             ascent = trials.loops[trial.form].refined(trial.ascent, tol, max_iter)
             trials.record(ascent, trial.form, careful=True)
             done.add(k)
-            if not waiting and trials.best.k not in done:
-                waiting.append(trials.best.k)
         return trials.best
 
     def _starts_well(self, parts: OwnStatistics) -> bool:

@@ -74,6 +74,8 @@ class Settings:
 
     #: Where each K has programs of its own, so many moves are tried that keep it as it is.
     relocations: int = 3
+    #: There a cut is often clear because a component is skewed, so strides wait until this long.
+    soft_stride: int = 3
     #: And the search goes this far past the best K, from the best start at each.
     look_ahead: int = 2
 

@@ -25,8 +25,6 @@ _STEPS = 6
 _LEAST_GAIN = 5e-3
 # Up to this many coordinates, every pair may be correlated in the end.
 _MOST_DENSE = 128
-# Beyond this many rows a posterior is so nearly Gaussian that few draws are enough.
-_MANY_ROWS = 20_000
 _NO_PARAMS = Arrow.diagonal(np.zeros(0))
 
 
@@ -132,14 +130,14 @@ class Climber(Approximate, Refines):
     ) -> Self:
         space, centre = self._space, found.point
         k, n_own = space.k, space.n_own
-        own = slice(len(centre) - k * n_own, None)
+        sd = root.row_norms()
         position = Position(
             *np.zeros((3, k)),
             point=centre[space.place],
             size=k,
             order=np.arange(k),
-            own=centre[own].reshape(k, n_own),
-            own_sd=found.root.row_norms()[own].reshape(k, n_own),
+            own=centre[len(centre) - k * n_own :].reshape(k, n_own),
+            own_sd=sd[len(sd) - k * n_own :].reshape(k, n_own),
             axes=found.root.times(found.root.axes())[:, space.place],
             memo=found,
         )
@@ -164,7 +162,7 @@ class Climber(Approximate, Refines):
                 return joint.values(drawn(q.centre, q.root, draws)) - log_guide
 
             n_pairs = _n_pairs(stats.total)
-            bound, error = fresh_mean(scores, size, n_pairs, most_rounds=n_pairs // 4)
+            bound, error = fresh_mean(scores, size, n_pairs, most_rounds=n_pairs // 3)
             if not abs(bound) < 1e150:
                 raise ValueError(self._unbounded())
             q = q._replace(penalty=stats.value - bound, error=error)
@@ -238,7 +236,8 @@ class Climber(Approximate, Refines):
 
 
 def _n_pairs(total: float) -> int:
-    return 64 if total <= _MANY_ROWS else 12
+    """Of draws. The more rows, the more nearly Gaussian the posterior, and the fewer are needed."""
+    return int(np.clip(1000 / np.sqrt(total), 12, 64))
 
 
 def _spread(draws: np.ndarray, n_pairs: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The programs of the autodiff route, for one model at one K. Each compiles when it is first run."""
+"""The programs of the autodiff route, for one model at one K. Each compiles on its first run."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
