@@ -78,7 +78,7 @@ class Fit(Fitted):
         noise = [None] * (at.log_noise is not None)
         return cls(
             weights=at.weight.copy(),
-            means=columns.widen(means) if has_means else None,
+            means=columns.widen(means)[:, columns.measured] if has_means else None,
             compact_covariances=family.covariances(family.terms(at)) if has_covariances else None,
             df=family.degrees_of_freedom(at),
             classes=(*classes, *_new_names(classes, int(n_named)), *noise) if classes else None,

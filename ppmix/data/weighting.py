@@ -6,6 +6,7 @@ The share is 1, except in a pile of copies. The design effect is the dispersion 
 (`ppmix.data.copies`), times Kish's sum(w^2) / sum(w) for sampling weights.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -55,10 +56,17 @@ class Weighed(NamedTuple):
     notes: list[str]
 
 
-def weigh(rows: Rows, kind: str | None, has_atoms: bool = False, is_grid: bool = False) -> Weighed:
+def weigh(
+    rows: Rows,
+    kind: str | None,
+    nominal: Sequence[int] = (),
+    has_atoms: bool = False,
+    is_grid: bool = False,
+) -> Weighed:
     """`kind` is the argument `weighting` of `fit`.
 
     Args:
+        nominal: the columns that hold codes of no order.
         has_atoms: the likelihood may explain a pile of copies, as censoring does.
         is_grid: it is discrete, and so explains any counts.
     """
@@ -68,9 +76,9 @@ def weigh(rows: Rows, kind: str | None, has_atoms: bool = False, is_grid: bool =
     if given is None and surely_differ(rows):
         return Weighed(rows, Weighting(kind or "counts"), [])
     if given is None or (kind is None and (given == np.floor(given)).all()):
-        copies = find_copies(rows)
+        copies = find_copies(rows, nominal)
     else:
-        copies = find_copies(replace(rows, weight=None if given.all() else np.sign(given)))
+        copies = find_copies(replace(rows, weight=None if given.all() else np.sign(given)), nominal)
         kind = "sampling"
     if has_atoms:
         copies = copies._replace(piles=copies.piles[:0], levels=copies.levels[:0])
