@@ -18,6 +18,7 @@ from ppmix.families.autodiff.records import NO_DENSITY
 
 _N_WATCHED = 64  # rows, by which the model's structure is seen
 _FIRST_SD = 0.1
+_N_SMOOTHING_PAIRS = 3
 
 
 class _Watched(NamedTuple):
@@ -63,6 +64,8 @@ class Space:
         self.place = np.argsort(self.index)
         self.has_hyperprior = bool((~reached.any(0)).any())
 
+        self._signs = rng.choice([-1.0, 1.0], (_N_SMOOTHING_PAIRS, program.size))
+
         self.start_root = Arrow.diagonal(np.full(program.size, _FIRST_SD), k, self.n_own)
         centre, width = self._typical((first + np.where(is_param, 0, jitter / 10))[self.index])
         # Equal components could be a pole of a repulsive prior.
@@ -92,7 +95,7 @@ class Space:
         """
         offsets = np.zeros((1, len(vector)))
         if self.has_hyperprior:
-            offsets = root.times(root.axes() * np.sqrt(len(root.axes())))
+            offsets = root.times(self._signs)
             offsets[:, : self.n_params] = 0
             offsets = np.concatenate([offsets, -offsets])
         found = self.prior(vector + offsets, with_jacobian=True)
