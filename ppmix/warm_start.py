@@ -98,7 +98,8 @@ def _from_fit(fit: Fit, problem: Problem, columns: Columns, classes: list[Hashab
         if not isinstance(starts.family, Ellipsoids) or fit.density.columns.levels:
             # Components that differ only in shape would be lost by starting from their means.
             x = decoded(columns.widen(starts.sample.x), columns.levels)[:, np.argsort(position)]
-            cluster = fit.density.predict_proba(x)[:, order].argmax(1)
+            extras = _extras_for(fit, starts.sample, position)
+            cluster = fit.density.predict_proba(x, **extras)[:, order].argmax(1)
             return starts.from_clusters(cluster, len(order), owner)
         if starts.family.block_size == 1:
             covariances = (fit.variances[order][:, place] + floor)[..., None, None]
@@ -107,6 +108,17 @@ def _from_fit(fit: Fit, problem: Problem, columns: Columns, classes: list[Hashab
         return starts.like(fit.weights[order], fit.means[order][:, place], covariances, owner)
 
     return start
+
+
+def _extras_for(fit: Fit, rows: Rows, position: np.ndarray) -> dict[str, np.ndarray]:
+    """The rows' covariates and errors, if the fit had those; the errors in its columns' order."""
+    used = rows.extras.keys() & {*fit.density.extras.names} - {"groups"}
+    extras = {name: rows.extras[name] for name in used}
+    if "errors" in extras:
+        order = np.argsort(position)
+        errors = extras["errors"][:, order]
+        extras["errors"] = errors if errors.ndim == 2 else errors[..., order]
+    return extras
 
 
 def _from_clusters(

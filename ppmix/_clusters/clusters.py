@@ -126,8 +126,10 @@ def find_clusters(
         tree = tree_of_classes(class_of)
     else:
         tree = build_tree(measure_pairs(density), counts, class_of)
-    # Gaussians cannot tell whether components of any other shape belong together.
-    n_joins = tree.n_forced if isinstance(density.family, Differentiates) else tree.n_supported
+    # Lines that meet at the covariates' centre may part anywhere else, and Gaussians cannot tell
+    # whether components of the user's own shape belong together.
+    is_unknown = density.extras.n_covariates or isinstance(density.family, Differentiates)
+    n_joins = tree.n_forced if is_unknown else tree.n_supported
     if n_clusters is not None:
         _check_reachable(n_clusters, tree, k)
         n_joins = k - int(n_clusters)
