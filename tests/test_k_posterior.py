@@ -91,6 +91,21 @@ def test_diagonal_components_beside_noise():
     assert_near(fit.k_posterior(UP_TO_4), exact)
 
 
+def test_missing_cells_are_integrated_out():
+    x = ROWS[:5].copy()
+    x[1, 1] = np.nan
+    fit = ppmix.fit(x, dnw(mean=0.0, scatter=1.0, **PRIOR))
+    angles = np.pi * ((np.arange(100) + 0.5) / 100 - 0.5)
+
+    def evidence(x):
+        if not np.isnan(x).any():
+            return conjugate(x)
+        values = [conjugate(np.nan_to_num(x, nan=np.tan(angle))) for angle in angles]
+        return logsumexp(values, b=np.pi / 100 / np.cos(angles) ** 2)
+
+    assert_near(fit.k_posterior(UP_TO_4), enumerated(x, evidence, dirichlet(lambda k: 2)))
+
+
 def test_a_count_is_so_many_rows_and_rounding_is_part_of_the_density():
     model = dnw(mean=0.0, scatter=0.2, resolution=1.0, **PRIOR)
     fit = ppmix.fit([-2, 1, 2, 9], model, sample_weight=[3, 2, 1, 0], weighting="counts")

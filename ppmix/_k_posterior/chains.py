@@ -14,6 +14,8 @@ from ppmix._k_posterior.components import Clusters, ComponentSampler
 from ppmix._k_posterior.partitions import Partitions
 
 N_CHAINS = 16
+_WARMING_JUMPS = 3
+_DISPLACED = 2  # clusters that some chains start without, and others with too many
 
 
 class Chains:
@@ -48,7 +50,8 @@ class Chains:
     def sweep(self, is_warming: bool) -> np.ndarray:
         """Advance, and return (N_CHAINS, most) p(K | partition), whose mean is p(K | x)."""
         if len(self.clusters.chain):
-            self._split_or_merge()
+            for _ in range(_WARMING_JUMPS if is_warming else 1):
+                self._split_or_merge(is_warming)
             if self.components.n_kinds > 1:
                 self._change_kinds()
             theta = self.components.step(self.clusters, is_warming)
@@ -96,7 +99,7 @@ class Chains:
         is_taken = self._accepts(log_weight[size:] - log_weight[:size])
         self.clusters = both._replace(theta=theta).take(np.arange(size) + size * is_taken)
 
-    def _split_or_merge(self) -> None:
+    def _split_or_merge(self, is_warming: bool) -> None:
         """One reversible jump in each chain, between a whole of m rows and parts of m_1 and m_2.
 
         With t clusters beside the whole, a split picks it and two anchors with probability
@@ -115,6 +118,9 @@ class Chains:
         is_spare = np.arange(whole.shape[1]) != anchor[:, None]
         anchors = np.stack([anchor, _categorical(old.member[other] & is_spare, rng)])
         first, log_cut = cuts.cut(self.points, whole, anchors, old.member[one], is_split, rng)
+        if is_warming:
+            # A start's own cuts are most unlikely, which would keep them from being undone.
+            log_cut = np.where(is_split, log_cut, 0)
 
         # The wholes, the first parts and the second parts; each is either current or proposed.
         three = self._new(np.tile(chain, 3), np.concatenate([whole, first, whole & ~first]))
@@ -160,14 +166,16 @@ class Chains:
 def starts(
     fitted: np.ndarray, points: np.ndarray, most: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """(N_CHAINS, N) the fit's assignments, one cluster, and too many; so that slow mixing shows."""
-    start = np.tile(np.minimum(fitted, most - 1), (N_CHAINS, 1))
-    start[::4] = 0
-    many = min(2 * fitted.max() + 4, most, len(points))
-    for chain in range(1, N_CHAINS, 4):
-        centres = points[rng.choice(len(points), many, replace=False)]
-        start[chain] = ((points[:, None] - centres) ** 2).sum(-1).argmin(1)
-    return start
+    """(N_CHAINS, N) the fit's assignments, or fewer clusters or more, so that slow mixing shows."""
+    start = np.tile(fitted, (N_CHAINS, 1))
+    for fewer, more in zip(start[0::4], start[1::4]):
+        for _ in range(_DISPLACED):
+            pair = rng.permutation(np.unique(fewer))[:2]
+            fewer[fewer == pair[0]] = pair[-1]
+            row = rng.integers(len(points))
+            is_beyond = (points - points[row]) @ rng.standard_normal(points.shape[1]) >= 0
+            more[is_beyond & (more == more[row])] = more.max() + 1
+    return np.minimum(start, most - 1)
 
 
 def _by_chain(clusters: Clusters) -> Clusters:

@@ -8,10 +8,21 @@ _GROWTH = 1.6  # of the number of rows that have been allocated, in each step
 _MOST_ODDS = 12.0
 
 
+def filled(values: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """(N, m) with each missing cell at the mean of its row's cluster z, or else of its column."""
+    is_seen = np.isfinite(values)
+    seen = np.where(is_seen, values, 0)
+    overall = seen.sum(0) / np.maximum(is_seen.sum(0), 1)
+    same = z[:, None] == z
+    counts = same @ is_seen.astype(float)
+    means = np.where(counts > 0, same @ seen / np.maximum(counts, 1), overall)
+    return np.where(is_seen, values, means)
+
+
 def standardised(points: np.ndarray) -> np.ndarray:
-    """(N, m) with unit variances, and 0 for a missing cell."""
-    cells = np.ma.masked_invalid(points)
-    return ((cells - cells.mean(0)) / cells.std(0)).filled(0)
+    """With unit variances."""
+    sd = points.std(0)
+    return (points - points.mean(0)) / np.where(sd > 0, sd, 1)
 
 
 def cut(
@@ -62,7 +73,8 @@ class _Parts:
 
     def __init__(self, points: np.ndarray, is_member: np.ndarray, rng: np.random.Generator) -> None:
         n_moves, n_rows, m = points.shape
-        size = m if m <= _MOST_FULL else 1
+        # Correlations matter to parts that overlap, but hide the gap between parts that do not.
+        size = m if m <= _MOST_FULL and rng.random() < 0.6 else 1
         count = is_member.sum(1)[:, None, None]
         centre = is_member[:, None] @ points / count
         offsets = (points - centre) * is_member[:, :, None]

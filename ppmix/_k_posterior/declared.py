@@ -1,6 +1,6 @@
 """A fitted model at other K's. Use all of this under `scoped`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -26,6 +26,7 @@ from ppmix.guides import Site
 
 # Weights that the model fixes at 1 / K are the limit of a Dirichlet.
 _EQUAL_WEIGHTS = 1e7
+_BLOCK_CELLS = 6000  # points x cells in each call: enough to outweigh its overhead
 
 
 class Layout(NamedTuple):
@@ -68,6 +69,31 @@ class Declared:
         sites = handlers.trace(model).get_trace()
         x = self.rows.x if mixtures[0].event_shape else self.rows.x[:, 0]
         return sites, mixtures[0].component_log_probs(x)
+
+    @property
+    def factorises_rows(self) -> bool:
+        """Whether each row may need a matrix of its own to be factorised."""
+        return "errors" in self.rows.extras or bool(np.isnan(self.rows.x).any())
+
+    def batched(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The function mapped over the first axis of NumPy arrays, with one compilation."""
+        width = int(np.clip(_BLOCK_CELLS // self.rows.x.size, 16, 128))
+
+        @jax.jit
+        def block(*arrays: Array) -> Any:
+            if self.factorises_rows:
+                # Factorising very many matrices in one call can deadlock XLA on a CPU.
+                return jax.lax.map(lambda one: function(*one), arrays)
+            return jax.vmap(function)(*arrays)
+
+        def mapped(*arrays: np.ndarray) -> Any:
+            size = len(arrays[0])
+            blocks = np.arange(-(-size // width) * width).reshape(-1, width) % size
+            # One call at a time, for the same reason.
+            parts = [jax.tree.map(np.asarray, block(*(a[i] for a in arrays))) for i in blocks]
+            return jax.tree.map(lambda *each: np.concatenate(each)[:size], *parts)
+
+        return mapped
 
     @property
     def fitted_k(self) -> int:

@@ -188,9 +188,13 @@ class Laplace:
 def cost_of(single: Single) -> float:
     """`ComponentSampler.cost`, which is known before anything is compiled."""
     size = single.n_shared + single.n_own
-    rows = single.declared.rows
-    by_row = (20 + 10 * size * rows.n_columns) * (8 if np.isnan(rows.x).any() else 1)
-    return 3e-5 + 1e-9 * (len(rows) * (100 + 2 * by_row) + 1000 * size**2)
+    declared = single.declared
+    by_row = 100 + size * (50 + 30 * declared.rows.n_columns)
+    if any("tails" in factor.roles for factor in declared.declaration.guide.factors):
+        by_row += 1500  # for the derivatives of ln Gamma
+    if declared.factorises_rows:
+        by_row *= 8
+    return 5e-5 + 1e-9 * (len(declared.rows) * by_row + 1000 * size**2)
 
 
 def _along(axes: np.ndarray, vectors: np.ndarray) -> np.ndarray:

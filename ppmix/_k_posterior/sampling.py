@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
 
 from ppmix._k_posterior import cuts
 from ppmix._k_posterior.chains import N_CHAINS, Chains, starts
-from ppmix._k_posterior.collapsed import Collapsed
+from ppmix._k_posterior.collapsed import Collapsed, conjugate_prior
 from ppmix._k_posterior.components import ComponentSampler
 from ppmix._k_posterior.declared import Declared
 from ppmix._k_posterior.laplace import Laplace, cost_of
@@ -21,8 +22,7 @@ from ppmix._sweep.data_pass import DataPass
 
 _ROUND = 50  # sweeps between looks at the error
 _FEWEST_ROUNDS = 6
-_WARMING_ROUNDS = 2  # in which proposals adapt
-_DISCARDED = 0.25  # of a run, at its start
+_DISCARDED = 0.25  # of a run, at its start; its first round adapts the proposals
 _SLOWER = 4  # how much more work K by K may take
 
 
@@ -71,8 +71,10 @@ def _chains(
     rows = declared.rows
     most = max(len(log_prior), 3)  # the model's form is checked there
     most_cost = 2 * effort.work / (N_CHAINS * (declared.fitted_k + 2) * _ROUND * _FEWEST_ROUNDS)
-    components: ComponentSampler | None = Collapsed.of(declared.declaration, rows, most, rng)
-    if components is None:
+    fitted = DataPass(rows, family).each_row(guide.components(), bodies.probabilities).argmax(1)
+    fitted[fitted == declared.fitted_k] = -1
+    components: ComponentSampler
+    if (prior := conjugate_prior(declared, most)) is None:
         single = Single(declared)
         _check_cost(cost_of(single), most_cost)
         weights = declared.weight_prior(most)
@@ -80,13 +82,13 @@ def _chains(
         for k in (2, most):
             single.confirm(k, laplace.probes, weights, rng)
     else:
+        completed = np.tile(cuts.filled(rows.x, fitted), (N_CHAINS, 1, 1))
+        components = Collapsed(prior, completed, np.isnan(rows.x), family.resolution, rng)
         _check_cost(components.cost, most_cost)
         weights = declared.weight_prior(most)
     partitions = Partitions(weights, log_prior, len(rows))
-    points = cuts.standardised(family.coordinates(rows))
+    points = cuts.standardised(cuts.filled(family.coordinates(rows), fitted))
     log_noise = None if family.noise is None else family.noise.log_density(np, rows.x)
-    fitted = DataPass(rows, family).each_row(guide.components(), bodies.probabilities).argmax(1)
-    fitted[fitted == declared.fitted_k] = -1
     start = starts(fitted, points, len(log_prior), rng)
     return Chains(components, partitions, points, log_noise, start, rng)
 
@@ -99,9 +101,9 @@ def _check_cost(cost: float, most: float) -> None:
 def _run(chains: Chains, effort: Effort, on_progress: Callable[[float], None]) -> Estimate:
     rounds: list[np.ndarray] = []
     while True:
-        is_warming = len(rounds) < _WARMING_ROUNDS
+        is_warming = not rounds
         rounds.append(np.mean([chains.sweep(is_warming) for _ in range(_ROUND)], axis=0))
-        first = max(int(_DISCARDED * len(rounds)), _WARMING_ROUNDS)
+        first = ceil(_DISCARDED * len(rounds))
         done = len(rounds) / _FEWEST_ROUNDS
         if done < 1:
             on_progress(min(done, chains.work / effort.work))

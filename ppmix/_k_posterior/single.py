@@ -8,7 +8,6 @@ what it declares at K = 1,
 then nothing need be compiled for each K. `Single.confirm` checks that it is.
 """
 
-from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -24,7 +23,6 @@ from ppmix._k_posterior.record import CannotSampleError
 from ppmix._reading.general.sites import Placed
 from ppmix.families.records import Array
 
-_BLOCK = 32  # components in each call, so that a program has one shape
 _N_PROBES = 8
 
 
@@ -47,11 +45,11 @@ class Single:
         self.n_shared = sum(prod(slot.free_shape) for slot in self.shared)
         self.n_own = sum(prod(slot.free_shape) for slot in self.own)
         #: (points, kind) to ln p(phi), ln p(theta | phi) and the (B, N) ln p(row | theta, phi).
-        self.densities = _in_blocks(lambda point, kind: self._terms(point, kind)[:3])
+        self.densities = declared.batched(lambda point, kind: self._terms(point, kind)[:3])
         #: (points, kind, member, share) to the value, gradient and Hessian of `_log_joint`.
-        self.derivatives = _in_blocks(self._derivatives)
+        self.derivatives = declared.batched(self._derivatives)
         #: (phi, kind, (B, 2) random bits) to theta from the prior.
-        self.draws = _in_blocks(self._draw)
+        self.draws = declared.batched(self._draw)
 
     def fitted(self) -> np.ndarray:
         """(K, Q + P) the points of the fit's components."""
@@ -153,19 +151,6 @@ def _component_axis(at_two: tuple[int, ...], at_three: tuple[int, ...]) -> int:
     if len(grown) != 1 or (at_two[grown[0]], at_three[grown[0]]) != (2, 3):
         raise CannotSampleError("it has a site that is neither shared nor one for each component")
     return grown[0]
-
-
-def _in_blocks(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function mapped over NumPy arrays of any length above 0, with one compilation."""
-    compiled = jax.jit(jax.vmap(function))
-
-    def mapped(*arrays: np.ndarray) -> Any:
-        size = len(arrays[0])
-        blocks = np.arange(-(-size // _BLOCK) * _BLOCK).reshape(-1, _BLOCK) % size
-        parts = [compiled(*(array[block] for array in arrays)) for block in blocks]
-        return jax.tree.map(lambda *each: np.concatenate(each)[:size], *parts)
-
-    return mapped
 
 
 def _agree(one: np.ndarray, other: np.ndarray) -> bool:

@@ -39,15 +39,16 @@ class _Evidence:
         self.slots = tuple(declared.layout(k).latents.values())
         self.n_latent = sum(prod(slot.free_shape) for slot in self.slots)
         self.size = self.n_latent + (k if declared.n_kinds > 1 else 0)
-        self.densities = jax.jit(jax.vmap(jax.vmap(self._densities)))
+        self.densities = declared.batched(self._densities)
         self.work = _COMPILING
 
     def log_evidence(self, rng: np.random.Generator) -> np.ndarray:
         """(_RUNS,) estimates, whose exponentials are independent and nearly unbiased."""
-        bits = rng.integers(2**32, size=(_RUNS, _PARTICLES, 2), dtype=np.uint32)
-        points, factors = jax.device_get(jax.jit(jax.vmap(jax.vmap(self._draw)))(bits))
+        bits = rng.integers(2**32, size=(_RUNS * _PARTICLES, 2), dtype=np.uint32)
+        points, factors = self.declared.batched(self._draw)(bits)
+        points = points.reshape(_RUNS, _PARTICLES, self.size)
         densities = self._at(points)
-        total = factors[:, 0].copy()
+        total = np.full(_RUNS, float(factors[0]))
         left = 1.0
         while left:
             rise = _rise(densities[..., 1].ravel(), left)
@@ -80,8 +81,9 @@ class _Evidence:
     def _at(self, points: np.ndarray) -> np.ndarray:
         """(_RUNS, _PARTICLES, 2) the log prior and the log likelihood."""
         cells = self.declared.rows.x.size
-        self.work += 1e-9 * _RUNS * _PARTICLES * (10 * cells * self.k + 100 * self.size)
-        return np.fmax(np.asarray(self.densities(points)), -np.inf)
+        self.work += 1e-9 * _RUNS * _PARTICLES * (4000 + 20 * cells * self.k)
+        densities = self.densities(points.reshape(_RUNS * _PARTICLES, self.size))
+        return np.fmax(densities, -np.inf).reshape(_RUNS, _PARTICLES, 2)
 
     def _kinds(self, normals: Array) -> Array:
         n_kinds = self.declared.n_kinds
