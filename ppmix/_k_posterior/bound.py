@@ -17,7 +17,7 @@ from scipy.special import softmax
 from ppmix._k_posterior.prior import KPrior, log_weights
 
 # Further below the best, in nats, a trial was stopped early or lacks a whole cluster.
-_NEAR = 50.0
+_NEAR = 100.0
 _BEYOND = 2  # K's past an end of the path that still has mass
 _NO_MASS = 20.0  # nats below the best
 _PAIRS = 2000

@@ -23,6 +23,7 @@ from ppmix._sweep.data_pass import DataPass
 _ROUND = 50  # sweeps between looks at the error
 _FEWEST_ROUNDS = 6
 _DISCARDED = 0.25  # of a run, at its start; its first round adapts the proposals
+_SHORT = 0.25  # of the work that is allowed
 _SLOWER = 4  # how much more work K by K may take
 
 
@@ -101,17 +102,16 @@ def _check_cost(cost: float, most: float) -> None:
 def _run(chains: Chains, effort: Effort, on_progress: Callable[[float], None]) -> Estimate:
     rounds: list[np.ndarray] = []
     while True:
-        is_warming = not rounds
-        rounds.append(np.mean([chains.sweep(is_warming) for _ in range(_ROUND)], axis=0))
-        first = ceil(_DISCARDED * len(rounds))
-        done = len(rounds) / _FEWEST_ROUNDS
-        if done < 1:
-            on_progress(min(done, chains.work / effort.work))
+        rounds.append(np.mean([chains.sweep(is_warming=not rounds) for _ in range(_ROUND)], axis=0))
+        spent = chains.work / effort.work
+        if len(rounds) < _FEWEST_ROUNDS:
+            on_progress(min(len(rounds) / _FEWEST_ROUNDS, spent))
             continue
         note = f"Sampled by {N_CHAINS} chains of {_ROUND * len(rounds):,} sweeps."
-        estimate = Estimate.of(np.mean(rounds[first:], axis=0), note)
-        # The variance falls as 1 / sweeps.
-        done = max((effort.tol / max(estimate.error, 1e-9)) ** 2, chains.work / effort.work)
+        estimate = Estimate.of(np.mean(rounds[ceil(_DISCARDED * len(rounds)) :], axis=0), note)
+        # A short run may not yet have met the slow modes, so it must do better to end.
+        tol = effort.tol / 2 if spent < _SHORT else effort.tol
+        done = max((tol / max(estimate.error, 1e-9)) ** 2, spent)  # variance falls as 1 / sweeps
         on_progress(min(done, 1))
         if done >= 1:
             return estimate
