@@ -9,7 +9,7 @@ import numpy as np
 
 from ppmix import models
 from ppmix._fitted.declaration import Declaration
-from ppmix._k_posterior import rows_to_keep
+from ppmix._k_posterior import rows_for_k
 from ppmix._posterior.drawn_intervals import rows_for_intervals
 from ppmix._posterior.settling import settle
 from ppmix._reading.reading import Reading
@@ -362,8 +362,8 @@ def _result(
         missing,
         weighed.weighting,
         problem.summary.extras,
-        kept_rows=rows_for_intervals(state.guide, problem.rows, problem.summary.extras),
-        few_rows=rows_to_keep(problem),
+        kept_rows=rows_for_intervals(state.guide, problem.rows, problem.summary.extras)
+        or rows_for_k(problem),
     )
     if converged:
         reason = f"converged: three sweeps gained less than {driver.tol:g} nats"

@@ -201,7 +201,7 @@ def test_limits_on_k_and_labels_are_kept():
 def test_on_many_rows_it_is_sure_of_clean_clusters():
     fit = ppmix.fit(blobs(3000)[0])
     found = fit.k_posterior()
-    assert fit.declaration.few_rows is None and "1,000 rows" in found.note
+    assert fit.declaration.kept_rows is None and "1,000 rows" in found.note
     assert found[3] > 0.99 and list(found) == list(range(1, max(fit.path) + 1))
 
 

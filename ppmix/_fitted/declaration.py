@@ -40,8 +40,7 @@ class Declaration:
     missing: bool
     weighting: Weighting
     extras: Extras = NO_EXTRAS
-    kept_rows: Rows | None = field(default=None, kw_only=True)  # for intervals; never saved
-    few_rows: Rows | None = None  # for `k_posterior`; never saved
+    kept_rows: Rows | None = field(default=None, kw_only=True)  # for sampling; never saved
 
     @cached_property
     def weight(self) -> np.ndarray | None:

@@ -16,6 +16,7 @@ from ppmix._search.driver import Problem
 from ppmix._search.progress import share_done
 from ppmix._util.arguments import check_choice, check_numbers
 from ppmix._util.isolation import one_blas_thread, scoped
+from ppmix.data.census import difference, fingerprint
 from ppmix.data.rows import Rows
 from ppmix.data.summary import SAMPLE_SIZE
 
@@ -26,7 +27,7 @@ _UNSETTLED = 3  # times `tol`
 _NO_MASS = 1e-6
 
 
-def rows_to_keep(problem: Problem) -> Rows | None:
+def rows_for_k(problem: Problem) -> Rows | None:
     """All the rows, merged and with their effective weights, if they are few enough to sample."""
     is_few = len(problem.rows) <= SAMPLE_SIZE and _is_few(problem.summary.total)
     return problem.sample if is_few else None
@@ -80,13 +81,11 @@ def _rows(fit: Fitted, prior: KPrior, x: Any, extras: dict[str, Any]) -> Rows:
         raise CannotSampleError(f"there are more than {MOST_ROWS:,} rows")
     if fit.classes is not None:
         raise CannotSampleError("the model has no prior on which class a further component is of")
-    rows = fit.declaration.few_rows
-    if x is not None:
-        rows = fitted_rows(fit, x, **{name: v for name, v in extras.items() if v is not None})
-        rows = rows.take(np.flatnonzero(rows.weights)).merged()
-    if rows is None:
+    rows = fit.declaration.kept_rows if x is None else fitted_rows(fit, x, **extras)
+    # Those that are kept may be a sample, where many rows have small weights.
+    if rows is None or difference(fit.census.fingerprint, fingerprint(rows)):
         raise CannotSampleError("the fit does not hold its rows; pass them as x=")
-    return rows
+    return rows.take(np.flatnonzero(rows.weights)).merged()
 
 
 def _by_sampling(
