@@ -7,15 +7,14 @@ import numpy as np
 
 from ppmix._fitted.record import Fitted
 from ppmix._posterior import sampling
-from ppmix._posterior.chains import CHAIN_LENGTH, CHAINS, careful_chains, work
+from ppmix._posterior.chains import CHAIN_LENGTH, CHAINS, Chains, run_chains, unasked_chains, work
 from ppmix._posterior.draws import AnyDraws
 from ppmix._posterior.importance import Check, smoothed, weighted_draws
 from ppmix._posterior.joint import MOST_PARAMETERS
 from ppmix.data.rows import Rows
 
-# Limits on the `work`. Each is reached in some tens of seconds.
+# The `work` at which the check takes some tens of seconds.
 _MOST_CHECKED = 3 * 10**6
-_MOST_SAMPLED = 3 * 10**5
 # With weights this even, draws are taken as they are. Linear response has the skew of a small
 # sample, and the normal of Laplace does not.
 _EVEN_EFFICIENCY = {"linear_response": 0.6, "laplace": 0.95}
@@ -25,7 +24,6 @@ _LEAST_EFFICIENCY = 0.3
 _LARGEST_POOL = 40_000
 # A component with fewer rows has a skewed posterior.
 _FEWEST_NORMAL = 30
-_POOR_RHAT = 1.05
 
 
 class Plan(NamedTuple):
@@ -34,6 +32,7 @@ class Plan(NamedTuple):
     method: str
     is_resampled: bool = False  # by their importance weights
     check: Check | None = None  # of the approximation; None where the rows are too many
+    chains: Chains | None = None
 
 
 class Drawn(NamedTuple):
@@ -57,7 +56,7 @@ def plan(fit: Fitted, rows: Rows) -> Plan:
 def default_draws(fit: Fitted, rows: Rows, n: int, rng: np.random.Generator) -> Drawn:
     """n draws, as one chain. Those of NUTS are taken evenly from all of its chains."""
     chosen = plan(fit, rows)
-    if chosen.method == "nuts":
+    if chosen.chains is not None:
         return _thinned(fit, rows, chosen, n, rng)
     if chosen.is_resampled:
         return Drawn(_resampled(fit, rows, chosen.method, n, rng), chosen, {}, None)
@@ -91,19 +90,25 @@ def _checked(fit: Fitted, rows: Rows, is_whole: bool) -> Plan:
         return Plan(how, False, check)
     if check.passes and check.efficiency > _LEAST_EFFICIENCY:
         return Plan(how, True, check)
-    # Under an improper prior the posterior is improper too, and a chain would leave the fit.
-    if work(fit, rows) <= _MOST_SAMPLED and fit.declaration.guide.is_proper and _has_model(fit):
-        return Plan("nuts", False, check)
+    if _suits_nuts(fit) and (chains := unasked_chains(fit, rows, np.random.default_rng(0))):
+        return Plan("nuts", False, check, chains)
     return Plan(how, False, check)
 
 
-def _has_model(fit: Fitted) -> bool:
-    """A loaded fit may lack its model, and a conjugate one may be written in NumPy."""
+def has_factors(fit: Fitted) -> bool:
+    """Whether the components are factor analysers, whose loadings can turn along a thin ridge."""
+    return fit.declaration.guide.observation.structure_name == "factor"
+
+
+def _suits_nuts(fit: Fitted) -> bool:
+    # Under an improper prior the posterior is improper too, and a chain would leave the fit.
+    if has_factors(fit) or not fit.declaration.guide.is_proper:
+        return False
     try:
         with sampling.compiled(fit) as model:
             return len(model.start) <= MOST_PARAMETERS
     except ValueError:
-        return False
+        return False  # a loaded fit may lack its model, and a conjugate one may be in NumPy
 
 
 def _resampled(fit: Fitted, rows: Rows, how: str, n: int, rng: np.random.Generator) -> AnyDraws:
@@ -117,14 +122,12 @@ def _resampled(fit: Fitted, rows: Rows, how: str, n: int, rng: np.random.Generat
 
 
 def _thinned(fit: Fitted, rows: Rows, chosen: Plan, n: int, rng: np.random.Generator) -> Drawn:
-    length = max(CHAIN_LENGTH, -(-n // CHAINS))
-    draws, stats, rhat, _ = careful_chains(fit, rows, length, rng)
-    caution = None
-    if not rhat < _POOR_RHAT:
-        caution = (
-            f"The draws come from NUTS, whose chains disagree: R-hat is {rhat:.2f}. The posterior "
-            "may have several modes. Try a smaller K or a stronger prior."
-        )
-    index = np.arange(n) * draws.size // n
-    kept = {name: values.ravel()[index] for name, values in stats.items()}
-    return Drawn(draws.take(index), chosen, kept, caution)
+    """From the plan's own chains, unless so many are wanted that the seed would hardly matter."""
+    chains = chosen.chains
+    assert chains is not None
+    if 2 * n > chains.draws.size:
+        tuning = chains.tuning._replace(most_gradients=np.inf)
+        chains = run_chains(fit, rows, max(CHAIN_LENGTH, -(-n // CHAINS)), rng, tuning)
+    index = ((np.arange(n) + rng.random(n)) * (chains.draws.size / n)).astype(int)
+    kept = {name: values.ravel()[index] for name, values in chains.stats.items()}
+    return Drawn(chains.draws.take(index), chosen, kept, chains.caution)

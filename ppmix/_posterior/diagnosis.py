@@ -9,7 +9,7 @@ import numpy as np
 
 from ppmix._fitted.record import Fitted
 from ppmix._posterior import sampling
-from ppmix._posterior.chains import CHAIN_LENGTH, RHAT_LIMIT, careful_chains, run_chains
+from ppmix._posterior.chains import CHAIN_LENGTH, RHAT_LIMIT, run_chains
 from ppmix._posterior.default import Plan, plan
 from ppmix._posterior.importance import Check, weighted_draws
 from ppmix._posterior.response import standing_for
@@ -93,11 +93,14 @@ def diagnose(
         check_count("draws", draws, least=100)
     rng = np.random.default_rng(seed)
     rows = sampling.fitted_rows(fit, x, **extras)
-    how, is_resampled, check = plan(fit, rows) if posterior == "corrected" else Plan(posterior)
+    how, is_resampled, check, chains = (
+        plan(fit, rows) if posterior == "corrected" else Plan(posterior)
+    )
     figures: dict[str, Any] = {}
     if how == "nuts":
-        run = careful_chains if posterior == "corrected" else run_chains
-        chains = run(fit, rows, draws or CHAIN_LENGTH, rng)
+        if chains is None or (draws or 0) > CHAIN_LENGTH:
+            tuning = chains and chains.tuning._replace(most_gradients=np.inf)
+            chains = run_chains(fit, rows, draws or CHAIN_LENGTH, rng, tuning)
         figures = {"rhat": chains.rhat, "ess": chains.ess, "divergences": chains.divergences}
         passed = chains.passes
     else:

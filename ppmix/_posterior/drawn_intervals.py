@@ -10,7 +10,7 @@ from ppmix._fitted.record import Fitted
 from ppmix._posterior import sampling
 from ppmix._posterior.chains import CHAIN_LENGTH, CHAINS
 from ppmix._posterior.conjugate import has_known_prior
-from ppmix._posterior.default import default_draws
+from ppmix._posterior.default import default_draws, has_factors, plan
 from ppmix._posterior.intervals import Intervals, intervals
 from ppmix._posterior.joint import MOST_CURVATURE_ROWS
 from ppmix._posterior.strata import by_component
@@ -53,9 +53,8 @@ def central_intervals(fit: Fitted, level: float) -> Intervals:
 
 
 def are_quick(fit: Fitted) -> bool:
-    """Whether the draws for its intervals take seconds. Factors can turn, which NUTS is slow on."""
-    has_factors = fit.declaration.guide.observation.structure_name == "factor"
-    return sampling.n_entries(fit) <= _MOST_UNASKED and not has_factors
+    """Whether `summary` and `save` draw for its intervals."""
+    return sampling.n_entries(fit) <= _MOST_UNASKED and not has_factors(fit)
 
 
 def marginals(fit: Fitted) -> Marginals:
@@ -78,8 +77,12 @@ def marginals_to_save(fit: Fitted) -> Marginals | None:
 
 
 def _drawn(fit: Fitted, rows: Rows) -> Marginals:
-    n = min(CHAINS * CHAIN_LENGTH, sampling.most_draws(fit, dense=True))
-    draws, plan, _, caution = default_draws(fit, rows, n, np.random.default_rng(0))
+    chosen = plan(fit, rows)
+    if chosen.chains is not None:
+        draws, caution = chosen.chains.draws, chosen.chains.caution
+    else:
+        n = min(CHAINS * CHAIN_LENGTH, sampling.most_draws(fit, dense=True))
+        draws, _, _, caution = default_draws(fit, rows, n, np.random.default_rng(0))
     variables = fitted_variables(fit, draws, rows)
     if "covariances" in variables:
         variables["sds"] = np.sqrt(variables.pop("covariances").diagonal(axis1=2, axis2=3))
@@ -87,7 +90,7 @@ def _drawn(fit: Fitted, rows: Rows) -> Marginals:
     if (groups := fit.posterior.guide.groups) is not None:
         variables["group_weights"] = sites[groups.sites[1].name][..., : fit.n_components]
     return Marginals.of(
-        variables, {name: sites[name] for name in fit.parameters}, plan.method, caution
+        variables, {name: sites[name] for name in fit.parameters}, chosen.method, caution
     )
 
 

@@ -32,6 +32,11 @@ class Tuning(NamedTuple):
 
     acceptance: float = 0.9  # above NumPyro's default, since a component with few rows is a funnel
     thinning: int = 1  # transitions for each draw
+    most_gradients: float = np.inf  # of one chain
+
+
+class TooSlowError(Exception):
+    """A chain has used up its gradients."""
 
 
 class Joint(NamedTuple):
@@ -59,7 +64,10 @@ class Joint(NamedTuple):
         for _ in range(chains):
             start = rng.uniform(-1, 1, len(self.centre))
             bits = random_bits(rng, 1)[0]
-            runs.append(_chain(potential, bits, start, self.centre, self.root, data, tuning, n=n))
+            spent, run = _chain(potential, bits, start, self.centre, self.root, data, tuning, n=n)
+            if spent > tuning.most_gradients:
+                raise TooSlowError
+            runs.append(run)
         white, stats = jax.tree.map(lambda *parts: np.stack(parts), *runs)
         points = self.centre + white.reshape(-1, len(self.centre)) @ self.root.T
         return SiteDraws(self.model.at(points).sites), stats
@@ -100,6 +108,15 @@ def _curvature(potential: Traced, point: Array, data: Data) -> tuple[Array, Arra
     return gradient, jax.lax.map(times, jnp.eye(len(point)))
 
 
+class _Walk(NamedTuple):
+    state: HMCState
+    spent: Array  # gradients
+
+
+#: Whitened coordinates, and the sampler's statistics.
+_Draw = tuple[Array, dict[str, Array]]
+
+
 @partial(jax.jit, static_argnames="n")
 def _chain(
     potential: Traced,
@@ -110,29 +127,32 @@ def _chain(
     data: Data,
     tuning: Tuning,
     n: int,
-) -> tuple[Array, dict[str, Array]]:
+) -> tuple[Array, _Draw]:
+    """The gradients that it took, and n draws. It stands still once it has taken too many."""
     whitened = jax.jit(lambda white: potential(centre + root @ white, data))
     kernel = NUTS(potential_fn=whitened, step_size=0.5, target_accept_prob=tuning.acceptance)
 
-    def transition(_: Array, state: HMCState) -> HMCState:
-        moved = kernel.sample(state, (), {})
-        return moved._replace(diverging=moved.diverging | state.diverging)
+    def transition(_: Array, walk: _Walk) -> _Walk:
+        moved = kernel.sample(walk.state, (), {})
+        moved = moved._replace(diverging=moved.diverging | walk.state.diverging)
+        return _Walk(moved, walk.spent + moved.num_steps)
 
-    def step(state: HMCState, _: None) -> tuple[HMCState, tuple[Array, dict[str, Array]]]:
-        repeats = jnp.where(state.i < _WARM_UP, 1, tuning.thinning)
-        state = state._replace(diverging=jnp.zeros((), bool))
-        state = jax.lax.fori_loop(0, repeats, transition, state)
+    def step(walk: _Walk, _: None) -> tuple[_Walk, _Draw]:
+        repeats = jnp.where(walk.state.i < _WARM_UP, 1, tuning.thinning)
+        repeats = jnp.where(walk.spent > tuning.most_gradients, 0, repeats)
+        walk = walk._replace(state=walk.state._replace(diverging=jnp.zeros((), bool)))
+        walk = jax.lax.fori_loop(0, repeats, transition, walk)
         stats = {
-            "diverging": state.diverging,
-            "energy": state.energy,
-            "n_steps": state.num_steps,
-            "acceptance_rate": state.accept_prob,
+            "diverging": walk.state.diverging,
+            "energy": walk.state.energy,
+            "n_steps": walk.state.num_steps,
+            "acceptance_rate": walk.state.accept_prob,
         }
-        return state, (state.z, stats)
+        return walk, (walk.state.z, stats)
 
-    first = kernel.init(as_key(bits), _WARM_UP, start, (), {})
-    kept = jax.lax.scan(step, first, length=_WARM_UP + n)[1]
-    return jax.tree.map(lambda values: values[_WARM_UP:], kept)
+    first = _Walk(kernel.init(as_key(bits), _WARM_UP, start, (), {}), jnp.zeros(()))
+    last, draws = jax.lax.scan(step, first, length=_WARM_UP + n)
+    return last.spent, jax.tree.map(lambda values: values[_WARM_UP:], draws)
 
 
 def _inverse_root(hessian: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ppmix._fitted.record import Fitted
-from ppmix._posterior.default import default_draws, plan
+from ppmix._posterior.default import plan
 from ppmix._posterior.importance import affordable_draws, smoothed, weighted_draws
 from ppmix._posterior.likelihood import pointwise_log_likelihood, total_log_likelihood
 from ppmix._posterior.response import standing_for
@@ -23,9 +23,10 @@ def leave_one_out(
     """
     n = affordable_draws(fit) if n is None else n
     check_count("draws", n, least=100)
-    if (how := plan(fit, rows).method) == "nuts":
-        draws = default_draws(fit, rows, n, rng).draws
-        log_weights = np.zeros(n)
+    how, _, _, chains = plan(fit, rows)
+    if chains is not None:
+        draws = chains.draws
+        log_weights = np.zeros(draws.size)
         totals = total_log_likelihood(fit, draws, rows)
     else:
         draws, log_weights = weighted_draws(fit, rows, how, n, rng)
