@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ppmix._search import births, moves
+from ppmix._search import births, moves, new_lines
 from ppmix._search.odd_groups import odd_groups
 from ppmix._search.settings import SETTINGS
 from ppmix._search.sketch import Edit, Sketch, sketch
@@ -13,7 +13,7 @@ from ppmix._search.soft import SoftSketch, soft_splits
 from ppmix._search.starts import Start, Starts
 from ppmix._search.trials import Bounds, Trial
 from ppmix._sweep.data_pass import DataPass
-from ppmix.families.abilities import Differentiates
+from ppmix.families.abilities import Differentiates, Regresses
 
 
 @dataclass
@@ -32,6 +32,11 @@ class Proposals:
     @property
     def _is_soft(self) -> bool:
         return isinstance(self.starts.family, Differentiates)
+
+    @property
+    def _has_lines(self) -> bool:
+        family = self.starts.family
+        return isinstance(family, Regresses) and family.n_slopes > 0
 
     @cached_property
     def _shrinks(self) -> list[Edit]:
@@ -61,13 +66,18 @@ class Proposals:
         return self.sketch.adopted() if self.starts.n_classes else []
 
     def births(self) -> list[Start]:
-        return self._each(births.births(self.sketch, self.data) if self.has_room else [])
+        propose = new_lines.births if self._has_lines else births.births
+        return self._each(propose(self.sketch, self.data) if self.has_room else [])
 
     def clumps(self) -> list[Start]:
-        return self._each(births.clumps(self.sketch) if self.has_room else [])
+        propose = new_lines.clumps if self._has_lines else births.clumps
+        return self._each(propose(self.sketch) if self.has_room else [])
 
     def relocations(self) -> list[Start]:
-        """A shrink and a split at once, where a trial at another K would need other programs."""
+        """A shrink and a split at once, where a trial at another K would need other programs.
+
+        Or neither: a fresh start from the same rows frees a parameter that is caught at a bound.
+        """
         if not self._is_soft or self.trial.k <= max(self.starts.n_classes, 1):
             return []
         pairs = [
@@ -77,7 +87,8 @@ class Proposals:
             if split.old[0] not in shrink.old
         ]
         pairs.sort(key=lambda pair: pair[0])
-        return [self.sketch.edited(edits) for _, edits in pairs[: SETTINGS.relocations]]
+        chosen = [edits for _, edits in pairs[: SETTINGS.relocations]]
+        return [self.sketch.edited(edits) for edits in [[], *chosen]]
 
     def odd_groups(self) -> list[Start]:
         if self.trial.guide.groups is None or not self.has_room:
@@ -92,7 +103,13 @@ class Proposals:
     def strides(self, least: int) -> list[Start]:
         """Several components cut at once: all that are clearly two, or the `least` likeliest."""
         room = self.bounds.most - self.trial.k
-        chosen = self._splits[: min(max(self.n_clear_splits, least), room)] if room > 1 else []
+        if room <= 1 or (self._is_soft and least < SETTINGS.soft_stride):
+            return []
+        if self._is_soft:
+            best_of_each = {edit.old: edit for edit in reversed(self._splits)}.values()
+            chosen = sorted(best_of_each, key=lambda edit: -edit.merit)[: min(least, room)]
+        else:
+            chosen = self._splits[: min(max(self.n_clear_splits, least), room)]
         return [self.sketch.edited(chosen)] if len(chosen) > 1 else []
 
     def shrinks(self, how_many: int, most_loss: float = np.inf) -> list[Start]:

@@ -32,6 +32,33 @@ class Ellipsoids(Protocol):
         """(K, n) what each log density gains when its row is left out of the components."""
 
 
+@runtime_checkable
+class Structured(Protocol):
+    """Its records are the elliptical ones, whether or not its rows have covariates or errors."""
+
+    @property
+    def structure(self) -> Any:
+        """The `Structure` of the precisions."""
+
+
+@runtime_checkable
+class Regresses(Protocol):
+    """Its components are ellipsoids about lines, before any errors of the rows.
+
+    The search moves them as Gaussians over the r whitened covariates and the cells together.
+    """
+
+    @property
+    def n_slopes(self) -> int:
+        """r, which is 0 without covariates."""
+
+    def joint(self, stats: OwnStatistics) -> tuple[np.ndarray, np.ndarray]:
+        """The means of those Gaussians, and their covariances as blocks."""
+
+    def conditional(self, joint: OwnComponents) -> OwnComponents:
+        """The components of such Gaussians."""
+
+
 class Frame(Protocol):
     """Statistics as vectors in which the Fisher metric, at one state, is the plain one."""
 
@@ -124,6 +151,16 @@ class Differentiates(Protocol):
 
     So the pass stays on NumPy, the search visits few K's, and a move is a set of responsibilities.
     """
+
+    @property
+    def is_discrete(self) -> bool:
+        """Whether all its rows lie on a grid."""
+
+    def has_moments(self, at: OwnComponents) -> tuple[bool, bool]:
+        """Whether the model gives means, and covariances. If not, `moments` has its rows'."""
+
+    def row_weights(self, at: OwnComponents, extras: dict[str, np.ndarray]) -> np.ndarray:
+        """(n, K) the weights of rows with these extras, or (1, K) for all. Any noise is last."""
 
     def with_programs(self, programs: Any) -> Family:
         """With the function that gives the model's program at each K."""
