@@ -1,15 +1,11 @@
 """Which axes of a model's sites run over the components, columns, covariates or groups."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from numpyro import handlers
 
 from ppmix._fitted.record import Fitted
-from ppmix._util.isolation import scoped
-from ppmix.families.records import Array
+from ppmix._posterior.written import outlines
 from ppmix.models import Model
 
 
@@ -25,16 +21,16 @@ def site_axes(fit: Fitted) -> dict[str, Axes]:
     """In the model's order. An axis holds the components if it grows with K."""
     k = fit.n_components
     sizes = (k, k + (fit.density.noise is not None))
-    sites = _shapes(fit, k)
+    sites = outlines(fit.declaration, k)
     try:
-        grown = _shapes(fit, k + 1)
+        grown = outlines(fit.declaration, k + 1)
     except Exception:
         grown = sites  # a prior written out for each of its components runs at no other K
     found = {}
-    for name, (shape, is_latent) in sites.items():
+    for name, (shape, is_latent, _) in sites.items():
         axes = [axis for axis, size in enumerate(shape) if size in sizes]
-        if grown != sites and name in grown and len(grown[name][0]) == len(shape):
-            axes = [axis for axis in axes if grown[name][0][axis] == shape[axis] + 1]
+        if grown != sites and name in grown and len(grown[name].shape) == len(shape):
+            axes = [axis for axis in axes if grown[name].shape[axis] == shape[axis] + 1]
         else:
             axes = axes[:1]
         found[name] = Axes(shape, tuple(axes), is_latent)
@@ -72,23 +68,3 @@ def dimensions(fit: Fitted, axes: Axes) -> list[str | None]:
             name = None if f"{name}_bis" in names else f"{name}_bis"
         names.append(name)
     return names
-
-
-def _shapes(fit: Fitted, k: int) -> dict[str, tuple[tuple[int, ...], bool]]:
-    """At k components, without computing anything: each shape, and whether the site is latent."""
-    found = {}
-
-    def run(one: Array) -> None:
-        def fill(site: dict[str, Any]) -> Array:
-            if site["type"] == "sample" and not site["is_observed"]:
-                return jnp.broadcast_to(one, site["fn"].shape(site["kwargs"]["sample_shape"]))
-
-        model = handlers.substitute(fit.declaration.function, substitute_fn=fill)
-        for name, site in handlers.trace(model).get_trace(fit.declaration.x, k).items():
-            is_latent = site["type"] == "sample" and not site["is_observed"]
-            if is_latent or site["type"] == "deterministic":
-                found[name] = jnp.shape(site["value"]), is_latent
-
-    with scoped():
-        jax.eval_shape(run, 1.0)
-    return found

@@ -112,18 +112,6 @@ class Compiled:
         """(S,) for each latent site and each factor."""
         return self._trace(self._log_priors, self.central).each(sites)
 
-    def deterministic(self, sites: Sites, names: list[str]) -> Sites:
-        """The values of these `numpyro.deterministic` sites."""
-
-        def values(params: Sites, at: Sites) -> Sites:
-            model = handlers.substitute(self.declaration.mixture, at)
-            trace = handlers.trace(model).get_trace(params)
-            return {name: trace[name]["value"] for name in names}
-
-        if not names:
-            return {}
-        return Traced.of(values, self.declaration.guide.params(), self.central).each(sites)
-
     def predicted(self, sites: Sites, data: Data, rng: np.random.Generator) -> np.ndarray:
         """(S, n, d) new rows from each draw, with the extras of these."""
         bits = random_bits(rng, SiteDraws(sites).size)

@@ -18,6 +18,7 @@ from ppmix._posterior.default import Drawn, Plan, default_draws
 from ppmix._posterior.draws import AnyDraws, Draws, Sites
 from ppmix._posterior.likelihood import pointwise_log_likelihood
 from ppmix._posterior.variables import fitted_variables, latent_sites
+from ppmix._posterior.written import deterministic
 from ppmix._util.arguments import check_choice
 from ppmix._util.version import __version__
 from ppmix.data.rows import Rows
@@ -150,7 +151,8 @@ def _parameters(fit: Fitted, draws: AnyDraws, rows: Rows, of_prior: bool) -> tup
             log_priors = {} if of_prior else model.log_priors(sites)
             if not _is_stock(fit):
                 axes = site_axes(fit)
-                sites = sites | model.deterministic(sites, _deterministic(fit, axes, draws.size))
+                wanted = _deterministic(fit, axes, draws.size)
+                sites = sites | deterministic(model.declaration, sites, wanted)
     except ValueError as error:
         # Conjugate draws need no model, so a loaded fit has them without it.
         warnings.warn(f"log_prior and deterministic sites are left out. {error}", stacklevel=4)

@@ -5,9 +5,10 @@ A model closes over its fit's hyper-parameters, so `jax.jit` would compile it ag
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -18,11 +19,27 @@ from ppmix.families.records import Array
 #: Arrays, or dicts and tuples of them.
 Tree = Any
 
+_T = TypeVar("_T")
 _BATCH = 100
+_NEEDS_NUMBERS = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
 
-class UntraceableError(ValueError):
-    """The model needs the values of its sites as plain numbers."""
+def with_constants(trace: Callable[[Callable[..., Tree]], _T], function: Callable[..., Tree]) -> _T:
+    """`trace(function)`. If it must, JAX first works out such constants as float(jnp.std(x))."""
+
+    def eagerly(*arguments: Tree, **named: Tree) -> Tree:
+        with jax.ensure_compile_time_eval():
+            return function(*arguments, **named)
+
+    with suppress(*_NEEDS_NUMBERS):
+        return trace(function)
+    try:
+        return trace(eagerly)
+    except _NEEDS_NUMBERS as error:
+        raise ValueError(
+            "JAX cannot trace the model: use jax.numpy on the values of its sites. "
+            + str(error).splitlines()[0]
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -45,13 +62,9 @@ class Traced:
     @classmethod
     def of(cls, function: Callable[..., Tree], held: Tree, *example: Tree) -> "Traced":
         """`function(held, ...)`. Numbers that it takes from `held` stay out of the code."""
-        try:
-            closed, result = jax.make_jaxpr(function, return_shape=True)(held, *example)
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-            raise UntraceableError(
-                "JAX cannot trace the model: use jax.numpy on the values of its sites. "
-                + str(error).splitlines()[0]
-            ) from error
+        closed, result = with_constants(
+            lambda given: jax.make_jaxpr(given, return_shape=True)(held, *example), function
+        )
         run = jax.jit(partial(jax.core.eval_jaxpr, closed.jaxpr), keep_unused=True)
         code = run.lower(closed.consts, *jax.tree.leaves((held, example))).as_text()
         digest: object = hashlib.sha256(code.encode()).digest()
