@@ -3,6 +3,7 @@
 import pickle
 
 import arviz as az
+import jax.numpy as jnp
 import matplotlib
 import matplotlib.pyplot as plt
 import numpy as np
@@ -100,9 +101,10 @@ def test_switched_labels_are_undone_only_where_the_model_treats_components_alike
 
 
 def scoped_conjugate(x, k):
+    spread = float(jnp.std(x))
     with handlers.scope(prefix="a"):
         variances = each("means", dist.InverseGamma(2.0, 2.0), k)
-    weights = each("weights", dist.Normal(0.0, 10 * variances**0.5), k)
+    weights = each("weights", dist.Normal(0.0, spread * variances**0.5), k)
     numpyro.deterministic("component", weights**2)
     observe(x, k, dist.Normal(weights, variances**0.5))
 
@@ -122,7 +124,12 @@ def test_site_names_that_clash_or_are_scoped_survive_a_file(tmp_path):
 
 
 def gamma_poisson(x, k):
-    observe(x, k, dist.Poisson(each("rate", dist.Gamma(2.0, 0.1), k)))
+    weights = numpyro.sample("w", dist.Dirichlet(np.ones(k)))
+    rates = each("rate", dist.Gamma(2.0, 0.1), k)
+    numpyro.deterministic("excess", x[:, None] - rates)
+    with numpyro.plate("rows", len(x)):
+        z = numpyro.sample("z", dist.Categorical(weights))
+        numpyro.sample("y", dist.Poisson(numpyro.deterministic("own_rate", rates[z])), obs=x)
 
 
 @pytest.fixture(scope="module")
@@ -154,6 +161,8 @@ def test_rows_are_scored_by_the_models_own_likelihood(counts):
     w, rate = (data.posterior[name].values[0, :, None] for name in ("w", "rate"))
     expected = logsumexp(np.log(w) + stats.poisson.logpmf(x[:, None], rate), axis=2)
     np.testing.assert_allclose(data.log_likelihood["x"].values[0], expected)
+    np.testing.assert_allclose(data.posterior["excess"].values[0], x[:, None] - rate)
+    assert not {"z", "own_rate"} & set(data.posterior.data_vars)
     entry = ppmix.compare([fit], x).entries[0]
     assert entry.loo == pytest.approx(elpd(fit.to_arviz(x)), abs=0.5)
 

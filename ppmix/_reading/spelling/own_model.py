@@ -114,6 +114,11 @@ class OwnModel:
                 "n_components out, or make it an argument of the model."
             )
 
+    def as_written(self, k: int) -> None:
+        """Run the function itself on the fitted rows, with all of its sites."""
+        self.check_k(k)
+        self._call(self.rows, k)
+
     def __call__(self, x: Array, k: int, **extras: Array) -> None:
         self.check_k(k)
         if self._method is None and x is self.x:
