@@ -192,7 +192,8 @@ def two_sites(x, k):
     w, a = prior(k)
     with numpyro.plate("rows", len(x)):
         z = numpyro.sample("z", dist.Categorical(w))
-        numpyro.sample("count", dist.Binomial(8, logits=a[z]), obs=x[:, 1].astype(int))
+        grade = dist.Categorical(logits=a[z, None] * np.arange(9))
+        numpyro.sample("grade", grade, obs=x[:, 1].astype(int))
         numpyro.sample("size", dist.Normal(a[z] * x[:, 1], 0.01), obs=x[:, 0])
 
 
@@ -200,13 +201,14 @@ def test_sites_that_share_an_assignment_observe_their_columns():
     x = np.column_stack([Y, COUNTS])
     model = pickle.loads(pickle.dumps(OwnModel(two_sites, x, {}, 2)))
     rows = np.array([[1.0, 2.0], [np.nan, 3.0], [1.0, 2.5]])
-    counts = stats.binom.logpmf(rows[:, 1:], 8, special.expit(A))
+    chances = special.softmax(A * np.arange(9)[:, None], 0)
+    counts = np.vstack([np.log(chances[2:4]), np.full(3, -np.inf)])
     sizes = np.nan_to_num(stats.norm.logpdf(rows[:, :1], A * rows[:, 1:], 0.01))
     np.testing.assert_allclose(densities(model, rows, {}), np.log(W) + counts + sizes)
     with scoped():
         mixture = sites(model, x)["x"]["fn"]
         drawn = np.asarray(jax.jit(lambda key: mixture.sample(key, (4000,)))(jax.random.key(0)))
-    assert drawn[:, 1].mean() == pytest.approx(8 * W @ special.expit(A), abs=0.12)
+    assert drawn[:, 1].mean() == pytest.approx(np.arange(9) @ chances @ W, abs=0.2)
     assert np.abs(drawn[:, :1] - A * drawn[:, 1:]).min(1).max() < 0.06
 
 
