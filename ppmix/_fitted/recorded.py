@@ -42,11 +42,22 @@ class Recorded(NamedTuple):
     observed: np.ndarray | None  # (K, d) the share of them with each cell; None if all have it
     steps: np.ndarray | None  # (d,) of the dither to remove
 
+    @property
+    def of_amounts(self) -> "Recorded":
+        """That of the weights and the numeric columns alone, which there must be."""
+        if (kinds := self.guide.observation.kinds) is None:
+            return self
+        observed = None if self.observed is None else self.observed[:, kinds.numeric]
+        steps = None if self.steps is None else self.steps[kinds.numeric]
+        return Recorded(self.guide.of_amounts, self.counts, observed, steps)
+
     def components(self) -> Components:
         """The guide's expectations."""
         at = self.guide.components()
         if self.steps is None:
             return at
+        if self.guide.observation.kinds is not None:
+            return at._replace(numeric=self.of_amounts.components())
         precision = dither.narrowed(at.precision, self.undithering(inverse_scales(at)))
         gain = (blocks.log_det(precision) - blocks.log_det(at.precision)).sum(1)
         return at._replace(precision=precision, log_det=at.log_det + gain)
@@ -68,7 +79,7 @@ class Recorded(NamedTuple):
             prior_rows = float(np.mean(prior.dof))
             if "scatter" in prior.learned:
                 whole = self.cell**2 / 12
-                if self.guide.elliptical.structure.is_spherical:
+                if self.guide.structured.structure.is_spherical:
                     whole = whole.mean()
                 narrowing = 1 if prior.narrowing is None else prior.narrowing[:, None]
                 added = added + narrowing * prior_rows * whole
@@ -97,5 +108,5 @@ class Recorded(NamedTuple):
 
     def _pooled(self, sums: np.ndarray) -> np.ndarray:
         """(K, d) sums, added up wherever the structure shares a variance."""
-        shared_axes = self.guide.elliptical.structure.shared_axes
+        shared_axes = self.guide.structured.structure.shared_axes
         return np.broadcast_to(sums.sum(shared_axes, keepdims=True), sums.shape)

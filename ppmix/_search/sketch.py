@@ -10,10 +10,12 @@ from ppmix._search.starts import Start, Starts
 from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
 from ppmix._util import blocks
-from ppmix.data.cuts import leading_axes
+from ppmix.data.cuts import Cut, best_cut, leading_axes
+from ppmix.data.lines import best_line_cut
+from ppmix.data.residuals import reliable_weights
 from ppmix.data.rows import Rows
 from ppmix.families import Elliptical
-from ppmix.families.abilities import Ellipsoids
+from ppmix.families.abilities import Ellipsoids, Regresses, required
 from ppmix.families.elliptical.records import Components
 from ppmix.families.records import OwnStatistics, owners
 
@@ -66,6 +68,10 @@ class Sketch:
 
     def _embed(self) -> None:
         """These are sketched where they lie."""
+
+    def cut(self, members: np.ndarray) -> Cut | None:
+        """The best cut of some of the rows."""
+        return best_cut(self.rows.x[members], self.rows.weights[members], self.rounding)
 
     def least_likely(self, data: DataPass, n: int) -> tuple[np.ndarray, ...]:
         """The n unlabelled rows that the components explain worst: cells, weights, -ln density."""
@@ -150,9 +156,10 @@ class EmbeddedSketch(Sketch):
         starts, k = self.starts, len(self.count)
         summary = starts.embedded[1]
         self.rounding = summary.resolution**2 / 12 / summary.spread
-        x = starts.standardised(starts.family.coordinates(self.rows))
         self.axes = None
+        x = self._coordinates(self.rows)
         if x.shape[1] > _MOST_COORDINATES:
+            x = np.nan_to_num(x)
             self.axes = leading_axes(x, _MOST_COORDINATES)
             x = x @ self.axes.T
             self.rounding = self.axes**2 @ self.rounding
@@ -161,8 +168,7 @@ class EmbeddedSketch(Sketch):
 
         d, mass = x.shape[1], self.responsibility[:k] * self.sample.rows.weights
         rows = mass.sum(1) + 1e-9
-        mean = mass @ x / rows[:, None]
-        scatter = np.array([(x - m).T * w @ (x - m) for m, w in zip(mean, mass)])
+        mean, scatter = _moments(x, mass)
         # Each covariance has d rows of the common one behind it, and so is never singular.
         common = scatter.sum(0) / rows.sum() + np.diag(self.rounding + 1e-6)
         covariance = (scatter + d * common) / (rows + d)[:, None, None] + np.diag(self.rounding)
@@ -171,8 +177,10 @@ class EmbeddedSketch(Sketch):
         self.log_density = self._scored(x, self.at, bodies.log_density)
 
     def _coordinates(self, rows: Rows) -> np.ndarray:
-        x = self.starts.standardised(self.starts.family.coordinates(rows))
-        return x if self.axes is None else x @ self.axes.T
+        """A gap stays one, unless axes mix the columns. Filled, it would look like a cluster."""
+        embedded = self.starts.family.coordinates(rows)
+        x = self.starts.standardised(embedded)
+        return np.where(np.isnan(embedded), np.nan, x) if self.axes is None else x @ self.axes.T
 
     @staticmethod
     def _scored(x: np.ndarray, at: Components, body: bodies.Body) -> np.ndarray:
@@ -208,8 +216,60 @@ class EmbeddedSketch(Sketch):
         return stats._replace(at=stats.at._replace(owner=at.owner))
 
 
+def _moments(x: np.ndarray, mass: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(K, d) means and (K, d, d) scatters. A missing cell varies as the others do, on its own."""
+    is_seen = ~np.isnan(x)
+    x = np.where(is_seen, x, 0)
+    seen = mass @ is_seen
+    mean = mass @ x / (seen + 1e-9)
+    offsets = ((x - m) * is_seen for m in mean)
+    scatter = np.array([offset.T * w @ offset for offset, w in zip(offsets, mass)])
+    unseen = np.maximum(mass.sum(1, keepdims=True) - seen, 0)
+    variance = (scatter.diagonal(axis1=1, axis2=2) + 1) / (seen + 1)
+    return mean, scatter + (unseen * variance)[:, None] * np.eye(x.shape[1])
+
+
+class DeconvolvedSketch(Sketch):
+    """Of ellipsoids whose rows have errors: the precise rows show where to move them."""
+
+    def _embed(self) -> None:
+        weight = reliable_weights(self.rows, self.starts.summary.spread)
+        self.rows = replace(self.rows, weight=weight)
+
+
+class LineSketch(DeconvolvedSketch):
+    """Of regressions: each as a Gaussian over the covariates and the cells together."""
+
+    def __init__(self, stats: OwnStatistics, sample: DataPass, starts: Starts) -> None:
+        super().__init__(stats, sample, starts)
+        self.family = required(starts.family, Regresses, "This")
+        self.rows = replace(self.rows, x=self.family.coordinates(sample.rows))
+        self.rounding = np.r_[np.zeros(self.family.n_slopes), self.rounding]
+        mean, covariance = self.family.joint(stats)
+        self.covariance = covariance * guard(covariance)
+        precision = blocks.inverse(self.covariance)
+        gain = blocks.log_det(precision)[:, 0] - blocks.log_det(self.at.precision).sum(1)
+        self.at = self.at._replace(mean=mean, precision=precision, log_det=self.at.log_det + gain)
+
+    def cut(self, members: np.ndarray) -> Cut | None:
+        rows = self.rows.take(members)
+        return best_line_cut(rows.x, rows.weights, self.rounding, self.family.n_slopes)
+
+    def edited(self, edits: list[Edit]) -> Start:
+        joint, order = self._edited(edits)
+        at = self.family.conditional(joint)
+        # The old ones keep the digits that a tight line loses on the way.
+        is_old = order < len(self.count)
+        for name in ("mean", "slopes", "precision", "log_det"):
+            getattr(at, name)[is_old] = getattr(self.stats.at, name)[order[is_old]]
+        return at
+
+
 def sketch(stats: OwnStatistics, sample: DataPass, starts: Starts) -> Sketch:
-    kind = Sketch if isinstance(starts.family, Ellipsoids) else EmbeddedSketch
+    family = starts.family
+    kind = Sketch if isinstance(family, Ellipsoids) else EmbeddedSketch
+    if isinstance(family, Regresses):
+        kind = LineSketch if family.n_slopes else DeconvolvedSketch
     return kind(stats, sample, starts)
 
 
