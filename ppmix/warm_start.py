@@ -7,11 +7,12 @@ import numpy as np
 
 from ppmix._search.driver import Init, Problem
 from ppmix._search.starts import Start, Starts
+from ppmix._sweep import bodies
 from ppmix.data.columns import Columns
 from ppmix.data.labels import as_classes, recoded
 from ppmix.data.levels import decoded
 from ppmix.data.rows import Rows
-from ppmix.families.abilities import Ellipsoids
+from ppmix.families.abilities import Differentiates, Ellipsoids
 from ppmix.result import Fit
 
 
@@ -88,6 +89,12 @@ def _from_fit(fit: Fit, problem: Problem, columns: Columns, classes: list[Hashab
     floor = problem.summary.floor
 
     def start(starts: Starts) -> Start:
+        if isinstance(fit.density.family, Differentiates):
+            # The sample's extras include those that a model closes over.
+            x = columns.widen(starts.sample.x)[:, np.argsort(position)]
+            rows = Rows(x, extras=starts.sample.extras).with_columns(fit.density.columns)
+            cluster = fit.density.each_row(rows, bodies.probabilities)[:, order].argmax(1)
+            return starts.from_clusters(cluster, len(order), owner)
         if not isinstance(starts.family, Ellipsoids) or fit.density.columns.levels:
             # Components that differ only in shape would be lost by starting from their means.
             x = decoded(columns.widen(starts.sample.x), columns.levels)[:, np.argsort(position)]

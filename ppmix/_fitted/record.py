@@ -24,8 +24,8 @@ class Fitted(ReadOnly):
     """`ppmix.Fit` describes the fields."""
 
     weights: np.ndarray
-    means: np.ndarray
-    compact_covariances: Covariances  # over the fitted columns
+    means: np.ndarray | None
+    compact_covariances: Covariances | None  # over the fitted columns
     df: np.ndarray | None
     counts: np.ndarray
     classes: tuple[Hashable, ...] | None
@@ -50,14 +50,18 @@ class Fitted(ReadOnly):
     k_limits: tuple[int, int | None] | None = None  # None in a file that does not say
 
     @cached_property
-    def covariances(self) -> np.ndarray:
+    def covariances(self) -> np.ndarray | None:
+        if self.compact_covariances is None:
+            return None
         matrices = self.density.columns.measured_covariances(self.compact_covariances.dense())
         matrices.flags.writeable = False
         return matrices
 
     @property
-    def variances(self) -> np.ndarray:
+    def variances(self) -> np.ndarray | None:
         """(K, d) the diagonals of `covariances`, which it does not build."""
+        if self.compact_covariances is None:
+            return None
         columns = self.density.columns
         return self.compact_covariances.variances(columns)[:, columns.measured]
 
