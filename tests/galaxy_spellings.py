@@ -47,6 +47,12 @@ def batched_by_row(x, k):
     numpyro.sample("x", dist.MixtureSameFamily(mixing, components), obs=x)
 
 
+def by_ppmix(x):
+    weights, means, scales = prior(x, 3)
+    mixture = ppmix.Mixture(weights, means[:, None], scales[:, None] ** -2)
+    numpyro.sample("x", mixture, obs=x[:, None])
+
+
 def a_list(x, k):
     weights, means, scales = prior(x, k)
     components = [dist.Normal(means[j], scales[j]) for j in range(k)]
@@ -106,5 +112,6 @@ SPELLINGS = {
     "K written into an assignment": partial(assigned, k=3),
     "K written into a list": lambda velocities: a_list(velocities, 3),
     "K written in beside an option": with_an_option,
+    "K written into a ppmix.Mixture": by_ppmix,
     "K by keyword": lambda x, *, n_components: assigned(x, n_components),
 }

@@ -181,8 +181,8 @@ def size_of(sites: Sites) -> int:
     mixture = mixture_in(site["fn"])
     if isinstance(mixture, _MIXTURES):
         return mixture.mixture_size
-    if hasattr(mixture, "means"):
-        return np.shape(mixture.means)[0]
+    if hasattr(mixture, "component_log_probs"):  # one of ppmix's own
+        return np.shape(mixture.weights)[-1] - (getattr(mixture, "noise", None) is not None)
     raise _no_mixture(site)
 
 
@@ -309,9 +309,12 @@ def _wrong_shape(site: Message, x: np.ndarray) -> FormError:
 
 
 def _no_mixture(site: Message) -> FormError:
+    observed = unwrap(site["fn"])
+    fault = "which is no mixture, and no site assigns the rows to components"
+    if hasattr(observed, "component_log_probs"):
+        fault = "which only a built-in model may have for each row"
     return FormError(
-        f"Site {site['name']!r} is a {type(unwrap(site['fn'])).__name__}, which is no mixture, "
-        f"and no site assigns the rows to components. {EXPECTED_FORM}"
+        f"Site {site['name']!r} is a {type(observed).__name__}, {fault}. {EXPECTED_FORM}"
     )
 
 
