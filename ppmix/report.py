@@ -16,6 +16,7 @@ from ppmix.data.kinds import KINDS
 from ppmix.objectives.base import State
 
 _FEW_ROWS = 10
+_LONGEST_HEAD = 180  # characters of a line above a short table, such as a list of columns
 
 
 def notes_on(state: State, problem: Problem, max_components: int | None) -> list[str]:
@@ -94,7 +95,7 @@ def summary(fit: Fitted, clusters: Clusters | None, level: float, full: bool) ->
         lines = [*head, *body, *[""] * bool(notes), *notes]
         if full or (len(lines) <= SCREEN_LINES and max(map(len, body)) <= SCREEN_WIDTH):
             return Text("\n".join(lines))
-    head = [*wrap(head[0], SCREEN_WIDTH), *(shortened(line, SCREEN_WIDTH) for line in head[1:])]
+    head = [part for line in head for part in _lines(shortened(line, _LONGEST_HEAD))]
     notes = _wrapped(notes)
     return Text("\n".join([*head, *tables.in_brief(SCREEN_LINES - len(head) - len(notes)), *notes]))
 
@@ -107,7 +108,11 @@ def _wrapped(notes: list[str]) -> list[str]:
     kept = []
     for each in alike.values():
         kept += each if len(each) <= 2 else [f"{each[0]} fit.notes has {len(each) - 1} like it."]
-    return [line for note in kept for line in wrap(note, SCREEN_WIDTH, subsequent_indent="  ")]
+    return [line for note in kept for line in _lines(note)]
+
+
+def _lines(text: str) -> list[str]:
+    return wrap(text, SCREEN_WIDTH, subsequent_indent="  ", break_on_hyphens=False)
 
 
 def _about_columns(fit: Fitted) -> list[str]:
@@ -127,7 +132,7 @@ def _about_columns(fit: Fitted) -> list[str]:
         steps = (f"{name} to {step:.3g}" for name, step in zip(names, fit.resolution) if step)
         lines.append(f"rounded: {', '.join(steps)}")
     told = {
-        "covariates": _counted(extras.n_covariates, "covariate"),
+        "covariates": _counted(extras.n_covariates, "covariate") + " (means are at their average)",
         "errors": "known errors",
         "groups": _counted(len(extras.groups), "group"),
     }

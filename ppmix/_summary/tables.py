@@ -144,7 +144,7 @@ class Tables:
         ]
         lead.sort(key=lambda brief: brief.heading[1] != "component")
         weights = [self._weight.cells(j) for j in range(self.fit.n_components)]
-        lead.append(Brief(("", "weight"), [cells[0] for cells in weights]))
+        lead.append(Brief(("", "weight"), self._weight.estimates()))
         intervals = ["".join(cells[1:]) for cells in weights]
         return lead + [Brief(("", heading), intervals) for heading in self._interval]
 

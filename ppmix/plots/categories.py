@@ -12,7 +12,7 @@ from ppmix.plots.style import HALO, plain
 _MOST_TICKS = 20
 _LONGEST_LABEL = 14
 _WIDTH = 0.7  # of a level's place, which is 1
-_LEAST_SHARE = 0.03  # of a component, in a level where it is drawn
+_LEAST_SHARE = 0.1  # of a component, in a level where it is drawn
 
 
 class Category(NamedTuple):

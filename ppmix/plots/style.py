@@ -16,7 +16,7 @@ from ppmix.result import Fit
 MOST_COLUMNS = 5
 GREY = "0.55"
 #: A white edge, by which a line shows over a crowd of rows.
-HALO: list[Any] = [withStroke(linewidth=3, foreground="white", alpha=0.7)]
+HALO: list[Any] = [withStroke(linewidth=2.5, foreground="white", alpha=0.5)]
 _MOST_NAMED = 12
 
 
