@@ -10,7 +10,7 @@ from ppmix._posterior.summarising import summary_intervals
 from ppmix._search.driver import Problem
 from ppmix._summary.layout import SCREEN_LINES, SCREEN_WIDTH
 from ppmix._summary.tables import Tables
-from ppmix._summary.topics import column_names
+from ppmix._summary.topics import column_names, is_built_in
 from ppmix._util.text import Text, shortened
 from ppmix.data.kinds import KINDS
 from ppmix.objectives.base import State
@@ -131,8 +131,9 @@ def _about_columns(fit: Fitted) -> list[str]:
     if fit.resolution is not None and fit.resolution.any():
         steps = (f"{name} to {step:.3g}" for name, step in zip(names, fit.resolution) if step)
         lines.append(f"rounded: {', '.join(steps)}")
+    centred = " (the means are at their average)" if is_built_in(fit) else ""
     told = {
-        "covariates": _counted(extras.n_covariates, "covariate") + " (means are at their average)",
+        "covariates": _counted(extras.n_covariates, "covariate") + centred,
         "errors": "known errors",
         "groups": _counted(len(extras.groups), "group"),
     }

@@ -14,6 +14,7 @@ from ppmix._util.text import aligned, printable, shortened
 
 _MOST_SHARED = 6  # numbers of the sites that belong to no component, on a screen
 _LONGEST_NAME = 16
+_SAME_WEIGHT = 2e-3
 
 
 @dataclass(frozen=True)
@@ -119,8 +120,7 @@ class Tables:
         room = most_lines - len(below) - 2
         heaviest = np.argsort(-fit.weights, kind="stable")[: max(room - 3, 1)]
         order = [j for j in self._heads if j in heaviest]
-        # The weights have their own column.
-        of_components = [s for s in of_components if not np.array_equal(s.values[:k], fit.weights)]
+        of_components = [site for site in of_components if not self._is_weights(site)]
         briefs = [
             *(Brief(("", entry.label), entry.estimates()) for entry in self._tails),
             *topics.site_briefs(of_components, k, f"{100 * self.level:g}%"),
@@ -134,6 +134,11 @@ class Tables:
             )
         shown = f"{' '.join(parts)} are shown. " if parts else ""
         return [*tables, *below, "", f"{shown}summary(full=True) lists every estimate."]
+
+    def _is_weights(self, site: Entry) -> bool:
+        """Those have a column of their own."""
+        own = site.values[: self.fit.n_components]
+        return own.ndim == 1 and np.allclose(own, self.fit.weights, rtol=0, atol=_SAME_WEIGHT)
 
     def _lead(self) -> list[Brief]:
         """The columns that the short layout starts with. The component's name is first."""

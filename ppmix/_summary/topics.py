@@ -108,7 +108,7 @@ def _of_slopes(fit: Fitted, ends: Intervals | None, column: int, name: str) -> T
     extras = fit.density.extras
     kept = fit.density.columns.kept
     responses = list(kept if fit.data.kinds is None else kept[fit.data.kinds.numeric])
-    if not (extras.n_covariates and column in responses and _is_built_in(fit)):
+    if not (extras.n_covariates and column in responses and is_built_in(fit)):
         return Topic([], [], [])
     place = responses.index(column)
     slopes = fit.parameters["coefficients"][:, place]
@@ -167,7 +167,7 @@ def _of_groups(fit: Fitted, ends: Intervals | None) -> Iterator[Topic]:
         yield Topic([Brief(("weight in", name), [f"{w:.3f}" for w in weights])], [entry], [])
 
 
-def _is_built_in(fit: Fitted) -> bool:
+def is_built_in(fit: Fitted) -> bool:
     return isinstance(fit.declaration.function, Model)
 
 
@@ -177,7 +177,7 @@ def _site_ends(ends: Intervals | None) -> dict[str, np.ndarray]:
 
 def own_sites(fit: Fitted, ends: Intervals | None) -> list[Entry]:
     """The latent sites of a user's own model, each in its own shape."""
-    if _is_built_in(fit):
+    if is_built_in(fit):
         return []
     known = _site_ends(ends)
     return [Entry(printable(site), v, known.get(site)) for site, v in fit.parameters.items()]

@@ -185,15 +185,21 @@ class _Picture:
         # Points around each mean, so that a narrow component is not stepped over.
         near = mean[:, None] + scale[:, None] * np.linspace(-3, 3, 61)
         grid = np.union1d(np.linspace(low, high, 400), near.clip(low, high))
-        least = np.r_[self.draws[column].min(), values].min()
+        reached = np.r_[self.draws[column].ravel(), values]
         step = 0 if fit.resolution is None else fit.resolution[column]
         if components.are_counts(self.draws[column]):
             step = 1
-            grid = np.unique(grid.round().clip(least))
-        elif least >= 0 and not isinstance(fit.density.family, Ellipsoids):
-            grid = grid[grid > least]  # the family may refuse what is outside its support
+            grid = np.unique(grid.round().clip(reached.min()))
+        elif not isinstance(fit.density.family, Ellipsoids):
+            grid = grid[(grid > reached.min()) & (grid < reached.max())]  # within its support
+        spikes = fit.level_probabilities.get(fit.density.columns.labels()[column], {})
+        grid = grid[~np.isin(grid, list(spikes))]
+        for value, chances in spikes.items():
+            ax.axvline(value, color="0.15", linewidth=1)
+            text = f" {100 * fit.weights @ chances:.0f}% at {value:g}"
+            ax.text(value, 0.98, text, transform=ax.get_xaxis_transform(), va="top", size="small")
         parts = components.marginal(fit, column, grid, self.draws[column])
-        if (inside := values[(values >= low) & (values <= high)]).size:
+        if (inside := values[(values >= low) & (values <= high) & ~np.isin(values, list(spikes))]).size:
             bins = self._bins(inside, step, stats.hmean(scale, weights=fit.weights))
             heights = np.histogram(inside, bins)[0] / len(values) / np.diff(bins)
             style: dict[str, Any] = {"color": "0.88", "ec": "0.6", "histtype": "stepfilled"}

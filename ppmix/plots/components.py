@@ -25,9 +25,13 @@ def draws(fit: Fit, j: int) -> np.ndarray:
 def draws_given(fit: Fit, z: np.ndarray, covariates: np.ndarray | None) -> np.ndarray:
     """(n, d) new rows of the (n,) components z, from the same random numbers at every call."""
     family = fit.density.family
-    extras = {} if covariates is None else {"covariates": covariates}
-    terms = family.terms(fit.density.components)
-    return fit.density.columns.widen(family.draw_given(terms, z, extras, np.random.default_rng(0)))
+    rows = np.empty((len(z), family.n_columns))
+    for j in np.unique(z):
+        own = z == j
+        terms = family.terms(fit.density.components.take(np.array([j])))
+        extras = {} if covariates is None else {"covariates": covariates[own]}
+        rows[own] = family.draw_given(terms, z[own] - j, extras, np.random.default_rng(0))
+    return fit.density.columns.widen(rows)
 
 
 def categories(fit: Fit) -> dict[int, Category]:
