@@ -31,7 +31,7 @@ from ppmix.data.labels import Unstated, as_classes
 from ppmix.data.pooling import pooled, pooled_extras
 from ppmix.data.processes import is_global
 from ppmix.data.rows import Rows
-from ppmix.data.table import Table, as_table, as_weights
+from ppmix.data.table import Table, as_table, as_weights, column_name
 from ppmix.data.weighting import WEIGHTINGS, Weighed, weigh
 from ppmix.families.abilities import Differentiates, Ellipsoids, required
 from ppmix.objectives import VB, Objective, as_objective
@@ -154,6 +154,12 @@ def fit(
         readings = _readings(model, problem, n_components, moves)
         family = readings[0].any_guide.observation
         family.check_rows(problem.rows, missing)
+        if table.levels and not isinstance(model, models.Model) and isinstance(family, Ellipsoids):
+            raise ValueError(
+                f"{column_name(table.names, min(table.levels))} holds text or categories, which "
+                "your model's Gaussian or Student-t components cannot describe. Leave it out, "
+                "convert it to numbers, or use ppmix.models.dnw()."
+            )
         for ability in objective.needs:
             required(family, ability, f"objective={objective.name!r}")
         if family.block_size > 1:

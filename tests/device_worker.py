@@ -64,6 +64,13 @@ def two_processes(process):
     )
     assert_same(fit, ppmix.fit(HOLES, labels=LABELS, sample_weight=WEIGHT, **options))
 
+    # Each process has a level that the other lacks.
+    colour = np.where(np.arange(len(X)) % 2, "red", np.where(np.arange(len(X)) < 3001, "z", "a"))
+    named = ppmix.fit({"x": X[own, 0], "colour": colour[own]}, n_components=1, distributed=True)
+    alone = ppmix.fit({"x": X[:, 0], "colour": colour}, n_components=1)
+    assert list(named.level_probabilities["colour"]) == ["a", "red", "z"]
+    np.testing.assert_allclose(named.elbo, alone.elbo)
+
     found = ppmix.fit(X[own], distributed=True, seed=None)
     assert found.n_components == 3
     print(repr(found.elbo))
