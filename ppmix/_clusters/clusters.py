@@ -13,7 +13,7 @@ from ppmix._fitted.density import Density
 from ppmix._fitted.record import Fitted
 from ppmix._util.arguments import check_count, check_numbers
 from ppmix._util.frozen import ReadOnly
-from ppmix.families.abilities import Ellipsoids
+from ppmix.families.abilities import Differentiates, Ellipsoids
 
 # In the multiplications of a large factorisation.
 _CELL_WORK = 500
@@ -126,8 +126,10 @@ def find_clusters(
         tree = tree_of_classes(class_of)
     else:
         tree = build_tree(measure_pairs(density), counts, class_of)
-    # Lines that meet at the covariates' centre may part anywhere else.
-    n_joins = tree.n_forced if density.extras.n_covariates else tree.n_supported
+    # Lines that meet at the covariates' centre may part anywhere else, and Gaussians cannot tell
+    # whether components of the user's own shape belong together.
+    is_unknown = density.extras.n_covariates or isinstance(density.family, Differentiates)
+    n_joins = tree.n_forced if is_unknown else tree.n_supported
     if n_clusters is not None:
         _check_reachable(n_clusters, tree, k)
         n_joins = k - int(n_clusters)
