@@ -144,9 +144,22 @@ class Density(ReadOnly):
         """A copy of x with each missing cell at its expected value, given the rest of its row."""
         rows = self.rows(x, **extras)
         values = self.columns.widen(self._completed(rows))
+        if self.family.kinds is None and self.columns.levels and not self.columns.aside.size:
+            self._choose_levels(rows, values)
         for start, given in pieces(rows.x):
             np.copyto(values[start : start + len(given)], given, where=~np.isnan(given))
         return completed(x, self.columns, values)
+
+    def _choose_levels(self, rows: Rows, values: np.ndarray) -> None:
+        """Under a user's model, the likeliest level of each gap; the mean of codes is no level."""
+        for batch in rows.batches():
+            for j, levels in self.columns.levels.items():
+                if not (gaps := np.flatnonzero(np.isnan(batch.x[:, j]))).size:
+                    continue
+                tried = Rows(batch.x, extras=batch.extras).take(gaps.repeat(len(levels)))
+                tried.x[:, j] = np.tile(np.arange(len(levels)), len(gaps))
+                scores = self.each_row(tried, bodies.log_density).reshape(len(gaps), -1)
+                values[batch.start + gaps, j] = scores.argmax(1)
 
     def sample(self, n: int, seed: Any = None, **extras: Any) -> np.ndarray:
         """(n, d) independent rows. The same `seed` gives the same rows; None gives new ones."""

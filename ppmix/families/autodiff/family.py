@@ -232,6 +232,9 @@ class Autodiff(Family):
         assert at.moments is not None
         return at.moments.has_means, at.moments.has_covariances
 
+    def at_point(self, at: Position) -> Position:
+        return at._replace(draws=None)
+
     def draw(self, terms: Position, z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return self.draw_given(terms, z, {}, rng)
 
