@@ -11,6 +11,7 @@ from ppmix.plots.style import HALO, plain
 
 _MOST_TICKS = 20
 _LONGEST_LABEL = 14
+_PER_INCH = 11  # letters
 _WIDTH = 0.7  # of a level's place, which is 1
 _LEAST_SHARE = 0.1  # of a component, in a level where it is drawn
 
@@ -37,7 +38,8 @@ class Category(NamedTuple):
         ticks = range(0, len(self.names), -(-len(self.names) // _MOST_TICKS))
         labels = [plain(shortened(self.names[tick], _LONGEST_LABEL)) for tick in ticks]
         axis.set_ticks(ticks, labels)
-        if axis is axis.axes.xaxis and sum(map(len, labels)) > _LONGEST_LABEL:
+        inches = axis.axes.bbox.width / axis.axes.figure.dpi
+        if axis is axis.axes.xaxis and len(labels) * max(map(len, labels)) > _PER_INCH * inches:
             axis.set_tick_params(labelrotation=45 if len(labels) < 6 else 90)
 
 

@@ -80,7 +80,8 @@ def mixture(
     if "covariates" in fit.density.extras.names:
         return regressions(fit, clusters, points, None if named is None else list(named), ax)
     shown = _shown_columns(fit, named)
-    drawn = np.array([components.draws(fit, j).T[shown] for j in range(fit.n_components)])
+    rows = (None, {}) if points is None else (points.x, points.extras)
+    drawn = np.array([own.T[shown] for own in components.all_draws(fit, *rows)])
     picture = _Picture(fit, clusters, points, dict(zip(shown, drawn.swapaxes(0, 1))))
     n = len(shown)
     if n > 2:
@@ -199,7 +200,9 @@ class _Picture:
             text = f" {100 * fit.weights @ chances:.0f}% at {value:g}"
             ax.text(value, 0.98, text, transform=ax.get_xaxis_transform(), va="top", size="small")
         parts = components.marginal(fit, column, grid, self.draws[column])
-        if (inside := values[(values >= low) & (values <= high) & ~np.isin(values, list(spikes))]).size:
+        if (
+            inside := values[(values >= low) & (values <= high) & ~np.isin(values, list(spikes))]
+        ).size:
             bins = self._bins(inside, step, stats.hmean(scale, weights=fit.weights))
             heights = np.histogram(inside, bins)[0] / len(values) / np.diff(bins)
             style: dict[str, Any] = {"color": "0.88", "ec": "0.6", "histtype": "stepfilled"}

@@ -1,5 +1,6 @@
 """What a picture needs of a fit's components, taken from its density and its draws alone."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -22,13 +23,30 @@ def draws(fit: Fit, j: int) -> np.ndarray:
     return draws_given(fit, np.full(_N_DRAWS, j), None)
 
 
+def all_draws(fit: Fit, x: np.ndarray | None, extras: dict[str, Any]) -> Iterator[np.ndarray]:
+    """Each component's. Where the likelihood has no sampler, its share of the rows x stands in."""
+    try:
+        yield from (draws(fit, j) for j in range(fit.n_components))
+    except (ValueError, NotImplementedError):
+        if x is None:
+            raise
+        whole = ~np.isnan(x).any(1)
+        chances = fit.density.predict_proba(Table(x, None, False), **extras)[whole] + 1e-300
+        rng = np.random.default_rng(0)
+        for own in chances.T[: fit.n_components]:
+            yield rng.choice(x[whole], _N_DRAWS, p=own / own.sum())
+
+
 def draws_given(fit: Fit, z: np.ndarray, covariates: np.ndarray | None) -> np.ndarray:
     """(n, d) new rows of the (n,) components z, from the same random numbers at every call."""
     family = fit.density.family
+    at = fit.density.components
+    # A curve takes many calls, and going through the posterior's draws in each would be slow.
+    at = at if covariates is None else family.at_point(at)
     rows = np.empty((len(z), family.n_columns))
     for j in np.unique(z):
         own = z == j
-        terms = family.terms(fit.density.components.take(np.array([j])))
+        terms = family.terms(at.take(np.array([j])))
         extras = {} if covariates is None else {"covariates": covariates[own]}
         rows[own] = family.draw_given(terms, z[own] - j, extras, np.random.default_rng(0))
     return fit.density.columns.widen(rows)
