@@ -70,6 +70,24 @@ def test_new_rows_are_matched_by_name():
     assert new["groups"].tolist() == [1, -1, 0]
 
 
+def test_text_covariates_become_indicators():
+    x = np.arange(6.0)
+    given = pd.DataFrame({"site": list("cabcab"), "age": x})
+    record, arrays = fitted(x, covariates=given)
+    assert record.covariate_names == ("site=b", "site=c", "age")
+    assert arrays["covariates"][:3].tolist() == [[0, 1, 0], [0, 0, 1], [1, 0, 2]]
+    new = record.read(x[:1], as_table(x[:1]), {"covariates": {"age": [9], "site": ["c"]}})
+    assert new["covariates"].tolist() == [[0, 1, 9]]
+    with pytest.raises(ValueError, match="not seen, in row 0, column 'site'"):
+        record.read(x[:1], as_table(x[:1]), {"covariates": {"age": [9], "site": ["d"]}})
+
+
+def test_text_needs_no_errors():
+    x = pd.DataFrame({"site": list("abab"), "size": np.arange(4.0)})
+    for errors in (np.ones(4), np.tile([np.nan, 1], (4, 1)), pd.Series(np.ones(4), name="e")):
+        assert fitted(x, errors=errors)[1]["errors"].tolist() == [[0, 1]] * 4
+
+
 def test_errors_follow_their_columns():
     sds = np.array([[1.0, 2.0], [3.0, 4.0], [np.nan, 6.0]])
     record, arrays = fitted(errors=sds)

@@ -19,6 +19,7 @@ from ppmix.data.basis import Basis
 from ppmix.data.categories import Categories
 from ppmix.data.census import Census
 from ppmix.data.columns import Columns
+from ppmix.data.covariates import Design
 from ppmix.data.extras import Extras
 from ppmix.data.kinds import Kinds
 from ppmix.data.summary import Summary
@@ -46,6 +47,7 @@ RECORDS: dict[str, type] = {
     "covariances": Covariances,
     "density": Density,
     "expectations": Expectations,
+    "design": Design,
     "extras": Extras,
     "linear": Linear,
     "low rank": LowRank,

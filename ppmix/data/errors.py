@@ -34,7 +34,7 @@ def as_errors(given: Any, x: Any, table: Table, wanted: Names) -> Table:
             f"errors has shape {values.shape}, but x has {d} columns. Give ({n}, {d}) standard "
             f"deviations, or ({n}, {d}, {d}) covariances; 0 marks an exact value."
         )
-    names = errors.names if errors.values.shape[1] == d else None
+    names = errors.names
     values = _without_gaps(values, table)
     _check_values(values, table.names)
     return Table(values, names, errors.is_vector)
@@ -53,16 +53,25 @@ def _as_table(given: Any, wanted: Names) -> Table:
 
 
 def _in_order(errors: Table, x: Any, table: Table) -> np.ndarray:
-    """By name if they have x's names, where a column that is left out is exact; else by place."""
+    """By name if they have x's names, where a column that is left out is exact; else by place.
+
+    Those by place may skip the text columns.
+    """
     values = errors.values
-    if table.names is None:
-        return values
-    if errors.names and set(errors.names) <= set(table.names):
+    d = table.values.shape[1]
+    numeric = [j for j in range(d) if j not in table.levels]
+    if table.names and errors.names and set(errors.names) <= set(table.names):
         if errors.names == table.names:
             return values
         ordered = np.zeros(table.values.shape)
         ordered[:, [table.names.index(name) for name in errors.names]] = values
         return ordered
+    if values.ndim == 2 and values.shape[1] == len(numeric) < d:
+        ordered = np.zeros(table.values.shape)
+        ordered[:, numeric] = values
+        return ordered
+    if table.names is None:
+        return values
     given = list(named_columns(x, None) or table.names)
     if errors.names or len(given) != values.shape[1] or not set(table.names) <= set(given):
         return values
@@ -73,10 +82,11 @@ def _in_order(errors: Table, x: Any, table: Table) -> np.ndarray:
 
 
 def _without_gaps(values: np.ndarray, table: Table) -> np.ndarray:
-    """With 0 beside each missing cell, whatever stood there."""
+    """With 0 beside each missing cell and each level, whatever stood there."""
     cleaned = values
     for start, x in pieces(table.values):
         missing = np.isnan(x)
+        missing[:, list(table.levels)] = True
         if values.ndim == 3:
             missing = missing[:, None] | missing[:, :, None]
         part = slice(start, start + len(x))

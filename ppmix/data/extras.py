@@ -13,10 +13,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from ppmix.data.covariates import Design
 from ppmix.data.errors import as_errors
 from ppmix.data.frames import check_index
-from ppmix.data.sources import Source, pieces
-from ppmix.data.table import Names, Table, as_labels, as_numeric_table, column_name
+from ppmix.data.table import Names, Table, as_labels
 
 NAMES = ("covariates", "errors", "groups")
 Arrays = dict[str, np.ndarray]
@@ -27,7 +27,8 @@ class Extras:
     """What a fit remembers of its rows' extras."""
 
     shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # of one row's entry, as it was given
-    covariate_names: Names = None
+    design: Design | None = None
+    covariate_names: Names = None  # of the columns of the design's matrix
     error_names: Names = None
     groups: tuple[Hashable, ...] = ()
     group_name: str | None = None  # of the column that held them
@@ -41,8 +42,8 @@ class Extras:
         arrays = {}
         shapes = {}
         if "covariates" in given:
-            covariates = _covariates(given["covariates"], n, None)
-            record = replace(record, covariate_names=covariates.names)
+            design, covariates = Design.of(given["covariates"], n)
+            record = replace(record, covariate_names=covariates.names, design=design)
             arrays["covariates"] = covariates.values
             shapes["covariates"] = () if covariates.is_vector else covariates.values.shape[1:]
         if "errors" in given:
@@ -75,8 +76,8 @@ class Extras:
         if unfitted := [name for name in given if name not in self.names]:
             raise ValueError(f"The fit was made without {unfitted[0]}=, so it cannot use them.")
         arrays = {}
-        if "covariates" in self.names:
-            arrays["covariates"] = self._matched_covariates(given.get("covariates"), n)
+        if self.design is not None:
+            arrays["covariates"] = self.design.read(given.get("covariates"), n)
         if "errors" in given:
             arrays["errors"] = as_errors(given["errors"], x, table, self.error_names).values
         if "groups" in given:
@@ -92,20 +93,6 @@ class Extras:
             name: values.reshape(len(values)) if name in vectors else values
             for name, values in arrays.items()
         }
-
-    def _matched_covariates(self, given: Any, n: int) -> np.ndarray:
-        if given is None:
-            named = f" {list(self.covariate_names)}" if self.covariate_names else ""
-            raise ValueError(
-                f"The fit had the covariates{named}, so these rows need theirs: pass covariates=."
-            )
-        values = _covariates(given, n, self.covariate_names).values
-        if values.shape[1] != self.n_covariates:
-            raise ValueError(
-                f"The fit had {self.n_covariates} covariates, but covariates has "
-                f"{values.shape[1]} columns."
-            )
-        return values
 
 
 NO_EXTRAS = Extras()
@@ -123,25 +110,6 @@ def _checked(x: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     if given:
         check_index({"x": x} | given)
     return given
-
-
-def _covariates(given: Any, n: int, wanted: Names) -> Table:
-    try:
-        table = as_numeric_table(given, wanted)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"In covariates: {error}") from None
-    if len(table.values) != n:
-        raise ValueError(f"covariates has {len(table.values)} rows, but x has {n}; give one each.")
-    if isinstance(table.values, Source):
-        table = table._replace(values=np.asarray(table.values))
-    for start, piece in pieces(table.values):
-        if wrong := np.argwhere(~np.isfinite(piece))[:1].tolist():
-            row, column = wrong[0]
-            raise ValueError(
-                f"covariates is {'missing' if np.isnan(piece[row, column]) else 'infinite'} in row "
-                f"{start + row}, {column_name(table.names, column)}. Fill it, or drop the row."
-            )
-    return table
 
 
 def _groups(given: Any, n: int) -> tuple[list[Hashable], np.ndarray]:

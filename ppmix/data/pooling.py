@@ -82,13 +82,13 @@ def pooled_extras(x: Any, table: Table, given: Mapping[str, Any]) -> tuple[Extra
     def describe() -> tuple[Any, ...]:
         nonlocal record
         record, arrays = Extras.fitted(x, table._replace(values=table.values.local), given)
-        return (record.shapes, record.covariate_names), record.groups, arrays
+        return (record.shapes, record.design and tuple(record.design)), record.groups, arrays
 
     forms, groups, arrays = zip(*together(describe))
     if unlike := [process for process, form in enumerate(forms) if form != forms[0]]:
         raise ValueError(
             f"Processes 0 and {unlike[0]} differ in their covariates, errors or groups: all must "
-            "give the same ones, with the same columns."
+            "give the same ones, with the same columns and levels."
         )
     if "groups" in record.names:
         every = [name for names in groups for name in names]
