@@ -12,10 +12,11 @@ from ppmix._fitted.declaration import Declaration
 from ppmix._k_posterior import rows_for_k
 from ppmix._posterior.drawn_intervals import rows_for_intervals
 from ppmix._posterior.settling import settle
+from ppmix._reading.autodiff import atoms_of
 from ppmix._reading.reading import Reading
 from ppmix._reading.spelling import OwnModel
 from ppmix._reading.stand_in import on_stand_in
-from ppmix._reading.tracing import ModelFn, run_model
+from ppmix._reading.tracing import ModelFn
 from ppmix._search.driver import Driver, Init, Outcome, Problem
 from ppmix._search.progress import reporting
 from ppmix._search.settings import SETTINGS
@@ -181,9 +182,8 @@ def fit(
         weighed = weigh(rows, weighting, nominal_columns(table, rules))
         if isinstance(model, OwnModel) and weighed.weighting.changes_weights:
             # Copies are discounted where Gaussians could not give them, but this likelihood may.
-            own = run_model(model, model.x, n_components or 2, probe=0).observation
-            if isinstance(own, Differentiates):
-                weighed = weigh(rows, weighting, has_atoms=True, is_grid=own.is_discrete)
+            atoms = atoms_of(model, model.x, n_components or 2, rows)
+            weighed = weighed if atoms is None else weigh(rows, weighting, atoms=atoms)
         problem, columns = _problem(weighed.rows, table, rules, len(classes), missing, extras)
         if model is None and isinstance(objective, VB) and is_wide(problem.summary):
             may_cap = search == "moves" and n_components is None and max_components is None

@@ -6,7 +6,7 @@ The share is 1, except in a pile of copies. The design effect is the dispersion 
 (`ppmix.data.copies`), times Kish's sum(w^2) / sum(w) for sampling weights.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -56,20 +56,17 @@ class Weighed(NamedTuple):
     notes: list[str]
 
 
-def weigh(
-    rows: Rows,
-    kind: str | None,
-    nominal: Sequence[int] = (),
-    has_atoms: bool = False,
-    is_grid: bool = False,
-) -> Weighed:
-    """`kind` is the argument `weighting` of `fit`.
+class Atoms(NamedTuple):
+    """The values that a user's likelihood gives a probability. Copies of those are evidence."""
 
-    Args:
-        nominal: the columns that hold codes of no order.
-        has_atoms: the likelihood may explain a pile of copies, as censoring does.
-        is_grid: it is discrete, and so explains any counts.
-    """
+    is_grid: bool  # whether it gives no others, and so explains any counts
+    are_among: Callable[[Rows], np.ndarray]  # (n,) whether each of some rows is one
+
+
+def weigh(
+    rows: Rows, kind: str | None, nominal: Sequence[int] = (), atoms: Atoms | None = None
+) -> Weighed:
+    """`kind` is the argument `weighting` of `fit`. The `nominal` columns hold codes of no order."""
     if kind == "counts":
         return Weighed(rows, Weighting(), _notes_on_few(rows))
     given = rows.weight
@@ -80,10 +77,8 @@ def weigh(
     else:
         copies = find_copies(replace(rows, weight=None if given.all() else np.sign(given)), nominal)
         kind = "sampling"
-    if has_atoms:
-        copies = copies._replace(piles=copies.piles[:0], levels=copies.levels[:0])
-    if is_grid:
-        copies = copies._replace(dispersion=1.0)
+    if atoms is not None:
+        copies = _unexplained(copies, rows, atoms)
     weighting = Weighting(kind or "counts", copies.dispersion)
     if copies.piles.size:
         piled, pile = occurrences(copies.piles, copies.rows)
@@ -93,6 +88,14 @@ def weigh(
     weighed = replace(rows, weight=weighting.effective(given, len(rows)))
     notes = _notes(rows, weighed, weighting, copies)
     return Weighed(_gathered(weighed, copies, weighting.changes_weights), weighting, notes)
+
+
+def _unexplained(copies: Copies, rows: Rows, atoms: Atoms) -> Copies:
+    if copies.piles.size:
+        piled, pile = occurrences(copies.piles, copies.rows)
+        kept = ~atoms.are_among(rows.take(piled[np.unique(pile, return_index=True)[1]]))
+        copies = copies._replace(piles=copies.piles[kept], levels=copies.levels[kept])
+    return copies._replace(dispersion=1.0) if atoms.is_grid else copies
 
 
 def _gathered(rows: Rows, copies: Copies, is_discounted: bool) -> Rows:
