@@ -25,6 +25,7 @@ _STEPS = 6
 _LEAST_GAIN = 5e-3
 # Up to this many coordinates, every pair may be correlated in the end.
 _MOST_DENSE = 128
+_LOST = 1e15
 _NO_PARAMS = Arrow.diagonal(np.zeros(0))
 
 
@@ -64,6 +65,9 @@ class Climber(Approximate, Refines):
         at, space = stats.at, self._space
         if not (isinstance(at, Position) and at.is_whole and at.size == space.k):
             return self._laplace(self._fitted_to(stats), stats, is_point)
+        if stats.has_collapsed and self.q is not None:
+            # The loop could not drop that component, so any other trial must win.
+            return replace(self, q=self.q._replace(penalty=_LOST))
         if stats.value == self.settled_at and is_point == self.is_point:
             return self
         joint = Joint(space, stats, with_jacobian=not is_point)
@@ -151,6 +155,12 @@ class Climber(Approximate, Refines):
     def finished(self, stats: Gradients) -> Self:
         """Scored on fresh draws, since those that the guide was fitted to overstate the ELBO."""
         q, space = self.q, self._space
+        if stats.has_collapsed:
+            raise ValueError(
+                f"A component of site {space.program.site!r} has collapsed on tied rows, where its "
+                "density grows without end. Lower n_components, or give its scale a prior with no "
+                "mass near 0, such as an InverseGamma or a TruncatedNormal with low= above 0."
+            )
         at = q.expected["position"]._replace(memo=None, axes=None, owner=stats.at.owner)
         size = len(q.centre) - space.n_params
         if size and not self.is_point:

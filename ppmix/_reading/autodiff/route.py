@@ -20,6 +20,11 @@ from ppmix.distributions import unwrap
 from ppmix.families.autodiff.family import Autodiff
 from ppmix.guides import Guide
 
+# A component this many nats narrower than the rows' closest spacing has collapsed.
+_SPIKE = 7.0
+# Rows may lie far closer to a regression line than to each other.
+_SPIKE_ON_A_LINE = 20.0
+
 
 class Programs:
     """A model's program at each K. It pickles without what it has compiled."""
@@ -76,11 +81,12 @@ class Route:
             n_each=self._spaces[k].n_each,
             first_k=k,
             log_scale=np.array([_log_scale(column) for column in sample.x.T]),
+            ceiling=_ceiling(sample.x, bool(family.predictors(sample).size)),
             is_circular=base_constraint(observed.support) is constraints.circular,
         ).with_programs(self.programs)
 
     def guide(self, k: int) -> Guide:
-        space = self._space(k)
+        space = self.space(k)
         slots = space.program.slots
         factor = Climber(
             roles=("weights", "components"),
@@ -88,15 +94,24 @@ class Route:
             reason=self.reason,
             proper=space.program.outline.is_proper,
             layout=space.layout,
-            space=partial(self._space, k),
+            space=partial(self.space, k),
             family=self.family,
         )
         return Guide((factor,), self.family)
 
-    def _space(self, k: int) -> Space:
+    def space(self, k: int) -> Space:
         if k not in self._spaces:
             self._spaces[k] = Space(self.programs(k), self.programs.has_noise, self.family.n_each)
         return self._spaces[k]
+
+
+def _ceiling(x: np.ndarray, has_predictors: bool) -> float:
+    """Well above 1, and above one over the volume between the closest values of each column.
+
+    A density may be infinite at the bounds 0 and 1, so those count among the values.
+    """
+    least = [np.diff(np.unique(np.r_[0, 1, column[~np.isnan(column)]])).min() for column in x.T]
+    return float(-np.log(least).sum() + (_SPIKE_ON_A_LINE if has_predictors else _SPIKE))
 
 
 def _log_scale(column: np.ndarray) -> float:

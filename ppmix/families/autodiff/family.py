@@ -40,6 +40,7 @@ class Autodiff(Family):
         first_k: a K that the model runs at.
         log_scale: (d,) above which a skewed column is embedded by its logarithm; 0 if it is not.
         is_circular, is_discrete: whether the cells are angles, and whether all lie on a grid.
+        ceiling: a log density that only a spike on one value of the fitted rows can pass.
         fitted: (P,) the point of a finished fit, whose K is `first_k`.
     """
 
@@ -54,6 +55,7 @@ class Autodiff(Family):
     log_scale: np.ndarray | None = None
     is_circular: bool = False
     is_discrete: bool = False
+    ceiling: float = np.inf
     fitted: np.ndarray | None = None
 
     def with_programs(self, programs: Callable[[int], Program] | None) -> Self:
@@ -126,15 +128,18 @@ class Autodiff(Family):
     def prepare(self, at: Position | Assignment, request: Request) -> tuple[Kernel, Any]:
         if isinstance(at, Assignment):
             return Counting(), None
-        return Differentiating(self.program(at.size), self.noise, request.predictive), at
+        program = self.program(at.size)
+        return Differentiating(program, self.noise, request.predictive, self.ceiling), at
 
     def statistics(
         self, at: Position, prepared: tuple[Any, Any], counts: Counts, sums: Any
     ) -> Gradients:
-        gradients, shift = sums
-        count = counts.share if counts.count is None else counts.count
+        """A component that has collapsed counts no rows, so that the loop drops it."""
+        gradients, shift, is_spike = sums
+        count = (counts.share if counts.count is None else counts.count)[: len(at.weight)]
+        count = np.where(is_spike, 0, count)
         value = float(counts.value - shift)
-        return Gradients(at, count[: len(at.weight)], counts.share, gradients, value, counts.total)
+        return Gradients(at, count, counts.share, gradients, value, counts.total, np.any(is_spike))
 
     # The search
 

@@ -23,6 +23,7 @@ class Differentiating:
     program: Program
     noise: NoiseBox | None
     predictive: bool
+    ceiling: float  # a log density above which a component has collapsed
     sums_weights = False
 
     def score(self, xp: Namespace, at: Position, chunk: Chunk, offset: Array) -> tuple[Array, Any]:
@@ -32,7 +33,8 @@ class Differentiating:
             # The pass adds the noise with a weight of its own. Each row is moved to agree with it.
             theirs = at.log_noise + self.noise.log_density(np, chunk.x)
             shift = np.where(logits[-1] > NO_DENSITY, theirs - logits[-1], 0)
-        return logits[at.order] + (offset - at.own_log_weight[:, None]) + shift, (at, shift)
+        scored = at, shift, logits[at.order].max(1) > self.ceiling
+        return logits[at.order] + (offset - at.own_log_weight[:, None]) + shift, scored
 
     def _log_joint(self, at: Position, chunk: Chunk) -> np.ndarray:
         """(C, rows) at the point, or averaged over the posterior's draws for a prediction."""
@@ -48,7 +50,7 @@ class Differentiating:
         return top + np.log(total / len(at.draws))
 
     def sums(self, xp: Namespace, scored: Any, chunk: Chunk, weight: Array) -> Any:
-        at, shift = scored
+        at, shift, is_spike = scored
         probes = at.point[None] if at.probes is None else at.probes
         gradients = np.zeros(probes.shape)
         if len(probes):
@@ -57,7 +59,7 @@ class Differentiating:
             full[at.size :] = chunk.weight - weight.sum(0)
             for gradient, point in zip(gradients, probes):
                 gradient[:] = self.program.gradient(point, chunk.x, chunk.extras, full)
-        return gradients, shift @ chunk.weight
+        return gradients, shift @ chunk.weight, is_spike
 
     def scratch(self, k: int, d: int, n_holes: int) -> int:
         return 2 * k + d
@@ -73,7 +75,7 @@ class Counting:
         return offset + xp.zeros_like(chunk.weight), None
 
     def sums(self, xp: Namespace, scored: None, chunk: Chunk, weight: Array) -> Any:
-        return np.zeros((0, 0)), 0.0
+        return np.zeros((0, 0)), 0.0, False
 
     def scratch(self, k: int, d: int, n_holes: int) -> int:
         return k

@@ -133,6 +133,7 @@ class Gradients(NamedTuple):
     gradients: np.ndarray  # (m, P) at each probe, with the weights that the rows have at the point
     value: float  # the sum of the objective's row values
     total: float  # N
+    has_collapsed: bool = False  # whether a component's density grows without end on tied rows
     again: Callable[[Position], "Gradients"] | None = None  # the same sweep, at other components
 
     def take(self, order: np.ndarray) -> "Gradients":
