@@ -5,11 +5,15 @@ The F levels of C categories are numbered side by side, and the number F stands 
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.sparse import csr_array
+
+# Up to this size, a product with a matrix of ones and zeros is the fastest way to sum segments.
+_MOST_MEMBERS = 2**13
 
 
 class Category(NamedTuple):
@@ -96,6 +100,10 @@ class Categories(NamedTuple):
     def levels(self, xp: ModuleType, x: Any) -> Any:
         """(n, C) the levels that (n, d) rows show; F where a cell is missing or was never seen."""
         cells = x[:, self.shown_by]
+        if xp is np and self._are_codes:
+            code = np.fmax(np.fmin(cells, self.sizes - 1), 0).astype(np.int32)
+            starts = (self.sizes.cumsum() - self.sizes).astype(np.int32)
+            return np.where(code == cells, code + starts, self.n_levels)
         alphabet, keys = xp.asarray(self.alphabet), xp.asarray(self.keys)
         rank = xp.minimum(xp.searchsorted(alphabet, cells), len(alphabet) - 1)
         key = np.arange(len(self.shown_by)) * len(alphabet) + rank
@@ -131,6 +139,12 @@ class Categories(NamedTuple):
         return x
 
     @property
+    def _are_codes(self) -> bool:
+        """Whether each category is one column that holds the numbers of its levels, as text does."""
+        starts = (self.sizes.cumsum() - self.sizes).repeat(self.sizes)
+        return bool((self.value + starts == np.arange(self.n_levels)).all())
+
+    @property
     def _hurdles(self) -> np.ndarray:
         return self.column[np.isnan(self.value) & np.isnan(self.off)]
 
@@ -146,7 +160,15 @@ class Categories(NamedTuple):
 
 def totals(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """(..., C) sums of (..., F) values over each category's levels."""
-    return np.add.reduceat(values, sizes.cumsum() - sizes, axis=-1)
+    if values.shape[-1] * len(sizes) > _MOST_MEMBERS:
+        return np.add.reduceat(values, sizes.cumsum() - sizes, axis=-1)
+    return values @ _members(tuple(sizes.tolist()))
+
+
+@lru_cache(4)
+def _members(sizes: tuple[int, ...]) -> np.ndarray:
+    """(F, C) whether each level is of each category."""
+    return np.eye(len(sizes)).repeat(sizes, axis=0)
 
 
 def normalised(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ from ppmix.data.ties import has_heap, rounding_steps
 
 SAMPLE_SIZE = 4096
 _FLOOR = 1e-4
+_NO_FLOOR = 1e-12
 _FLOOR_OF_RESIDUAL = 1e-2
 _NO_WIDTH = 1e-8  # of a direction, in sds; below that of any column that is not set aside
 _ENOUGH_DITHER = 0.85  # a spike on each level wins below 0.7 of it
@@ -106,27 +107,10 @@ def summarise(rows: Rows, names: Names = None, sample: Rows | None = None) -> tu
     return summary, sample
 
 
-def summarise_kinds(rows: Rows, names: Names, sample: Rows, kinds: Kinds) -> Summary:
-    """The summary of rows of several kinds. A category or a count has no clusters' scale in it."""
+def plain_summary(rows: Rows, names: Names) -> Summary:
+    """From the moments alone, for columns in which no clusters' scale is sought."""
     whole = moments(rows, names)
     spread = np.where(whole.high > whole.low, whole.variance, 1)
-    scales = {
-        "spread": spread,
-        "floor": 1e-12 * spread,
-        "resolution": np.zeros(len(spread)),
-        "observed": whole.weight / whole.total,
-        "most_observed": np.zeros(len(spread)),
-    }
-    numeric = bulk = None
-    if kinds.numeric.size:
-        own = tuple((names or range(len(spread)))[j] for j in kinds.numeric.tolist())
-        amounts = kinds.numeric_rows(sample).take(slice(None)).merged()
-        numeric = summarise(kinds.numeric_rows(rows), own, amounts)[0]
-        for name, values in scales.items():
-            values[kinds.numeric] = getattr(numeric, name)
-        if numeric.bulk is not None:
-            bulk = np.array([whole.low, whole.high])
-            bulk[:, kinds.numeric] = numeric.bulk
     groups = rows.extras.get("groups")
     return Summary(
         whole.total,
@@ -134,12 +118,30 @@ def summarise_kinds(rows: Rows, names: Names, sample: Rows, kinds: Kinds) -> Sum
         whole.variance,
         whole.low,
         whole.high,
-        **scales,  # type: ignore[arg-type]
+        spread,
+        floor=_NO_FLOOR * spread,
+        resolution=np.zeros(len(spread)),
+        observed=whole.weight / whole.total,
+        most_observed=np.zeros(len(spread)),
         group_rows=None if groups is None else np.bincount(groups, rows.weights),
-        bulk=bulk,
-        kinds=kinds,
-        numeric=numeric,
     )
+
+
+def summarise_kinds(rows: Rows, names: Names, sample: Rows, kinds: Kinds) -> Summary:
+    """The summary of rows of several kinds. A numeric column has the scales of its amounts."""
+    summary = plain_summary(rows, names)._replace(kinds=kinds)
+    if not kinds.numeric.size:
+        return summary
+    own = tuple((names or range(kinds.n_columns))[j] for j in kinds.numeric.tolist())
+    amounts = kinds.numeric_rows(sample).take(slice(None)).merged()
+    numeric = summarise(kinds.numeric_rows(rows), own, amounts)[0]
+    for name in ("spread", "floor", "resolution", "observed", "most_observed"):
+        getattr(summary, name)[kinds.numeric] = getattr(numeric, name)
+    if numeric.bulk is None:
+        return summary._replace(numeric=numeric)
+    bulk = np.array([summary.low, summary.high])
+    bulk[:, kinds.numeric] = numeric.bulk
+    return summary._replace(numeric=numeric, bulk=bulk)
 
 
 def filled(x: np.ndarray, values: np.ndarray) -> np.ndarray:

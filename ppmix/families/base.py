@@ -9,7 +9,7 @@ import numpyro.distributions as dist
 
 from ppmix.data.kinds import Kinds
 from ppmix.data.rows import Batch, Rows
-from ppmix.data.summary import Summary
+from ppmix.data.summary import Summary, summarise
 from ppmix.distributions import NoiseBox, unwrap
 from ppmix.families.covariances import Covariances
 from ppmix.families.records import (
@@ -85,6 +85,10 @@ class Family(ABC):
     def extras_for(self, x: Any, given: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The `given` extras of new rows, with any of its own. `x` is None for rows to be drawn."""
         return given
+
+    def embedded_summary(self, embedded: Rows, summary: Summary) -> Summary:
+        """That of the sample's `coordinates`, given that of the rows."""
+        return summarise(embedded)[0]
 
     def check_rows(self, rows: Rows, missing: bool) -> None:
         """Raise a ValueError for rows that it cannot take. `missing` is whether any cell is NaN."""

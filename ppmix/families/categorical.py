@@ -73,8 +73,11 @@ class Categorical(Discrete):
     def at_point(self, terms: Arrays) -> Arrays:
         return terms | {"log_probabilities": np.log(terms["probabilities"])}
 
+    def roots(self, terms: Arrays) -> np.ndarray:
+        return np.sqrt(terms["probabilities"])
+
     def distances(self, terms: Arrays) -> np.ndarray:
-        roots, sizes = np.sqrt(terms["probabilities"]), np.array(self.sizes)
+        roots, sizes = self.roots(terms), np.array(self.sizes)
         return np.array([-np.log(totals(roots * root, sizes)).sum(1) for root in roots])
 
     def imagined(

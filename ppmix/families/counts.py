@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import jax.scipy.special
 import numpy as np
+from scipy.spatial.distance import cdist
 from scipy.special import betainc, gammaincc, gammaln
 
 from ppmix.families.discrete import Arrays, Discrete
@@ -68,9 +69,11 @@ class Poisson(Discrete):
     def at_point(self, terms: Arrays) -> Arrays:
         return terms | {"log_rates": np.log(terms["rates"])}
 
+    def roots(self, terms: Arrays) -> np.ndarray:
+        return np.sqrt(terms["rates"])
+
     def distances(self, terms: Arrays) -> np.ndarray:
-        roots = np.sqrt(terms["rates"])
-        return np.array([((roots - root) ** 2).sum(1) / 2 for root in roots])
+        return cdist(self.roots(terms), self.roots(terms), "sqeuclidean") / 2
 
     def imagined(
         self, terms: Arrays, sums: np.ndarray, rows: np.ndarray, reach: float

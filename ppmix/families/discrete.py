@@ -51,6 +51,10 @@ class Discrete(ABC):
         """(K, K) Bhattacharyya distances between the components."""
 
     @abstractmethod
+    def roots(self, terms: Arrays) -> np.ndarray:
+        """(K, ...) coordinates in which half a small squared gap is that distance."""
+
+    @abstractmethod
     def imagined(
         self, terms: Arrays, sums: np.ndarray, rows: np.ndarray, reach: float
     ) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The Dirichlet factor of each component's level probabilities."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import numpyro.distributions as dist
@@ -13,9 +13,20 @@ from ppmix.families.records import OwnStatistics
 from ppmix.guides.discrete import LearnsWeight
 from ppmix.guides.factor import Tilt, emit, emit_point, register
 from ppmix.guides.trace import Trace
-from ppmix.guides.weights import Simplex
 
+#: Every level's concentration is above this, so that a point estimate gives it some chance.
 FLOOR = 1.0
+# The best weight hardly moves before this share of the rows has changed its component.
+_MOVED = 0.03
+
+
+class Levels(NamedTuple):
+    """(K, F) Dirichlet distributions or points, with the categories side by side."""
+
+    mean: np.ndarray
+    log: np.ndarray  # E ln
+    concentration: np.ndarray | None = None  # None at a point
+    learned_on: np.ndarray | None = None  # the rows at each level when `level_rows` was last set
 
 
 @register
@@ -23,8 +34,7 @@ FLOOR = 1.0
 class LevelProbabilities(LearnsWeight):
     """probabilities_kc ~ Dirichlet(1 + level_rows_c x shares_c), for component k and category c.
 
-    A site holds all categories of L levels, as (K, C_L, L). `q` is a `Simplex` of (K, F) arrays,
-    with the categories side by side.
+    A site holds all categories of L levels, as (K, C_L, L).
     """
 
     roles = (Categorical.role,)
@@ -69,18 +79,20 @@ class LevelProbabilities(LearnsWeight):
             prior = self.prior(level_rows)
             return self._log_beta(prior[:, None] + rows).sum(1) - len(rows) * self._log_beta(prior)
 
-        level_rows = self.best_weight(log_evidence)
+        level_rows, learned_on = self.level_rows, self.q and self.q.learned_on
+        if learned_on is None or np.abs(rows - learned_on).sum() > 2 * _MOVED * rows.sum():
+            level_rows, learned_on = self.best_weight(log_evidence), rows
         concentration = self.prior(level_rows) + rows
         total = totals(concentration, self.sizes)
         mean = concentration / total.repeat(self.sizes, axis=1)
         log = digamma(concentration) - digamma(total).repeat(self.sizes, axis=1)
-        return replace(self, level_rows=level_rows, q=Simplex(mean, log, concentration))
+        return replace(self, level_rows=level_rows, q=Levels(mean, log, concentration, learned_on))
 
     def mode(self, stats: OwnStatistics, tilt: Tilt | None = None) -> Self:
         """A message length is that of the probabilities' roots, which adds 1/2 to each power."""
         powers = self.prior() - (0.5 if tilt else 1) + np.maximum(stats.sums[Categorical.role], 0)
         mean = normalised(powers, self.sizes)
-        return replace(self, q=Simplex(mean, np.log(mean), None))
+        return replace(self, q=Levels(mean, np.log(mean)))
 
     def log_jacobian(self) -> float:
         """Of the roots, in which the Fisher information is constant."""

@@ -6,13 +6,22 @@ from typing import Any, Self
 
 import numpy as np
 import numpyro.distributions as dist
+from scipy.spatial.distance import cdist
 
 from ppmix.data.categories import one_hot
 from ppmix.data.kinds import Kinds
 from ppmix.data.rows import Batch, Rows
-from ppmix.data.summary import Summary
+from ppmix.data.summary import Summary, plain_summary
 from ppmix.distributions import ProductMixture, ProductNoise, unwrap
-from ppmix.families.abilities import Conditions, Fisher, Harmony, Marginalises, Projects, required
+from ppmix.families.abilities import (
+    Conditions,
+    Ellipsoids,
+    Fisher,
+    Harmony,
+    Marginalises,
+    Projects,
+    required,
+)
 from ppmix.families.base import Family, Likelihood, read, register
 from ppmix.families.categorical import Categorical
 from ppmix.families.counts import Poisson
@@ -27,6 +36,8 @@ from ppmix.families.records import AMOUNTS, Counts, OwnComponents, OwnStatistics
 
 _DISCRETE_TERMS = ("probabilities", "log_probabilities", "rates", "log_rates", "rate_shapes")
 _FIRST_NOISE_WEIGHT = 0.05
+# As if their coordinates were rounded, so that the gaps between a few values are no cuts.
+_DISCRETE_STEP = 2.5
 
 
 @register
@@ -206,6 +217,20 @@ class Product(Family):
             return self._beside(rows.x[:, :0], rows.x)
         return self._beside(self.numeric.coordinates(self._amounts(rows)), rows.x)
 
+    def embedded_summary(self, embedded: Rows, summary: Summary) -> Summary:
+        """Within a component, the discrete coordinates have a variance of about 1, or less."""
+        axes = self.kinds.axes
+        n_discrete = len(self.kinds.counts) + (0 if axes is None else axes.shape[1])
+        m = embedded.n_columns - n_discrete
+        spread = np.ones(embedded.n_columns)
+        resolution = np.full(embedded.n_columns, _DISCRETE_STEP)
+        if self.numeric is not None:
+            own = summary.of_amounts
+            if not isinstance(self.numeric, Ellipsoids):
+                own = self.numeric.embedded_summary(replace(embedded, x=embedded.x[:, :m]), own)
+            spread[:m], resolution[:m] = own.spread, own.resolution
+        return plain_summary(embedded, None)._replace(spread=spread, resolution=resolution)
+
     def _beside(self, numeric: np.ndarray, x: np.ndarray) -> np.ndarray:
         """With the counts by Anscombe's transform, and the levels on their principal axes."""
         categories, axes = self.kinds.categories, self.kinds.axes
@@ -222,8 +247,9 @@ class Product(Family):
         """Two coincide if the rows of either could not tell them apart by a nat, in any part."""
         held = occupied(stats.count, n_classes)
         rows = np.minimum(stats.count[held], stats.count[held, None])
-        # The mean of two near distributions' KL divergences is 4 times their distance.
-        is_same = 4 * self.distances(stats.at.take(held)) * rows < 1
+        roots = np.hstack([part.roots(stats.at.terms)[held] for part in self.discrete])
+        # The KL divergence between two near distributions is twice this squared gap.
+        is_same = 2 * cdist(roots, roots, "sqeuclidean") * rows < 1
         if self.numeric is None:
             return len(held) - int(np.tril(is_same, -1).any(1).sum())
         first = is_same.argmax(1) if held.size else held
