@@ -197,17 +197,30 @@ class EmbeddedSketch(Sketch):
         at, order = self._edited(edits)
         k, rows, misfits = len(self.count), self.sample.rows, self.misfits
         both = replace(rows, weight=self.weight).joined(misfits)
-        nearest = self._scored(self._coordinates(both), at, bodies.most_probable)
         place = np.full(k + 2, -1)
         place[order[order < k]] = np.flatnonzero(order < k)
         place[k] = len(order)  # the noise
-        kept = place[np.r_[self.logits.argmax(0), np.full(len(misfits), k + 1)]]
-        label = np.where((kept < 0) | (order[nearest] >= k), nearest, kept)
+        if all(len(edit.rows) < len(edit.old) for edit in edits):
+            both = both.take(slice(len(rows)))
+            label = self._after_shrinks(edits, order, place)
+        else:
+            x = self.rows.x if not len(misfits) else self._coordinates(both)
+            nearest = self._scored(x, at, bodies.most_probable)
+            kept = place[np.r_[self.logits.argmax(0), np.full(len(misfits), k + 1)]]
+            label = np.where((kept < 0) | (order[nearest] >= k), nearest, kept)
         if rows.label is not None:
             wrong = (rows.label >= 0) & (np.r_[at.owner, -1][label[: len(rows)]] != rows.label)
             label[: len(rows)][wrong] = rows.label[wrong]
         stats = self.starts.from_labels(replace(both, label=label), len(order))
         return stats._replace(at=stats.at._replace(owner=at.owner))
+
+    def _after_shrinks(self, edits: list[Edit], order: np.ndarray, place: np.ndarray) -> np.ndarray:
+        """(n,) the new number of the component that explains each row best, of those that stay."""
+        merges = (edit for edit in edits if len(edit.rows))
+        for new, edit in enumerate(merges, len(self.count)):
+            place[list(edit.old)] = np.flatnonzero(order == new)
+        place = place[: len(self.logits)]
+        return place[np.where(place[:, None] < 0, -np.inf, self.logits).argmax(0)]
 
 
 def _moments(x: np.ndarray, mass: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -11,7 +11,7 @@ from ppmix._sweep.data_pass import DataPass
 from ppmix.data.cuts import partition
 from ppmix.data.kmeans import kmeans
 from ppmix.data.rows import Rows
-from ppmix.data.summary import Summary, filled, summarise
+from ppmix.data.summary import Summary, filled
 from ppmix.families import Family
 from ppmix.families.abilities import Ellipsoids
 from ppmix.families.records import OwnComponents, OwnStatistics, owners
@@ -38,7 +38,7 @@ class Starts:
         x = self.family.coordinates(self.sample)
         if x is self.sample.x:
             return x, self.summary
-        return x, summarise(Rows(x, self.sample.weight))[0]
+        return x, self.family.embedded_summary(Rows(x, self.sample.weight), self.summary)
 
     def by_cuts(self, most: int) -> OwnStatistics:
         """The parts that cuts find, after one cluster for each labelled class."""

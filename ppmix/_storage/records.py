@@ -29,6 +29,7 @@ from ppmix.families.low_rank.records import Analysers
 from ppmix.families.product.records import Parts
 from ppmix.guides.factor import Learned
 from ppmix.guides.group_weights import GroupBelief
+from ppmix.guides.levels import Levels
 from ppmix.guides.normal_wishart import Belief
 from ppmix.guides.rates import Rates
 from ppmix.guides.regressions import Regressions
@@ -54,6 +55,7 @@ RECORDS: dict[str, type] = {
     "categories": Categories,
     "kinds": Kinds,
     "level probabilities factor": guides.LevelProbabilities,
+    "levels": Levels,
     "parts": Parts,
     "poisson rates factor": guides.PoissonRates,
     "product": Product,
