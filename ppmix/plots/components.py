@@ -6,6 +6,8 @@ import numpy as np
 from scipy.linalg import solve_triangular
 from scipy.special import chdtrc
 
+from ppmix._summary.topics import places_in_means
+from ppmix.data.kinds import CATEGORICAL
 from ppmix.data.table import Table
 from ppmix.plots.categories import Category
 from ppmix.result import Fit
@@ -29,10 +31,15 @@ def draws_given(fit: Fit, z: np.ndarray, covariates: np.ndarray | None) -> np.nd
 
 
 def categories(fit: Fit) -> dict[int, Category]:
-    """The columns that have levels."""
-    return {
-        j: Category(np.arange(len(names)), names) for j, names in fit.density.columns.levels.items()
-    }
+    """The categorical columns."""
+    coded = fit.density.columns.levels
+    found = {j: Category(np.arange(len(levels)), levels) for j, levels in coded.items()}
+    probabilities = fit.level_probabilities
+    for j, (label, kind) in enumerate(fit.kinds.items()):
+        if kind == CATEGORICAL and j not in coded:
+            values = tuple(probabilities[label])
+            found[j] = Category(np.array(values, float), values)
+    return found
 
 
 def moments(fit: Fit, drawn: np.ndarray, shown: list[int]) -> tuple[np.ndarray, np.ndarray]:
@@ -48,18 +55,9 @@ def moments(fit: Fit, drawn: np.ndarray, shown: list[int]) -> tuple[np.ndarray, 
 
 
 def _places(fit: Fit) -> dict[int, int]:
-    """Where `fit.means` has each column that it describes."""
-    columns = fit.density.columns
-    if fit.means is None or not np.isfinite(fit.variances).all():
-        return {}
-    numeric = [j for j in range(len(columns)) if j not in columns.levels]
-    return {column: place for place, column in enumerate(numeric)}
-
-
-def separation(fit: Fit) -> np.ndarray:
-    """(d,) how well each column parts the components: the variance between over that within."""
-    share = fit.weights / fit.weights.sum()
-    return share @ (fit.means - share @ fit.means) ** 2 / (share @ fit.variances + 1e-300)
+    """Where `fit.means` has each column, if the fit has finite moments."""
+    places = places_in_means(fit)
+    return places if places and np.isfinite(fit.variances).all() else {}
 
 
 def are_counts(drawn: np.ndarray) -> bool:
