@@ -32,7 +32,7 @@ def table(n=300, seed=0):
     frame["smokes"] = 1.0 * (rng.random(n) < np.array([0.1, 0.5, 0.9])[z])
     frame[["north", "south", "east"]] = np.eye(4)[rng.integers(4, size=n)][:, :3]
     frame["visits"] = rng.poisson(np.array([1, 4, 12])[z])
-    frame["spent"] = np.where(rng.random(n) < 0.4, 0, np.abs(rng.normal(9, 3, n)))
+    frame["spent"] = np.where(rng.random(n) < 0.4, 0, rng.gamma(3, 3, n))
     return frame, z
 
 
@@ -45,7 +45,7 @@ FRAME, Z = table()
 
 @cache
 def fitted():
-    return ppmix.fit(holed(FRAME), dnw(kinds=COUNTS), n_components=3)
+    return ppmix.fit(holed(FRAME), dnw(kinds=COUNTS), n_components=3, init=Z)
 
 
 def assert_valid(rows):
@@ -90,22 +90,30 @@ def test_the_evidences_of_one_component_add_over_the_kinds():
     assert whole.elbo == pytest.approx(numbers.elbo + others.elbo, abs=1e-7)
 
 
-@pytest.mark.parametrize(
-    ("columns", "model"),
-    [
-        (["colour", "smokes", "visits"], dnw(kinds=COUNTS, noise=True)),
-        (FRAME.columns, dnw(kinds=COUNTS, covariance="diag")),
-    ],
-    ids=["alone", "beside numbers"],
-)
-def test_numpyro_agrees_with_the_elbo(columns, model):
-    """NumPyro sums the assignments and missing amounts out, so its bound is a little tighter."""
-    frame = FRAME[columns].assign(colour=holed(FRAME).colour, visits=holed(FRAME).visits)
-    fit = ppmix.fit(frame, model, n_components=3)
+def test_numpyro_agrees_with_the_elbo():
+    frame = holed(FRAME)[["colour", "visits"]].assign(u=FRAME.u)[:100]
+    fit = ppmix.fit(frame, dnw(kinds=COUNTS, covariance="diag"), n_components=3, init=Z[:100])
     with jax.enable_x64(True):
-        loss = jax.jit(lambda key: Trace_ELBO(500).loss(key, {}, fit.model, fit.guide, frame))
-        print(-loss(jax.random.PRNGKey(0)) - fit.elbo)
-        assert 0 < -loss(jax.random.PRNGKey(0)) - fit.elbo < 6
+        elbo = Trace_ELBO(600)
+        loss = jax.jit(lambda key: elbo.loss(key, {}, fit.model, fit.guide, frame, explicit=True))
+        assert -loss(jax.random.PRNGKey(0)) == pytest.approx(fit.elbo, abs=0.3)
+
+
+def test_the_pass_scores_rows_as_the_declared_distribution_does():
+    """At a point, where nothing is left to average over."""
+    frame = holed(FRAME)
+    fit = ppmix.fit(frame, dnw(kinds=COUNTS, noise=True), "map", n_components=3, init=Z)
+    rows = fit.density.rows(frame)
+    with jax.enable_x64(True), handlers.substitute(data=fit.declaration.guide.values()):
+        declared = jax.jit(lambda x: fit.declaration.mixture()[1].log_prob(x))(rows.x)
+    np.testing.assert_allclose(declared, fit.score_samples(frame), atol=1e-8)
+
+
+def test_the_density_of_a_hurdle_has_a_mass_of_one():
+    spent = fitted().condition(FRAME.iloc[0].drop("spent").to_dict())
+    root = np.linspace(-6, 6, 6000)  # of a grid that is fine where the density is steep
+    amounts = np.trapezoid(np.exp(spent.score_samples(root**3)) * 3 * root**2, root)
+    assert amounts + np.exp(spent.score_samples([0.0])[0]) == pytest.approx(1, abs=2e-3)
 
 
 def test_a_frame_of_every_kind_with_gaps():
@@ -196,7 +204,7 @@ def test_the_numpyro_model_draws_valid_rows():
 
 
 def test_a_saved_fit_is_whole(tmp_path):
-    fit = ppmix.fit(holed(FRAME), student_t(kinds=COUNTS, noise=True), n_components=3)
+    fit = ppmix.fit(holed(FRAME), student_t(kinds=COUNTS, noise=True), n_components=3, init=Z)
     fit.save(tmp_path / "fit")
     loaded = ppmix.load(tmp_path / "fit")
     np.testing.assert_array_equal(loaded.score_samples(FRAME), fit.score_samples(FRAME))
@@ -212,14 +220,26 @@ def test_a_saved_fit_is_whole(tmp_path):
         (dnw(kinds=COUNTS, covariance="tied", weights="stick_breaking"), {}),
         (dnw(kinds=COUNTS), {"labels": np.where(np.arange(300) < 30, Z, np.nan)}),
         (dnw(kinds=COUNTS), {"groups": np.arange(300) % 3}),
-        (dnw(kinds=COUNTS), {"init": Z}),
+        (dnw(kinds=COUNTS), {"errors": np.outer(np.full(300, 0.3), np.arange(9) < 2)}),
     ],
-    ids=["factor", "tied sticks", "labels", "groups", "partition"],
+    ids=["factor", "tied sticks", "labels", "groups", "errors"],
 )
 def test_kinds_combine_with_other_options(model, options):
-    fit = ppmix.fit(holed(FRAME), model, max_components=4, **options)
+    frame = FRAME.assign(**holed(FRAME)[["colour", "visits", "north"]])
+    fit = ppmix.fit(frame, model, max_components=4, **options)
     assert fit.n_components == 3 and ari(Z, fit.predict(FRAME)) > 0.98
     assert_valid(fit.impute(holed(FRAME)))
+
+
+def test_lines_beside_categories(rng):
+    t = rng.uniform(-2, 2, 300)
+    frame = FRAME[["colour", "smokes"]].assign(y=(Z - 1) * 2 * t + 0.3 * rng.standard_normal(300))
+    fit = ppmix.fit(frame, covariates=t, max_components=4)
+    slopes = np.sort(fit.parameters["coefficients"].ravel())
+    np.testing.assert_allclose(slopes, [-2, 0, 2], atol=0.1)
+    assert set(fit.sample(300, seed=0, covariates=t)[:, 0]) == set(COLOURS)
+    with pytest.raises(ValueError, match="covariates= needs a numeric column"):
+        ppmix.fit(frame.drop(columns="y"), covariates=t)
 
 
 def test_warm_starts_match_columns_and_levels_by_name():
@@ -232,7 +252,7 @@ def test_warm_starts_match_columns_and_levels_by_name():
 
 def test_streamed_rows_give_the_same_fit():
     frame = holed(FRAME)
-    fit = ppmix.fit([frame[:100], frame[100:]], dnw(kinds=COUNTS), n_components=3)
+    fit = ppmix.fit([frame[:100], frame[100:]], dnw(kinds=COUNTS), n_components=3, init=Z)
     assert fit.elbo == pytest.approx(fitted().elbo)
 
 

@@ -14,6 +14,7 @@ from scipy.sparse import csr_array
 
 # Up to this size, a product with a matrix of ones and zeros is the fastest way to sum segments.
 _MOST_MEMBERS = 2**13
+_LEAST_SHARE = 1e-4  # of an even one, so that a prior's rarest level keeps its digits
 
 
 class Category(NamedTuple):
@@ -28,6 +29,12 @@ class Category(NamedTuple):
     value: np.ndarray  # (L,)
     off: np.ndarray  # (L,) what an indicator holds at the other levels; otherwise NaN
     share: np.ndarray  # (L,) of the rows, all above 0
+
+    @classmethod
+    def coded(cls, column: int, values: np.ndarray, mass: np.ndarray) -> "Category":
+        """Of one column, with so many rows at each of its values."""
+        size = len(values)
+        return cls(np.full(size, column), values, np.full(size, np.nan), shares(mass))
 
     @property
     def is_spikes(self) -> bool:
@@ -140,7 +147,7 @@ class Categories(NamedTuple):
 
     @property
     def _are_codes(self) -> bool:
-        """Whether each category is one column that holds the numbers of its levels, as text does."""
+        """Whether each category is one column with the numbers of its levels, as text is."""
         starts = (self.sizes.cumsum() - self.sizes).repeat(self.sizes)
         return bool((self.value + starts == np.arange(self.n_levels)).all())
 
@@ -156,6 +163,12 @@ class Categories(NamedTuple):
         found = xp.searchsorted(xp.cumsum(xp.ravel(probabilities)), target)
         ends = xp.cumsum(self.sizes)
         return xp.clip(found - z[:, None] * self.n_levels, ends - self.sizes, ends - 1)
+
+
+def shares(mass: np.ndarray) -> np.ndarray:
+    """(L,) of the rows at each level, with a little for the levels that have none."""
+    smoothed = mass + (1 + _LEAST_SHARE * mass.sum()) / len(mass)
+    return smoothed / smoothed.sum()
 
 
 def totals(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -9,8 +9,9 @@ from ppmix.data.ties import CROWDED, lattice_step
 
 #: A scale from 0 to 10 is the longest in common use.
 MOST_RATINGS = 11
-_TAIL = 0.02  # the share of the rows on an outermost level, below which a histogram tapers off
-_FEWEST_TAPERED = 7  # levels; a shorter scale may have rare ends and any shape between
+# A histogram of at least so many levels tapers off if its ends hold less than this share each.
+_TAPERS = {7: 0.02, 9: 0.05}
+_FEW = 0.02  # of the rows, as a stray level has
 _FEWEST_AT_SPIKE = 8
 _HEAP = 5  # times the rows of the values around it
 _HEAP_AT_END = 2
@@ -26,19 +27,23 @@ def is_rating(values: np.ndarray, mass: np.ndarray) -> bool:
     """
     if mass.sum() < CROWDED * len(values):
         return False
-    if len(values) >= _FEWEST_TAPERED and mass[[0, -1]].max() < _TAIL * mass.sum():
+    at_ends = mass[[0, -1]].max() / mass.sum()
+    if any(len(values) >= size and at_ends < share for size, share in _TAPERS.items()):
         return False
     step = lattice_step(values)
     if not step:
         return True
     runs = np.split(mass, 1 + np.flatnonzero(np.diff(values) > 1.5 * step))
-    if any(len(run) < 3 and run.sum() > _TAIL * mass.sum() for run in runs):
+    if any(len(run) < 3 and run.sum() > _FEW * mass.sum() for run in runs):
         return True
     return sum(_misfit(run) for run in runs if len(run) > 2) > np.log(mass.sum())
 
 
 def _misfit(mass: np.ndarray) -> float:
-    """The nats by which adjacent cells' own shares beat those of the best rounded Gaussian."""
+    """The nats by which adjacent cells' own shares beat those of one Gaussian.
+
+    That is the best rounded one, or the dithered one if a component on each cell beats it by more.
+    """
     share = mass / mass.sum()
     cell = np.arange(len(mass))
     edges = np.arange(len(mass) + 1) - 0.5
@@ -48,8 +53,10 @@ def _misfit(mass: np.ndarray) -> float:
         return xlogy(share, share / np.maximum(chance, 1e-300)).sum()
 
     mean = share @ cell
-    start = [mean, np.log(max(share @ (cell - mean) ** 2 - 1 / 12, 0.05)) / 2]
-    return float(mass.sum() * minimize(divergence, start).fun)
+    variance = share @ (cell - mean) ** 2
+    rounded = minimize(divergence, [mean, np.log(max(variance - 1 / 12, 0.05)) / 2]).fun
+    dithered = np.log1p(12 * variance) / 2 + xlogy(share, share).sum()
+    return float(mass.sum() * max(rounded, dithered))
 
 
 def spikes(column: np.ndarray, weight: np.ndarray) -> np.ndarray:

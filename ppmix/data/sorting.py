@@ -8,21 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from ppmix.data import shapes
-from ppmix.data.categories import Categories, Category
+from ppmix.data.categories import Categories, Category, shares
 from ppmix.data.columns import Columns
 from ppmix.data.correspondence import principal_levels
 from ppmix.data.exclusive import exclusive_groups
-from ppmix.data.kinds import CATEGORICAL, COUNT, Kinds
+from ppmix.data.hurdles import find_hurdles
+from ppmix.data.kinds import CATEGORICAL, COUNT, Kinds, Power
 from ppmix.data.levels import MOST_LEVELS
 from ppmix.data.rows import Rows
 from ppmix.data.table import Names, column_name
 
 # Finding the flags that exclude each other takes a matrix with an entry for each pair.
 _MOST_COMPARED_FLAGS = 2048
-# A table with more cells at spikes in a row is sparse. Its zeros are its structure, and a full
-# covariance would cost the cube of their number.
-_MOST_SPIKES_IN_A_ROW = 8
-_LEAST_SHARE = 1e-4  # of an even one, so that a prior's rarest level keeps its digits
 
 
 class Histogram(NamedTuple):
@@ -41,7 +38,7 @@ class Sorted:
 
     categories: list[Category] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
-    limits: dict[int, tuple[float, float]] = field(default_factory=dict)  # of a hurdle's amounts
+    powers: dict[int, Power] = field(default_factory=dict)  # of the hurdles
     nominal: list[int] = field(default_factory=list)  # which no sum of columns may include
 
     def kinds(self, columns: Columns, sample: Rows) -> Kinds | None:
@@ -58,12 +55,12 @@ class Sorted:
         is_numeric = ~is_count
         for one in categories:
             is_numeric[one.column] = one.is_spikes
-        limits = [self.limits.get(j, (-np.inf, np.inf)) for j in kept[is_numeric].tolist()]
+        powers = [self.powers.get(j, Power()) for j in kept[is_numeric].tolist()]
         kinds = Kinds.of(
             np.flatnonzero(is_numeric),
             np.flatnonzero(is_count),
             Categories.of(categories) if categories else None,
-            *np.reshape(limits, (-1, 2)).T,
+            Power(*np.reshape(powers, (-1, len(Power._fields))).T),
         )
         if kinds.categories is None:
             return kinds
@@ -101,10 +98,13 @@ def sort_columns(
     flags = {j: one for j, one in levels.items() if len(one.values) == 2}
     groups = _indicators(rows, {j: one for j, one in flags.items() if j not in columns.levels})
     grouped = [j for one in groups for j in np.unique(one.column).tolist()]
-    categories = [_coded(j, levels[j]) for j in levels.keys() - grouped if levels[j].mass.size]
-    hurdles, limits = _hurdles(rows, sample, np.flatnonzero(free & ~is_short & has_ties))
+    categories = [
+        Category.coded(j, *levels[j]) for j in levels.keys() - grouped if levels[j].mass.size
+    ]
+    is_plain = ~np.isin(np.arange(len(free)), [*levels, *counts])
+    hurdles, powers = find_hurdles(rows, sample, free & ~is_short & has_ties, is_plain)
     nominal = [*columns.levels, *(j for j in declared if j not in flags), *grouped]
-    return Sorted([*categories, *groups, *hurdles], counts, limits, nominal)
+    return Sorted([*categories, *groups, *hurdles], counts, powers, nominal)
 
 
 def check_counts(rows: Rows, counts: list[int], names: Names) -> None:
@@ -179,16 +179,6 @@ def _is_coded(found: Histogram, n_columns: int) -> bool:
     return is_short and shapes.is_rating(values, mass)
 
 
-def _shares(mass: np.ndarray) -> np.ndarray:
-    smoothed = mass + (1 + _LEAST_SHARE * mass.sum()) / max(len(mass), 1)
-    return smoothed / smoothed.sum()
-
-
-def _coded(j: int, found: Histogram) -> Category:
-    size = len(found.values)
-    return Category(np.full(size, j), found.values, np.full(size, np.nan), _shares(found.mass))
-
-
 def _indicators(rows: Rows, flags: Mapping[int, Histogram]) -> list[Category]:
     """The categories that several flags make. The higher of a flag's values is "on"."""
     if not 1 < len(flags) <= _MOST_COMPARED_FLAGS:
@@ -219,32 +209,5 @@ def _indicators(rows: Rows, flags: Mapping[int, Histogram]) -> list[Category]:
         if reference > 0:
             group = np.r_[group, group[0]]
             value, count = np.r_[value, np.nan], np.r_[count, reference]
-        categories.append(Category(column[group], value, off[group], _shares(count)))
+        categories.append(Category(column[group], value, off[group], shares(count)))
     return categories
-
-
-def _hurdles(
-    rows: Rows, sample: Rows, tied: np.ndarray
-) -> tuple[list[Category], dict[int, tuple[float, float]]]:
-    """The spikes of those among the `tied` columns that have any, and their amounts' limits."""
-    categories = []
-    for j in tied:
-        cells = sample.x[:, j]
-        spikes = shapes.spikes(cells, sample.weights)
-        if spikes.size:
-            mass = sample.weights @ (cells[:, None] == spikes)
-            rest = sample.weights @ ~np.isnan(cells) - mass.sum()
-            categories.append(_coded(j, Histogram(np.r_[spikes, np.nan], np.r_[mass, rest])))
-    if not categories or sum(1 - one.share[-1] for one in categories) > _MOST_SPIKES_IN_A_ROW:
-        return [], {}
-    column = [int(one.column[0]) for one in categories]
-
-    def ranges() -> list[np.ndarray]:
-        cells = (batch.x[:, column][batch.weight > 0] for batch in rows.batches())
-        return [how.reduce(x) for x in cells if len(x) for how in (np.fmin, np.fmax)]
-
-    ends = np.array([end for part in rows.everywhere(ranges) for end in part])
-    limits = {}
-    for j, one, low, high in zip(column, categories, np.fmin.reduce(ends), np.fmax.reduce(ends)):
-        limits[j] = (low if low in one.value else -np.inf, high if high in one.value else np.inf)
-    return categories, limits

@@ -30,7 +30,8 @@ class ProductNoise(NamedTuple):
         density = self.log_discrete(xp, x)
         if self.box is None:
             return density
-        return density + self.box.log_density(xp, self.kinds.amounts(xp, x))
+        amounts = self.kinds.amounts(xp, x)
+        return density + self.box.log_density(xp, amounts) + self.kinds.log_slope(xp, amounts)
 
     def log_discrete(self, xp: ModuleType, x: Any) -> Any:
         """The part of `log_density` that the levels and the counts make."""
@@ -110,11 +111,12 @@ class ProductMixture(dist.Distribution):
             density = density + jnp.where(xp.isnan(cells), 0, poisson).sum(-1)
         if self.noise is not None:
             density = jnp.column_stack([density, self.noise.log_discrete(xp, rows)])
-        density = density.reshape(*jnp.shape(value)[:-1], -1)
+        shape = (*jnp.shape(value)[:-1], -1)
         if self.numeric is None:
-            return density + jnp.log(self.weights)
-        amounts = kinds.amounts(xp, rows).reshape(*jnp.shape(value)[:-1], -1)
-        return density + self._numeric(self.weights).component_log_probs(amounts)
+            return density.reshape(shape) + jnp.log(self.weights)
+        amounts = kinds.amounts(xp, rows)
+        density = (density.T + kinds.log_slope(xp, amounts)).T.reshape(shape)
+        return density + self._numeric(self.weights).component_log_probs(amounts.reshape(shape))
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Any:
         return logsumexp(self.component_log_probs(value), axis=-1)

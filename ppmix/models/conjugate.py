@@ -179,7 +179,8 @@ class DNW(Model):
     @property
     def rules(self) -> Rules:
         """A prior in the data's units, or a subclass's own, is written for every numeric column."""
-        by_values = self.follows_data and type(self).prior is DNW.prior
+        has_steps = self.resolution is not None and not isinstance(self.resolution, str)
+        by_values = self.follows_data and not has_steps and type(self).prior is DNW.prior
         return Rules(self.kinds, by_values, self.follows_data)
 
     @property

@@ -29,7 +29,7 @@ def likeliest(
         is_best = possible == np.maximum.reduceat(possible, starts, axis=1).repeat(sizes, axis=1)
         numbers = np.where(is_best, np.arange(categories.n_levels), categories.n_levels)
         levels = np.minimum.reduceat(numbers, starts, axis=1)
-    return kinds.joined(np, np.clip(amounts, kinds.low, kinds.high), counts, levels)
+    return kinds.joined(np, np.clip(amounts, kinds.power.low, kinds.power.high), counts, levels)
 
 
 def drawn_levels(

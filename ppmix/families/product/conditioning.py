@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppmix.data.categories import Categories, Category
-from ppmix.data.kinds import Kinds
+from ppmix.data.kinds import Kinds, Power
 from ppmix.families.discrete import Arrays
 
 _RULED_OUT = 1e-300
@@ -45,8 +45,7 @@ def remainder(kinds: Kinds, terms: Arrays, row: np.ndarray) -> Remainder:
         place[kinds.numeric[has_amount]],
         place[kinds.counts[stays]],
         Categories.of([one for one, _ in left]) if left else None,
-        kinds.low[has_amount],
-        kinds.high[has_amount],
+        Power(*(field[has_amount] for field in kinds.power)),
     )
     return Remainder(kinds, new, chance)
 

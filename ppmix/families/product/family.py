@@ -30,7 +30,7 @@ from ppmix.families.discrete import Discrete
 from ppmix.families.product import moments
 from ppmix.families.product.conditioning import remainder
 from ppmix.families.product.frame import ProductFrame
-from ppmix.families.product.kernel import AMOUNT_ERRORS, ProductKernel, Terms
+from ppmix.families.product.kernel import AMOUNT_ERRORS, LOG_SLOPE, ProductKernel, Terms
 from ppmix.families.product.records import Parts, PartSums
 from ppmix.families.records import AMOUNTS, Counts, OwnComponents, OwnStatistics, Request, occupied
 
@@ -154,6 +154,8 @@ class Product(Family):
         own = {AMOUNTS: no_gaps if self.numeric is None else kinds.amounts(np, batch.x)}
         if self.numeric is not None and (errors := batch.extras.get("errors")) is not None:
             own[AMOUNT_ERRORS] = kinds.errors(errors, own[AMOUNTS])
+        if (kinds.power.exponent != 1).any():
+            own[LOG_SLOPE] = kinds.log_slope(np, own[AMOUNTS])
         if kinds.categories is not None:
             own[Categorical.role] = kinds.categories.levels(np, batch.x).astype(np.int32)
         if kinds.counts.size:
@@ -207,7 +209,8 @@ class Product(Family):
 
     def embed(self, x: np.ndarray) -> np.ndarray:
         """Of any points, which need not be rows that could occur."""
-        numeric, categories = x[:, self.kinds.numeric], self.kinds.categories
+        numeric = self.kinds.power.of(np, x[:, self.kinds.numeric])
+        categories = self.kinds.categories
         if self.numeric is not None:
             numeric = self.numeric.embed(numeric)
         return self._beside(numeric, x if categories is None else categories.snapped(x))
@@ -270,7 +273,11 @@ class Product(Family):
         means = widths = np.zeros((len(at.weight), 0))
         if self.numeric is not None:
             means, widths = self.numeric.locations(at.numeric)
-        means, variances = moments.marginals(self.kinds, at.terms, means, widths**2)
+        variances = widths**2
+        if (is_bent := self.kinds.power.exponent != 1).any():
+            whole = moments.diagonals(self.numeric.covariances(self.numeric.terms(at.numeric)))
+            variances = np.where(is_bent, whole, variances)
+        means, variances = moments.marginals(self.kinds, at.terms, means, variances)
         return means, np.sqrt(np.maximum(variances, 1e-300))
 
     def rounding_error(self, stats: PartSums) -> float:

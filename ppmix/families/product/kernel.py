@@ -11,6 +11,8 @@ from ppmix.families.records import AMOUNTS, Array, Chunk, Kernel, Namespace
 
 #: The name of the amounts' errors among the extras.
 AMOUNT_ERRORS = "errors of amounts"
+#: That of what a row's log density has more than that of its amounts.
+LOG_SLOPE = "log slope"
 
 
 class Terms(NamedTuple):
@@ -30,6 +32,8 @@ class ProductKernel:
         scored = None
         if self.numeric is not None:
             logits, scored = self.numeric.score(xp, terms.numeric, _of_amounts(chunk), offset)
+            if LOG_SLOPE in chunk.extras:
+                logits = logits + chunk.extras[LOG_SLOPE]
         else:
             logits = offset if terms.discrete else offset + xp.zeros_like(chunk.weight)
         # At a start the assignments are given, and the discrete parts have no terms.

@@ -1,12 +1,15 @@
 """The means and covariances of a product's components, over all d columns."""
 
 import numpy as np
+from numpy.polynomial.hermite_e import hermegauss
 
 from ppmix._util import blocks
 from ppmix.data.categories import Categories
-from ppmix.data.kinds import Kinds
+from ppmix.data.kinds import Kinds, Power
 from ppmix.families.covariances import Covariances
 from ppmix.families.discrete import Arrays
+
+_N_NODES = 16
 
 
 def marginals(
@@ -19,8 +22,7 @@ def marginals(
     """
     mean = np.zeros((len(means), kinds.n_columns))
     variance = np.zeros_like(mean)
-    mean[:, kinds.numeric] = means
-    variance[:, kinds.numeric] = variances
+    mean[:, kinds.numeric], variance[:, kinds.numeric], _ = _of_cells(kinds.power, means, variances)
     if kinds.counts.size:
         mean[:, kinds.counts] = variance[:, kinds.counts] = terms["rates"]
     if (categories := kinds.categories) is None:
@@ -40,12 +42,12 @@ def covariances(
 ) -> Covariances:
     """From the amounts' (K, m) means and their covariances. They are diagonal where they can be."""
     k, d = len(means), kinds.n_columns
-    rest = unshown(kinds, terms)[:, kinds.numeric]
-    variances = blocks.diagonal(numeric.blocks)
+    variances = diagonals(numeric)
+    # By Stein's lemma, each covariance with a cell is that with its amount, times this.
+    rest = unshown(kinds, terms)[:, kinds.numeric] * _of_cells(kinds.power, means, variances)[2]
     loadings = None
     explained = np.zeros((k, d))
     if numeric.loadings is not None:
-        variances = variances + (numeric.loadings**2).sum(1)
         loadings = np.zeros((k, numeric.loadings.shape[1], d))
         loadings[..., kinds.numeric] = numeric.loadings * rest[:, None]
         explained = (loadings**2).sum(1)
@@ -61,6 +63,30 @@ def covariances(
         _add_indicators(matrices, categories, terms["probabilities"])
     matrices[:, np.arange(d), np.arange(d)] = diagonal
     return Covariances(matrices[:, None], loadings)
+
+
+def diagonals(numeric: Covariances) -> np.ndarray:
+    """(K, m) variances."""
+    own = blocks.diagonal(numeric.blocks)
+    return own if numeric.loadings is None else own + (numeric.loadings**2).sum(1)
+
+
+def _of_cells(
+    power: Power, means: np.ndarray, variances: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """(K, m) means, variances and slopes of the cells on their Gaussian amounts, by quadrature."""
+    mean, variance, slope = means.copy(), variances.copy(), np.ones(means.shape)
+    nodes, weights = hermegauss(_N_NODES)
+    weights = weights / weights.sum()
+    for j in np.flatnonzero(power.exponent != 1):
+        sd = np.sqrt(variances[:, j])
+        own = Power(power.origin[j], power.exponent[j])
+        cells = own.cells(np, means[:, j, None] + sd[:, None] * nodes)
+        mean[:, j] = cells @ weights
+        offsets = cells - mean[:, j, None]
+        variance[:, j] = offsets**2 @ weights
+        slope[:, j] = offsets * nodes @ weights / sd
+    return mean, variance, slope
 
 
 def _add_indicators(

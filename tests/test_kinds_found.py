@@ -1,0 +1,146 @@
+"""Which kind a column gets, and that a column that is unrelated to the clusters splits none."""
+
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import adjusted_rand_score as ari
+from support import blobs
+
+import ppmix
+from ppmix.data.describing import describe
+from ppmix.data.rows import Rows
+from ppmix.data.table import as_table
+from ppmix.models import DNW, dnw, flat
+
+N = 900
+X, Z = blobs(N)
+UNRELATED = {
+    "flag": lambda rng: rng.random(N) < 0.1,
+    "one-hot": lambda rng: np.eye(4)[rng.integers(4, size=N)],
+    "Likert": lambda rng: rng.choice(5, (N, 3), p=[0.05, 0.1, 0.15, 0.3, 0.4]),
+    "zeros": lambda rng: np.where(rng.random(N) < 0.4, 0, rng.gamma(2, 2, N)),
+    "limit": lambda rng: np.minimum(rng.normal(50, 8, N).round(), 55),
+}
+
+
+def kinds_of(*columns, model=None):
+    table = as_table(np.column_stack(columns))
+    return describe(Rows(table.values), table, (model or dnw()).rules, False).summary.kinds
+
+
+def groups_in(kinds):
+    return sorted(sorted(set(one.column.tolist())) for _, one in kinds.categories.each())
+
+
+@pytest.mark.parametrize("name", UNRELATED)
+def test_an_unrelated_column_splits_nothing(name, rng):
+    x = np.column_stack([X, UNRELATED[name](rng)])
+    for k in (None, 3):
+        fit = ppmix.fit(x, n_components=k)
+        assert fit.means.shape == (3, x.shape[1]) and ari(Z, fit.predict(x)) > 0.99
+    np.testing.assert_allclose(fit.weights @ fit.means, x.mean(0), rtol=0.03, atol=0.01)
+
+
+def test_an_unrelated_text_of_many_levels_merges_nothing(rng):
+    x, z = blobs(N, [[0, 0], [3.5, 0]])
+    frame = pd.DataFrame(x).assign(town=rng.zipf(1.3, N).clip(max=150)).astype({"town": "category"})
+    fit = ppmix.fit(frame)
+    assert fit.n_components == 2 and ari(z, fit.predict(frame)) > 0.8
+
+
+def test_related_flags_and_spikes_inform(rng):
+    x, z = blobs(N, [[0, 0], [2, 0]])
+    is_on = rng.random((N, 2)) < np.array([0.1, 0.9])[z, None]
+    table = np.column_stack([x, is_on[:, 0], is_on[:, 1] * rng.gamma(4, 2, N)])
+    fit = ppmix.fit(table)
+    assert fit.n_components == 2 and ari(z, fit.predict(table)) > 0.8
+
+
+@pytest.mark.parametrize("first", [0, 1], ids=["all levels", "no reference"])
+def test_indicators_are_one_category_in_any_order_and_unit(first, rng):
+    hot = np.hstack([np.eye(m)[rng.integers(m, size=N)][:, first:] for m in (3, 20)])
+    order = rng.permutation(hot.shape[1])
+    few = np.flatnonzero(order < 3 - first).tolist()
+    many = np.flatnonzero(order >= 3 - first).tolist()
+    kinds = kinds_of(3 * hot[:, order] - 1)
+    assert groups_in(kinds) == sorted([few, many]) and kinds.categories.sizes.tolist() == [3, 20]
+
+
+def test_rare_flags_that_miss_each_other_by_chance_stay_apart(rng):
+    assert len(groups_in(kinds_of(X, rng.random((N, 30)) < 0.01))) == 30
+    hot = np.eye(8)[rng.integers(8, size=N)][:, 1:]
+    assert groups_in(kinds_of(np.arange(N) < 3, hot)) == [[0], list(range(1, 8))]
+
+
+def test_a_copy_of_a_flag_is_set_aside(rng):
+    flag = rng.random(N) < 0.5
+    fit = ppmix.fit(np.column_stack([X, flag, flag]), max_components=6)
+    assert fit.n_components == 3 and "column 3: it is a combination" in fit.notes[0]
+
+
+@pytest.mark.parametrize("sd", [0.4, 1, 3])
+def test_rounded_measurements_stay_numeric(sd):
+    assert kinds_of(X[:, 0], (sd * blobs(N, [[0]])[0]).round(), (0.7 * X).round()) is None
+
+
+def test_a_value_that_only_later_rows_have_counts(rng):
+    flag = np.r_[rng.random(29_999) < 0.1, 2]
+    kinds = kinds_of(rng.standard_normal(30_000), flag, np.arange(30_000) == 29_000)
+    assert kinds.categories.value.tolist() == [0, 1, 0, 1, 2]
+
+
+def test_a_sparse_table_has_no_hurdles(rng):
+    assert kinds_of(rng.gamma(2, 1, (200, 30)) * (rng.random((200, 30)) < 0.4)) is None
+
+
+class Wider(DNW):
+    def prior(self, summary, k):
+        assert len(summary.centre) == 3
+        return super().prior(summary, k)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [dnw(mean=[0, 0, 0.5]), dnw(scatter=np.ones(3)), flat(), Wider(), dnw(kinds="numeric")],
+    ids=repr,
+)
+def test_a_prior_that_was_written_for_every_column_keeps_them_numeric(model, rng):
+    x = np.column_stack([X, rng.random(N) < 0.5])
+    assert set(ppmix.fit(x, model, n_components=3, init=Z).kinds.values()) == {"numeric"}
+
+
+def test_an_improper_prior_takes_text_beside_numbers_but_not_alone():
+    frame = pd.DataFrame(X).assign(word=np.array(["a", "b", "c"])[Z])
+    assert ppmix.fit(frame, flat(), n_components=3, init=Z).kinds["word"] == "categorical"
+    with pytest.raises(ValueError, match="needs a numeric column"):
+        ppmix.fit(frame[["word"]], flat())
+
+
+def test_rows_that_repeat_for_their_kinds_are_counted_in_full(rng):
+    uneven = rng.choice(40, (20_000, 2), p=rng.dirichlet(np.ones(40)))
+    towns = ppmix.fit(pd.DataFrame(uneven, dtype="category"), n_components=1)
+    assert towns.counts[0] == pytest.approx(20_000)
+    zeros = np.column_stack([Z == 0, UNRELATED["zeros"](rng)])
+    assert ppmix.fit(zeros, n_components=1).counts[0] == pytest.approx(N)
+
+
+def test_memory_does_not_grow_with_rows_times_levels(rng):
+    frame = pd.DataFrame({"town": rng.integers(4000, size=20_000)}, dtype="category")
+    frame["size"] = blobs(20_000, [[0], [8]])[0][:, 0]
+    tracemalloc.start()
+    ppmix.fit(frame, n_components=2, tol=0, max_iter=2).predict(frame)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20_000 * 4000 * 8 / 5
+
+
+def test_latent_classes_are_found_without_a_numeric_column(rng):
+    z = rng.integers(4, size=N)
+    answers = np.where(rng.random((N, 8)) < 0.7, z[:, None], rng.integers(4, size=(N, 8)))
+    frame = pd.DataFrame(np.array(list("abcd"))[answers]).mask(rng.random((N, 8)) < 0.1)
+    fit = ppmix.fit(frame)
+    assert fit.n_components == fit.clusters().n_clusters == 4 and fit.means.shape == (4, 0)
+    assert ari(z, fit.predict(frame)) > 0.95
+    assert ppmix.fit(frame.apply(rng.permutation)).n_components == 1
