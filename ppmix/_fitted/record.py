@@ -136,6 +136,8 @@ class Fitted(ReadOnly):
             return None
         if isinstance(self.declaration.function, Model):
             steps = steps / np.sqrt(self.data.dithered)
+        if (kinds := self.data.kinds) is not None:
+            steps = kinds.in_cells(steps, self.data.centre)
         return np.bincount(columns.kept, steps, len(columns))
 
     @property

@@ -20,7 +20,7 @@ from ppmix.data.categories import Categories
 from ppmix.data.census import Census
 from ppmix.data.columns import Columns
 from ppmix.data.extras import Extras
-from ppmix.data.kinds import Kinds
+from ppmix.data.kinds import Kinds, Power
 from ppmix.data.summary import Summary
 from ppmix.distributions import NoiseBox, ProductNoise
 from ppmix.families import Autodiff, Expectations, Linear, LowRank, Product
@@ -61,6 +61,7 @@ RECORDS: dict[str, type] = {
     "levels": Levels,
     "parts": Parts,
     "poisson rates factor": guides.PoissonRates,
+    "power": Power,
     "product": Product,
     "product noise": ProductNoise,
     "rates": Rates,
