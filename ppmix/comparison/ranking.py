@@ -71,6 +71,11 @@ def compare(
 
     if x is None and held_out_extras is None:
         held_out_extras, extras = extras, {}
+    needs_covariates = any("covariates" in fit.density.extras.names for fit in named.values())
+    if held_out is not None and needs_covariates and "covariates" not in (held_out_extras or {}):
+        raise ValueError(
+            "The held-out rows need their covariates: pass held_out_extras={'covariates': ...}."
+        )
     _check_extras(named, x, "x", extras)
     _check_extras(named, held_out, "held_out", held_out_extras or {})
 
