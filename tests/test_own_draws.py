@@ -244,3 +244,10 @@ def test_a_probability_is_not_compared_with_a_density():
     with pytest.raises(ValueError, match="column 1 probabilities and 1 densities"):
         ppmix.compare([fitted(), fitted(**numeric, resolution=None)])
     assert ppmix.compare([fitted(), fitted(**numeric, resolution=[0, 1])]).best_name == 0
+
+
+def test_select_tries_only_the_candidates_that_differ_in_the_numeric_columns():
+    frame = pd.DataFrame({name: np.array(list("pqr"))[Z] for name in "abcd"})
+    assert len(ppmix.select(frame, noise=False, n_components=3)) == 1
+    table = ppmix.select(frame.assign(e=X[:, 0]), family="gaussian", noise=False, n_components=3)
+    assert sorted(table) == ["gaussian full", "gaussian tied"]
