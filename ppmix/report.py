@@ -10,12 +10,13 @@ from ppmix._posterior.summarising import summary_intervals
 from ppmix._search.driver import Problem
 from ppmix._summary.layout import SCREEN_LINES, SCREEN_WIDTH
 from ppmix._summary.tables import Tables
-from ppmix._summary.topics import column_names
+from ppmix._summary.topics import column_names, is_built_in
 from ppmix._util.text import Text, shortened
 from ppmix.data.kinds import KINDS
 from ppmix.objectives.base import State
 
 _FEW_ROWS = 10
+_LONGEST_HEAD = 180  # characters of a line above a short table, such as a list of columns
 
 
 def notes_on(state: State, problem: Problem, max_components: int | None) -> list[str]:
@@ -94,7 +95,7 @@ def summary(fit: Fitted, clusters: Clusters | None, level: float, full: bool) ->
         lines = [*head, *body, *[""] * bool(notes), *notes]
         if full or (len(lines) <= SCREEN_LINES and max(map(len, body)) <= SCREEN_WIDTH):
             return Text("\n".join(lines))
-    head = [*wrap(head[0], SCREEN_WIDTH), *(shortened(line, SCREEN_WIDTH) for line in head[1:])]
+    head = [part for line in head for part in _lines(shortened(line, _LONGEST_HEAD))]
     notes = _wrapped(notes)
     return Text("\n".join([*head, *tables.in_brief(SCREEN_LINES - len(head) - len(notes)), *notes]))
 
@@ -107,7 +108,11 @@ def _wrapped(notes: list[str]) -> list[str]:
     kept = []
     for each in alike.values():
         kept += each if len(each) <= 2 else [f"{each[0]} fit.notes has {len(each) - 1} like it."]
-    return [line for note in kept for line in wrap(note, SCREEN_WIDTH, subsequent_indent="  ")]
+    return [line for note in kept for line in _lines(note)]
+
+
+def _lines(text: str) -> list[str]:
+    return wrap(text, SCREEN_WIDTH, subsequent_indent="  ", break_on_hyphens=False)
 
 
 def _about_columns(fit: Fitted) -> list[str]:
@@ -126,8 +131,9 @@ def _about_columns(fit: Fitted) -> list[str]:
     if fit.resolution is not None and fit.resolution.any():
         steps = (f"{name} to {step:.3g}" for name, step in zip(names, fit.resolution) if step)
         lines.append(f"rounded: {', '.join(steps)}")
+    centred = " (the means are at their average)" if is_built_in(fit) else ""
     told = {
-        "covariates": _counted(extras.n_covariates, "covariate"),
+        "covariates": _counted(extras.n_covariates, "covariate") + centred,
         "errors": "known errors",
         "groups": _counted(len(extras.groups), "group"),
     }
