@@ -7,6 +7,7 @@ from ppmix._posterior.default import plan
 from ppmix._posterior.importance import affordable_draws, smoothed, weighted_draws
 from ppmix._posterior.likelihood import pointwise_log_likelihood, total_log_likelihood
 from ppmix._posterior.response import standing_for
+from ppmix._posterior.sampling import method
 from ppmix._util.arguments import check_count
 from ppmix.data.rows import Rows
 
@@ -23,7 +24,9 @@ def leave_one_out(
     """
     n = affordable_draws(fit) if n is None else n
     check_count("draws", n, least=100)
-    how, _, _, chains = plan(fit, rows)
+    how = method(fit, "corrected")
+    # Linear response is near enough for its weights, and a table of many fits stays quick.
+    chains = plan(fit, rows).chains if how == "laplace" else None
     if chains is not None:
         draws = chains.draws
         log_weights = np.zeros(draws.size)
