@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import logsumexp, softmax, xlogy
+from scipy.special import expit, logsumexp, softmax, xlogy
 from scipy.stats import beta, gamma, t
 
 import ppmix
@@ -140,15 +140,19 @@ def test_distant_components_have_the_guides_own_intervals():
     np.testing.assert_allclose(found.group_weights[0][1], beta(held, 200 - held).ppf(ends), atol=0.02)
 
 
-def test_many_groups_that_differ_a_little_are_still_covered():
-    """With this overlap, the learned concentration is several times too high."""
+def test_many_groups_that_differ_a_little_are_as_uncertain_as_they_are_varied():
+    """Their scores show how varied they are. The learned concentration is far too high here."""
     rng = np.random.default_rng(2)
     weights = rng.beta(20, 20, 400)
     groups = np.arange(400).repeat(20)
     z = (rng.random(8000) < weights[groups]).astype(int)
-    fit = ppmix.fit(2.5 * z + rng.standard_normal(8000), groups=groups, n_components=2, init=z)
+    x = 2.5 * z + rng.standard_normal(8000)
+    fit = ppmix.fit(x, groups=groups, n_components=2, init=z)
     low, high = np.array([ends[1] for ends in fit.intervals().group_weights.values()]).T
-    assert 0.8 < np.mean((low < weights) & (weights < high)) < 0.97
+    scores = 4 * expit(2.5 * (x - 1.25)) - 2
+    information = 20 * np.mean(scores**2)
+    between = np.var(np.bincount(groups, scores) / information) - 1 / information
+    assert np.mean(high - low) == pytest.approx(3.29 * np.sqrt(between), rel=0.1)
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,8 @@ _MOST_RANDOM_ROWS = 16_384
 _FEWEST_ROWS = 128
 _FEWEST_ROWS_IN_A_GROUP = 8
 _MOST_ROWS_IN_GROUPS = 2**15
+# A Student-t row with an error is integrated over its latent scale.
+_QUADRATURE_COST = 8
 
 
 def profile_of(guide: Guide, sample: Rows) -> Profile | None:
@@ -62,7 +64,10 @@ def typical_rows(fit: Fitted, q: Conjugate, at: OwnComponents) -> Rows:
     is_even = isinstance(family, Ellipsoids)
     shares = at.weight if at.log_noise is None else np.append(at.weight, np.exp(at.log_noise))
     affordable = _MOST_CELLS // (k * q.size)
-    n = int(np.clip(affordable, _FEWEST_ROWS, _MOST_EVEN_ROWS if is_even else _MOST_RANDOM_ROWS))
+    most = _MOST_EVEN_ROWS if is_even else _MOST_RANDOM_ROWS
+    if "errors" in fit.density.extras.names and fit.df is not None:
+        affordable = min(affordable, most) // _QUADRATURE_COST
+    n = int(np.clip(affordable, _FEWEST_ROWS, most))
     weight = np.broadcast_to(shares[:, None] / n, (len(shares), n))
     groups = {}
     if q.groups is not None:
