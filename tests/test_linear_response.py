@@ -137,7 +137,9 @@ def test_distant_components_have_the_guides_own_intervals():
         means = t(rows - 1, y.mean(), y.std() / np.sqrt(rows))
         np.testing.assert_allclose(found.means[k, 0], means.ppf(ends), atol=0.02)
     held = np.sum(Z[GROUPS == 0])
-    np.testing.assert_allclose(found.group_weights[0][1], beta(held, 200 - held).ppf(ends), atol=0.02)
+    np.testing.assert_allclose(
+        found.group_weights[0][1], beta(held, 200 - held).ppf(ends), atol=0.02
+    )
 
 
 def test_many_groups_that_differ_a_little_are_as_uncertain_as_they_are_varied():

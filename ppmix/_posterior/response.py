@@ -52,6 +52,11 @@ def corrected_draws(
     widen = stretch(MissingInformation(q, at, sample, free), _MOST_COUPLED, fewest_rows)
     mean_field = q.sample(n, rng)
     stretched, log_jacobian = skewed(q, widen, widen(mean_field))
+    if q.groups is not None:
+        own = stretched[:, q.size :].reshape(n, *q.groups.concentration.shape)
+        own, of_groups = q.groups.reshaped(stretched[:, q.groups.where], own)
+        stretched[:, q.size :] = own.reshape(n, -1)
+        log_jacobian += of_groups
     point = q.point(stretched)
     change = q.log_density(stretched) - q.log_density(mean_field) + widen.log_det + log_jacobian
     if free is not None:

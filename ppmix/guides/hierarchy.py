@@ -152,7 +152,7 @@ class Hierarchy:
         # The first and second derivatives of the evidence in each ln(alpha m_k), level by level.
         slope = own * (self._digamma @ level - self._levels.n_groups * digamma(own))
         bend = own**2 * (
-            self._levels.n_groups * _trigamma(own) - _trigamma(self.concentration) @ level
+            self._levels.n_groups * rough_trigamma(own) - rough_trigamma(self.concentration) @ level
         )
 
         pull = slope.sum(1) + prior - 0.5
@@ -167,7 +167,9 @@ class Hierarchy:
         alpha = self._levels.alpha[-1]
         totals = alpha + self.table.sizes[self._is_common]
         along = slope[:, -1].sum() - alpha * (digamma(totals) - digamma(alpha)).sum()
-        curvature = bend[:, -1].sum() - alpha**2 * (_trigamma(alpha) - _trigamma(totals)).sum()
+        curvature = (
+            bend[:, -1].sum() - alpha**2 * (rough_trigamma(alpha) - rough_trigamma(totals)).sum()
+        )
         curvature = max(curvature - along, abs(along), 0.1)
         along -= (len(m) - 1) / 2 * alpha * len(totals) / self.base.sum()
         rise = np.clip(along / curvature, -_LONGEST_STEP, _LONGEST_STEP)
@@ -241,7 +243,7 @@ def _jensen_gaps(alpha: np.ndarray, base: np.ndarray) -> np.ndarray:
     return np.vecdot(rest, density) / density.sum(1) + of_log
 
 
-def _trigamma(x: np.ndarray) -> np.ndarray:
+def rough_trigamma(x: np.ndarray) -> np.ndarray:
     """To 1%, and far closer for a large x. SciPy's own costs more than the rest of an update."""
     inverse = 1 / (x + 0.5)
     return 1 / (x * x) + inverse / (1 + inverse * inverse / 12)

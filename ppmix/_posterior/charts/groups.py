@@ -9,14 +9,16 @@ from functools import cached_property
 
 import numpy as np
 from scipy.sparse import csr_array
-from scipy.special import gammaln, log_softmax, logsumexp, zeta
+from scipy.special import digamma, gammaln, log_softmax, logsumexp, zeta
 
 from ppmix._posterior.charts.base import Chart, Point
 from ppmix._posterior.charts.weights import log_dirichlet
 from ppmix.data.rows import Rows
 from ppmix.guides import GroupWeights
+from ppmix.guides.hierarchy import rough_trigamma
 
 _LEAST_WEIGHT = 1e-300
+_TINY = 1e-12  # as the shape of a Gamma
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -87,6 +89,23 @@ class GroupsChart(Chart):
         log_prior = log_dirichlet(log_base, self.factor.prior(len(shapes)))
         base = np.exp(log_base)
         return Point({"weight": base}, {self.factor.sites[0].name: base}, log_prior - log_guide)
+
+    def reshaped(self, coordinates: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The groups' (S, G, K) coordinates given the base's (S, K), and the (S,) log Jacobian.
+
+        Given the base, a Gamma's shape is alpha_g base_k + n_gk. Where a component is absent from
+        a group that is below 1, and sets a long tail. So the linear `following` is replaced by a
+        map that gives each logarithm the mean and variance of its own shape.
+        """
+        shape = self.concentration
+        change = np.exp(self._log_base(coordinates)) - self.base
+        given = np.maximum(
+            shape + self.factor.group_concentration[:, None] * change[:, None], _TINY
+        )
+        log = (own - np.tensordot(coordinates, self.following, (1, 2))) / np.sqrt(shape)
+        ratio = np.sqrt(rough_trigamma(given) / rough_trigamma(shape))
+        log = digamma(given) - np.log(shape) + ratio * (log + np.log(shape) - digamma(shape))
+        return log * np.sqrt(shape), np.log(ratio).sum((1, 2))
 
     def point_of_groups(self, coordinates: np.ndarray, own: np.ndarray) -> Point:
         """At (S, K) coordinates of the base, and (S, G, K) of the groups."""
