@@ -9,9 +9,9 @@ from ppmix.data.cuts import partition
 from ppmix.data.lines import best_line_cut, design_of, least_squares
 from ppmix.data.rows import Rows
 
-# The errors at this quantile are those of the rows that tell most about a cluster's shape.
-_PRECISE = 0.25
-_NEARLY_BEST = 0.05
+# The precise rows are this share of all, and no fewer than it takes to show a cluster's shape.
+_PRECISE_SHARE = 0.02
+_PRECISE_ROWS = 20
 # EM is slow to widen a component that starts far narrower than the errors.
 _LEAST_OF_ERRORS = 0.1
 _DECONVOLVING_STEPS = 12
@@ -25,8 +25,9 @@ def error_variances(rows: Rows) -> np.ndarray:
     return errors**2 if errors.ndim == 2 else errors.diagonal(axis1=1, axis2=2)
 
 
-def _error_quantile(rows: Rows, level: float) -> np.ndarray:
-    """(d,) of the variances beside the observed cells."""
+def _precise_variance(rows: Rows) -> np.ndarray:
+    """(d,) the largest error variance among each column's precise cells."""
+    level = np.clip(_PRECISE_ROWS / rows.weights.sum(), _PRECISE_SHARE, 0.5)
     weight = rows.weights[:, None] * ~np.isnan(rows.x) + 1e-300
     return np.quantile(error_variances(rows), level, 0, weights=weight, method="inverted_cdf")
 
@@ -38,7 +39,7 @@ def reliable_weights(rows: Rows, spread: np.ndarray) -> np.ndarray:
     """
     if "errors" not in rows.extras:
         return rows.weights
-    precise = _error_quantile(rows, _PRECISE)
+    precise = _precise_variance(rows)
     blur = np.maximum(error_variances(rows) - precise, 0) / (spread + precise)
     return rows.weights / (1 + blur.mean(1)) ** 2 + 1e-12 * rows.weights
 
@@ -47,7 +48,7 @@ def uncovered_steps(rows: Rows, steps: np.ndarray) -> np.ndarray:
     """(d,) the part of each column's rounding that its errors do not blur away."""
     if "errors" not in rows.extras:
         return steps
-    return np.sqrt(np.maximum(steps**2 - 12 * _error_quantile(rows, _NEARLY_BEST), 0))
+    return np.sqrt(np.maximum(steps**2 - 12 * _precise_variance(rows), 0))
 
 
 def parts(rows: Rows, basis: Basis | None, spread: np.ndarray, rounding: np.ndarray) -> np.ndarray:
@@ -67,7 +68,7 @@ def deconvolved(rows: Rows, design: np.ndarray, start: np.ndarray) -> tuple[np.n
     residuals e and w = 1 / (variance + error).
     """
     errors = error_variances(rows)
-    least = _LEAST_OF_ERRORS * _error_quantile(rows, _PRECISE)
+    least = _LEAST_OF_ERRORS * _precise_variance(rows)
     counted = rows.weights[:, None] * ~np.isnan(rows.x)
     rows_for_each_spare = 1 / np.maximum(1 - design.shape[1] / (counted.sum(0) + 1e-300), 0.25)
     variance = start

@@ -52,6 +52,7 @@ def with_extras(
             precisions = precisions * np.ones((k, *(1,) * (precisions.ndim - 1)))
         prior = Slopes(precisions, precision, basis, np.sqrt(summary.spread))
         coefficients = numpyro.sample("coefficients", prior)
+        numpyro.deterministic("intercepts", mixture.means - coefficients @ basis.centre)
     if summary.has_errors and errors is None:
         errors = np.zeros((1 if covariates is None else len(covariates), d))
     return LinearMixture(mixture, coefficients, basis, covariates, errors)

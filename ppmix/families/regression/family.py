@@ -99,6 +99,11 @@ class Linear(EllipticalBase):
 
     # The search
 
+    @property
+    def n_rounds(self) -> int:
+        """A prior that lagged an extrapolation would pull harder than rows with large errors do."""
+        return 3 if self.has_errors else 1
+
     def embed(self, x: np.ndarray) -> np.ndarray:
         """Rows without covariates lie at their centre."""
         return np.column_stack([np.zeros((len(x), self.n_slopes)), x])

@@ -208,6 +208,11 @@ class MatrixNormalWishart(NormalWishart):
     def values(self) -> dict[str, np.ndarray]:
         return super().values() | {self.sites[2].name: self.basis.coefficients(self.q.slopes)}
 
+    def means(self) -> dict[str, np.ndarray]:
+        """With the (K, d) `intercepts`, at covariates of 0."""
+        shift = self.basis.coefficients(self.q.slopes) @ self.basis.centre
+        return super().means() | {"intercepts": self.q.mean - shift}
+
     def sample(self) -> None:
         q, site = self.q, self.sites[2]
         drawn = self._emit()
