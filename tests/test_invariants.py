@@ -33,6 +33,7 @@ MODELS = {
     "jeffreys weights": jeffreys(weights_only=True),
     "dirichlet": dirichlet(),
 }
+WITH_EXTRAS = {"regression": dnw(), "t regression": student_t(), "errors": dnw()}
 OBJECTIVES = ["vb", "map", "mml", "byy"]
 # The paper's own forms, each with models that it is derived for.
 PAPER_CELLS = [
@@ -44,7 +45,14 @@ PAPER_CELLS = [
     ("dnw", "minibatch-byy"),
 ]
 OWN_CELLS = [*product(["own conjugate"], OBJECTIVES), ("own general", "vb"), ("own family", "vb")]
-CELLS = [*product(MODELS, OBJECTIVES), *PAPER_CELLS, *OWN_CELLS]
+EXTRA_CELLS = [
+    ("regression", "vb"),
+    ("regression", "byy"),
+    ("t regression", "map"),
+    ("errors", "vb"),
+    ("errors", "mml"),
+]
+CELLS = [*product(MODELS, OBJECTIVES), *PAPER_CELLS, *OWN_CELLS, *EXTRA_CELLS]
 
 X, Z = blobs(150, seed=3)
 X[:, 1] += 0.3 * X[:, 0]
@@ -81,7 +89,15 @@ def model_for(name, rows):
         return own_family.example()["model"]
     if name in ("own conjugate", "own general"):
         return normal_wishart(rows.astype(float), is_conjugate=name == "own conjugate")
-    return MODELS[name]
+    return (MODELS | WITH_EXTRAS)[name]
+
+
+def extras(name, x, unit=1.0):
+    """Covariates or errors that follow from each row, so that they repeat and move with it."""
+    unrelated = np.sin(1000 * x)
+    if name == "errors":
+        return {"errors": (0.3 + 0.3 * unrelated) * unit}
+    return {"covariates": unrelated[:, :1]} if name in WITH_EXTRAS else {}
 
 
 def clear_rows(name):
@@ -102,14 +118,14 @@ def limit(name):
 @cache
 def reference(name, objective):
     x = clear_rows(name)
-    return ppmix.fit(x, model_for(name, x), objective, **limit(name))
+    return ppmix.fit(x, model_for(name, x), objective, **limit(name), **extras(name, x))
 
 
 # Laplace VB's M-step maximises another objective, and minibatches take a noisy walk.
 @every_cell(but=["laplace-vb", "minibatch-byy"])
 def test_the_objective_never_falls_and_converged_means_converged(name, objective):
     x = OVERLAPPING_COUNTS if name == "own family" else OVERLAPPING
-    model, options = model_for(name, x), {"n_components": 3, "init": x[:3]}
+    model, options = model_for(name, x), {"n_components": 3, "init": x[:3]} | extras(name, x)
     fit = ppmix.fit(x, model, objective, **options)
     long = ppmix.fit(x, model, objective, **options, tol=0, max_iter=250)
     assert len(long.history) == long.n_iter == 250
@@ -124,7 +140,7 @@ def test_clear_clusters_are_found(name, objective):
     assert fit.n_components == 3
     centres = np.array([x[j == Z].mean(0) for j in range(3)])
     place = cdist(centres, fit.means).argmin(1)
-    np.testing.assert_array_equal(fit.predict(x), place[Z])
+    np.testing.assert_array_equal(fit.predict(x, **extras(name, x)), place[Z])
     np.testing.assert_allclose(fit.means[place], centres, atol=0.2)
     np.testing.assert_allclose(fit.weights, 1 / 3, atol=0.02)
     assert fit.weights.sum() + fit.noise_weight == pytest.approx(1)
@@ -137,9 +153,10 @@ def test_clear_clusters_are_found(name, objective):
 def test_units_offsets_and_float32_do_not_matter(name, objective):
     unit = np.array([1e-6, 1e-6 if name == "spherical" else 1e4])
     moved = ((X + np.array([100, -30])) * unit).astype(np.float32)
-    fit = ppmix.fit(moved, model_for(name, moved), objective, **limit(name))
+    given = extras(name, X, unit)
+    fit = ppmix.fit(moved, model_for(name, moved), objective, **limit(name), **given)
     same = reference(name, objective)
-    np.testing.assert_array_equal(fit.predict(moved), same.predict(X))
+    np.testing.assert_array_equal(fit.predict(moved, **given), same.predict(X, **extras(name, X)))
     np.testing.assert_allclose(fit.covariances / np.outer(unit, unit), same.covariances, atol=0.01)
     assert fit.means.dtype == np.float64
     if same.log_evidence is not None:
@@ -151,8 +168,8 @@ def test_weights_equal_repeats_in_any_order_on_every_run(name, objective, rng):
     x = clear_rows(name)
     model, weight = model_for(name, x), rng.integers(0, 4, len(x))
     repeated = rng.permutation(np.repeat(x, weight, axis=0))
-    one = ppmix.fit(x, model, objective, sample_weight=weight, **limit(name))
-    other = ppmix.fit(repeated, model, objective, **limit(name))
+    one = ppmix.fit(x, model, objective, sample_weight=weight, **limit(name), **extras(name, x))
+    other = ppmix.fit(repeated, model, objective, **limit(name), **extras(name, repeated))
     assert one.history[-1] == pytest.approx(other.history[-1], abs=1e-6)
     np.testing.assert_allclose(one.means, other.means, atol=1e-6)
     np.testing.assert_allclose(one.weights, other.weights, atol=1e-6)

@@ -86,7 +86,9 @@ def sort_columns(
     if (errors := sample.extras.get("errors")) is not None:
         free &= ~errors.any(tuple(range(errors.ndim - 1)))
     n_values = _n_values(sample.x)
-    is_short = n_values <= (shapes.MOST_RATINGS if rows.n_columns > 1 else 2)
+    # A rating that is regressed on covariates is a number.
+    has_ratings = rows.n_columns > 1 and "covariates" not in rows.extras
+    is_short = n_values <= (shapes.MOST_RATINGS if has_ratings else 2)
     has_ties = n_values < (~np.isnan(sample.x)).sum(0)
 
     most = dict.fromkeys(np.flatnonzero(free & is_short).tolist(), shapes.MOST_RATINGS)

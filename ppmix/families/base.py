@@ -148,6 +148,11 @@ class Family(ABC):
     def guess(self, rows: Rows, k: int, summary: Summary) -> OwnComponents:
         """k components to take the first statistics at, from rows of which most have a label."""
 
+    @property
+    def n_rounds(self) -> int:
+        """How often an update alternates the H-step and the factors' own steps."""
+        return 1
+
     def n_distinct(self, stats: OwnStatistics, n_classes: int) -> int:
         """How many unlabelled components hold rows, if those that coincide count once."""
         held = occupied(stats.count, n_classes)

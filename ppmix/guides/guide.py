@@ -25,17 +25,24 @@ class Guide:
 
     def posterior(self, stats: OwnStatistics) -> Self:
         """An H-step, then the coordinate update of variational Bayes."""
-        factors = (f.learn() if _can_learn(f) else f for f in self.factors)
-        return replace(self, factors=tuple(f.posterior(self._own(f, stats)) for f in factors))
+        factors = self.factors
+        for _ in range(self.observation.n_rounds):
+            learned = (f.learn() if _can_learn(f) else f for f in factors)
+            factors = tuple(f.posterior(self._own(f, stats)) for f in learned)
+        return replace(self, factors=factors)
 
     def mode(self, stats: OwnStatistics, tilt: Tilt | None = None) -> Self:
         """An H-step, then the most probable point. A block without a prior takes no tilt."""
-        factors = (
-            f.learn() if _can_learn(f) and f.has_joint_mode(self._own(f, stats), tilt) else f
-            for f in self.factors
-        )
-        modes = (f.mode(self._own(f, stats), None if f.is_flat else tilt) for f in factors)
-        return replace(self, factors=tuple(modes))
+        factors = self.factors
+        for _ in range(self.observation.n_rounds):
+            learned = (
+                f.learn() if _can_learn(f) and f.has_joint_mode(self._own(f, stats), tilt) else f
+                for f in factors
+            )
+            factors = tuple(
+                f.mode(self._own(f, stats), None if f.is_flat else tilt) for f in learned
+            )
+        return replace(self, factors=factors)
 
     def leap(self, stats: OwnStatistics) -> Self | None:
         """A bolder form of the update just made, which may lose; None if no factor has one."""

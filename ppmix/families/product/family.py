@@ -218,6 +218,10 @@ class Product(Family):
         """Those of rows in memory."""
         return self.kinds.numeric_rows(rows).take(slice(None))
 
+    @property
+    def n_rounds(self) -> int:
+        return 1 if self.numeric is None else self.numeric.n_rounds
+
     def n_distinct(self, stats: PartSums, n_classes: int) -> int:
         """Two coincide if the rows of either could not tell them apart by a nat, in any part."""
         held = occupied(stats.count, n_classes)
