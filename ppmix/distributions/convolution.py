@@ -36,9 +36,11 @@ class Errors(NamedTuple):
         n, d = errors.shape[:2]
         if errors.ndim == 3:
             size = d
-            covariance = errors.transpose(1, 2, 0)[None]
+            covariance = errors.transpose(1, 2, 0)[None].copy()
         else:
-            covariance = (errors * errors).T.reshape(-1, size, 1, n) * np.eye(size)[:, :, None]
+            covariance = (errors * errors).T.copy().reshape(-1, size, 1, n) * np.eye(size)[
+                :, :, None
+            ]
         return cls(covariance, None if missing is None else missing.T.reshape(-1, size, n))
 
     @property

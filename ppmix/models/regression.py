@@ -6,10 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 import numpyro
+import numpyro.distributions as dist
 
 from ppmix.data.summary import Summary
 from ppmix.distributions import LinearMixture, Mixture, Slopes
 from ppmix.families.records import Array
+
+_LOG_MEAN_SD = 2.0
 
 
 def as_columns(values: Any) -> Array:
@@ -56,3 +59,29 @@ def with_extras(
     if summary.has_errors and errors is None:
         errors = np.zeros((1 if covariates is None else len(covariates), d))
     return LinearMixture(mixture, coefficients, basis, covariates, errors)
+
+
+def sample_predictors(summary: Summary, k: int, covariates: Array = None) -> Array:
+    """(n, K, m) log rates and log odds, as `LogLinearMixture` takes them.
+
+        log_means_kj ~ Normal(that of the whole table, 2)
+
+    They hold at the covariates' centre, and each slope on a whitened covariate is Normal(0, 1).
+    """
+    kinds, basis = summary.kinds, summary.basis
+    assert kinds is not None and basis is not None
+    # A column of zeros has a mean too.
+    typical = [np.log(summary.centre[kinds.counts] + 0.5 / summary.total)]
+    if kinds.categories is not None:
+        typical += [np.log(one.share[1:] / one.share[0]) for _, one in kinds.categories.each()]
+    centre = np.concatenate(typical)
+    m = len(centre)
+    prior = dist.Normal(centre, _LOG_MEAN_SD).expand((k, m))
+    log_means: Array = numpyro.sample("log_means", prior.to_event(2))
+    # Steps of one size suit these, whatever the covariates' units.
+    unit: Array = numpyro.sample("slopes", dist.Normal().expand((k, m, basis.rank)).to_event(3))
+    coefficients = numpyro.deterministic("coefficients", basis.coefficients(unit))
+    numpyro.deterministic("intercepts", log_means - coefficients @ basis.centre)
+    if covariates is None:
+        return log_means[None]
+    return log_means + (unit @ basis.whitened(covariates).T).transpose(2, 0, 1)

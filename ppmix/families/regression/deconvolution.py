@@ -62,9 +62,11 @@ class Rows(NamedTuple):
         predictive: bool,
     ) -> "Rows":
         n, d = chunk.x.shape
-        errors = Errors.of(
-            xp, chunk.extras["errors"], xp.isnan(chunk.x) if has_missing else None, size
-        )
+        memo = {} if chunk.memo is None else chunk.memo
+        if "errors" not in memo:
+            missing = xp.isnan(chunk.x) if has_missing else None
+            memo["errors"] = Errors.of(xp, chunk.extras["errors"], missing, size)
+        errors = memo["errors"]
         offset = (chunk.x.T - mean).reshape(len(mean), -1, errors.size, n)
         rows = cls(offset, errors, 0.0, np.ones((1, 1)), predictive)
         if leverage is None:
