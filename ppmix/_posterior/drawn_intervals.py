@@ -90,7 +90,10 @@ def _drawn(fit: Fitted, rows: Rows) -> Marginals:
     if (groups := fit.posterior.guide.groups) is not None:
         variables["group_weights"] = sites[groups.sites[1].name][..., : fit.n_components]
     return Marginals.of(
-        variables, {name: sites[name] for name in fit.parameters}, chosen.method, caution
+        variables,
+        {name: sites[name] for name in fit.parameters if name in sites},
+        chosen.method,
+        caution,
     )
 
 

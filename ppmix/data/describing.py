@@ -51,9 +51,9 @@ def describe(rows: Rows, table: Table, rules: Rules | None, missing: bool) -> De
         summary = summarise(rows, names, sample)[0]
         summary = summary if rules is None else of_residuals(summary, rows, sample)
         return Described(rows, sample, summary, columns)
-    if not kinds.numeric.size and (unusable := {"covariates", "errors"} & rows.extras.keys()):
+    if not kinds.numeric.size and "errors" in rows.extras:
         raise ValueError(
-            f"{min(unusable)}= needs a numeric column, but x has only categories and counts. If "
+            "errors= needs a numeric column, but x has only categories and counts. If "
             "a column is a measurement, say so: ppmix.models.dnw(kinds={column: 'numeric'})."
         )
     return Described(rows, sample, summarise_kinds(rows, names, sample, kinds), columns)

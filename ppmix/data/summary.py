@@ -177,6 +177,7 @@ def summarise_kinds(rows: Rows, names: Names, sample: Rows, kinds: Kinds) -> Sum
         bulk=bulk,
         kinds=kinds,
         numeric=numeric,
+        basis=Basis.of(rows) if numeric is None and "covariates" in rows.extras else None,
     )
 
 

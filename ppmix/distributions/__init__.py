@@ -2,6 +2,7 @@
 
 from ppmix.distributions.groups import GroupDirichlet, Grouped
 from ppmix.distributions.linear import LinearMixture, Slopes
+from ppmix.distributions.log_linear import LogLinearMixture
 from ppmix.distributions.low_rank import LowRankMixture
 from ppmix.distributions.mixture import Mixture, as_mixture, unwrap
 from ppmix.distributions.noise import NoiseBox
@@ -23,6 +24,7 @@ __all__ = [
     "ImproperNormal",
     "ImproperWishart",
     "LinearMixture",
+    "LogLinearMixture",
     "LowRankMixture",
     "Mixture",
     "MultivariateNormal",

@@ -21,6 +21,7 @@ from ppmix.data.rows import Rows
 from ppmix.data.summary import Summary
 from ppmix.data.table import Table, as_table
 from ppmix.distributions import (
+    LogLinearMixture,
     LowRankMixture,
     Mixture,
     NoiseBox,
@@ -30,7 +31,7 @@ from ppmix.distributions import (
 )
 from ppmix.models.discrete import sample_probabilities, sample_rates
 from ppmix.models.groups import by_group
-from ppmix.models.regression import as_columns, with_extras
+from ppmix.models.regression import as_columns, sample_predictors, with_extras
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -95,7 +96,7 @@ class Model(ReadOnly, ABC):
         """That of a regression's slopes, as a multiple of T: one number or K; None if flat."""
         return 1 / max(np.mean(summary.variance / summary.spread), 2.0)
 
-    def _of_kinds(self, summary: Summary, k: int, extras: dict[str, Any]) -> ProductMixture:
+    def _of_kinds(self, summary: Summary, k: int, extras: dict[str, Any]) -> Any:
         """The distribution of a row with categories or counts."""
         kinds, amounts = summary.kinds, summary.of_amounts
         assert kinds is not None
@@ -105,12 +106,15 @@ class Model(ReadOnly, ABC):
             }
         numeric = None if amounts is None else self._of_amounts(amounts, k, extras)
         weights = self._sample_weights(self._n_weights(k)) if numeric is None else numeric.weights
-        probabilities = sample_probabilities(summary, k, self._discrete_hyper)
-        rates = sample_rates(summary, k, self._discrete_hyper)
         box = None if numeric is None else numeric.noise
         noise = None
         if self.noise or box is not None:
             noise = ProductNoise(kinds, box, (summary.high[kinds.counts] + 1) / 2)
+        if summary.basis is not None:
+            predictors = sample_predictors(summary, k, extras.get("covariates"))
+            return LogLinearMixture(weights, kinds, predictors, noise)
+        probabilities = sample_probabilities(summary, k, self._discrete_hyper)
+        rates = sample_rates(summary, k, self._discrete_hyper)
         return ProductMixture(weights, kinds, numeric, probabilities, rates, noise)
 
     def _sample_weights(self, size: int) -> Any:
