@@ -41,6 +41,15 @@ class LogLinearMixture(dist.Distribution):
         super().__init__(jnp.shape(predictors)[:1], (kinds.n_columns,))
 
     @property
+    def mixture_size(self) -> int:
+        """With any noise. This and the next are as NumPyro's mixtures have them."""
+        return len(self.weights)
+
+    @property
+    def mixing_distribution(self) -> dist.Distribution:
+        return dist.Categorical(self.weights)
+
+    @property
     def log_rates(self) -> jax.Array:
         """(n, K, c)."""
         return self.predictors[..., : len(self.kinds.counts)]
@@ -56,6 +65,8 @@ class LogLinearMixture(dist.Distribution):
 
     def _moment(self, power: int) -> jax.Array:
         """(n, K, d) the mean of each cell to this power, which is 1 or 2."""
+        if self.noise is not None:
+            raise NotImplementedError("The noise component has no moments.")
         kinds, categories = self.kinds, self.kinds.categories
         rates = jnp.exp(self.log_rates)
         moments = jnp.zeros((*rates.shape[:2], kinds.n_columns))

@@ -78,10 +78,12 @@ def sample_predictors(summary: Summary, k: int, covariates: Array = None) -> Arr
     m = len(centre)
     prior = dist.Normal(centre, _LOG_MEAN_SD).expand((k, m))
     log_means: Array = numpyro.sample("log_means", prior.to_event(2))
-    # Steps of one size suit these, whatever the covariates' units.
-    unit: Array = numpyro.sample("slopes", dist.Normal().expand((k, m, basis.rank)).to_event(3))
-    coefficients = numpyro.deterministic("coefficients", basis.coefficients(unit))
+    coefficients: Array = numpyro.sample(
+        "coefficients", Slopes(np.ones((1, m)), np.ones(k), basis, np.ones(m))
+    )
     numpyro.deterministic("intercepts", log_means - coefficients @ basis.centre)
     if covariates is None:
         return log_means[None]
-    return log_means + (unit @ basis.whitened(covariates).T).transpose(2, 0, 1)
+    return log_means + (basis.slopes(coefficients) @ basis.whitened(covariates).T).transpose(
+        2, 0, 1
+    )
