@@ -211,3 +211,15 @@ def test_what_has_no_regression_is_refused():
         ppmix.fit(x, dnw(covariance="factor"), covariates=c)
     with pytest.raises(ValueError, match="cannot be conditioned"):
         ppmix.fit(x, covariates=c, n_components=1).condition({0: 1.0})
+
+
+def test_counts_alone_are_regressed_by_autodiff(rng):
+    c = rng.uniform(-1, 1, 300)
+    y = rng.poisson(np.exp(2 + c))
+    fit = ppmix.fit(y, dnw(kinds="count"), covariates=100 * c, n_components=1)
+    assert fit.routes["components"].startswith("autodiff")
+    assert fit.kinds == {0: "count"}
+    assert 100 * fit.parameters["coefficients"].item() == pytest.approx(1, abs=0.1)
+    assert fit.means.item() == pytest.approx(np.exp(2 + c.mean()), rel=0.06)
+    imputed = fit.impute([np.nan, np.nan], covariates=[-100.0, 100.0])
+    np.testing.assert_allclose(np.ravel(imputed), np.exp([1, 3]), rtol=0.15)

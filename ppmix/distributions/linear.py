@@ -55,7 +55,7 @@ class LinearMixture(Mixture):
         dist.Distribution.__init__(self, batch_shape, mixture.event_shape)
 
     @property
-    def row_means(self) -> jax.Array:
+    def _row_means(self) -> jax.Array:
         """(K, d, n) each component's mean for each row; n is 1 without covariates."""
         means = jnp.asarray(self.means)[:, :, None]
         if self.basis is None or self.covariates is None:
@@ -78,7 +78,7 @@ class LinearMixture(Mixture):
         k, d = jnp.shape(self.means)
         n = len(rows)
         is_missing = jnp.isnan(rows)
-        offset = jnp.nan_to_num(rows).T - self.row_means
+        offset = jnp.nan_to_num(rows).T - self._row_means
         half = (~is_missing).sum(1) / 2
         if self.errors is None and not has_missing:
             root = jnp.linalg.cholesky(self.precision_matrices)
@@ -121,7 +121,7 @@ class LinearMixture(Mixture):
             return rows
         k, d = jnp.shape(self.means)
         drawn = self._drawn_components(key, shape)
-        shifts = jnp.broadcast_to(self.row_means - self.means[:, :, None], (k, d, shape[-1]))
+        shifts = jnp.broadcast_to(self._row_means - self.means[:, :, None], (k, d, shape[-1]))
         shift = shifts[jnp.minimum(drawn, k - 1), :, jnp.arange(shape[-1])]
         if self.errors is not None:
             white = jax.random.normal(jax.random.fold_in(key, 5), rows.shape)

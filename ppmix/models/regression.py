@@ -61,8 +61,8 @@ def with_extras(
     return LinearMixture(mixture, coefficients, basis, covariates, errors)
 
 
-def sample_predictors(summary: Summary, k: int, covariates: Array = None) -> Array:
-    """(n, K, m) log rates and log odds, as `LogLinearMixture` takes them.
+def sample_predictors(summary: Summary, k: int, covariates: Array = None) -> tuple[Array, Array]:
+    """The (K, m) log rates and log odds, and their (n, K, m) shifts, for `LogLinearMixture`.
 
         log_means_kj ~ Normal(that of the whole table, 2)
 
@@ -83,7 +83,5 @@ def sample_predictors(summary: Summary, k: int, covariates: Array = None) -> Arr
     )
     numpyro.deterministic("intercepts", log_means - coefficients @ basis.centre)
     if covariates is None:
-        return log_means[None]
-    return log_means + (basis.slopes(coefficients) @ basis.whitened(covariates).T).transpose(
-        2, 0, 1
-    )
+        return log_means, np.zeros((1, k, m))
+    return log_means, (basis.slopes(coefficients) @ basis.whitened(covariates).T).transpose(2, 0, 1)
