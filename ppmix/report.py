@@ -23,6 +23,8 @@ def notes_on(state: State, problem: Problem, max_components: int | None) -> list
     stats, summary, notes = state.stats, problem.summary, []
     if not (summary.high > summary.low).any():
         notes.append("All rows are equal, so the covariance comes from the prior alone.")
+    if summary.kinds is not None and summary.numeric and summary.numeric.basis is not None:
+        notes.append("Only the numeric columns depend on the covariates, not categories or counts.")
     if starved := np.flatnonzero(stats.count < 0.5).tolist():
         notes.append(
             f"Components {starved} are starved: they hold no rows. A smaller K fits as well."

@@ -7,7 +7,7 @@ import numpy as np
 
 from ppmix.data import sorting
 from ppmix.data.columns import Columns
-from ppmix.data.kinds import CATEGORICAL, NUMERIC
+from ppmix.data.kinds import CATEGORICAL, NUMERIC, Kinds
 from ppmix.data.rows import Rows
 from ppmix.families import Family
 from ppmix.families.product import completing, moments
@@ -16,9 +16,9 @@ from ppmix.families.records import OwnComponents
 _TILE_CELLS = 2**21
 
 
-def kinds(family: Family, columns: Columns) -> dict[Hashable, str]:
+def kinds(known: Kinds | None, columns: Columns) -> dict[Hashable, str]:
     names = [CATEGORICAL if j in columns.levels else NUMERIC for j in range(len(columns))]
-    for j, name in zip(columns.kept, [] if family.kinds is None else family.kinds.names):
+    for j, name in zip(columns.kept, [] if known is None else known.names):
         names[j] = name
     return dict(zip(columns.labels(), names))
 

@@ -95,7 +95,7 @@ class Density(ReadOnly):
     @property
     def kinds(self) -> dict[Hashable, str]:
         """Each column's: "numeric", "categorical" or "count"."""
-        return by_kinds.kinds(self.family, self.columns)
+        return by_kinds.kinds(self.family.kinds, self.columns)
 
     @property
     def level_probabilities(self) -> dict[Hashable, dict[Hashable, np.ndarray]]:
@@ -265,6 +265,9 @@ class Density(ReadOnly):
             return self.each_row(rows, bodies.completed)
         chances = self.each_row(rows, bodies.probabilities)
         values = 0 if self.noise is None else chances[:, -1:] * self.noise.centre
+        if isinstance(family, Differentiates) and "covariates" in rows.extras:
+            means = family.row_means(at, rows.take(slice(None)))
+            return values + np.einsum("nk,nkd->nd", chances[:, : self.n_components], means)
         if not isinstance(family, Conditions):
             return values + chances[:, : self.n_components] @ family.locations(at)[0]
         for k in range(self.n_components):

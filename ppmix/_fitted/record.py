@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from ppmix._fitted import by_kinds
 from ppmix._fitted.declaration import Declaration
 from ppmix._fitted.density import Density
 from ppmix._fitted.marginals import Marginals
@@ -70,7 +71,8 @@ class Fitted(ReadOnly):
     @property
     def kinds(self) -> dict[Hashable, str]:
         """Each column's: "numeric", "categorical" or "count"."""
-        return self.density.kinds
+        # Under autodiff, the family knows nothing of the kinds that a built-in model declares.
+        return by_kinds.kinds(self.data.kinds, self.density.columns)
 
     @property
     def level_probabilities(self) -> dict[Hashable, dict[Hashable, np.ndarray]]:

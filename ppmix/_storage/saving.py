@@ -102,6 +102,7 @@ def load(
     parts.update(_row_parts(fit, saved, labels, sample_weight))
     if not isinstance(saved["model"], SavedModel):
         parts.update(_built_in_model(fit, saved["model"], model))
+        fit = _with_programs(fit)
     elif model is not None:
         parts.update(_own_model(fit, saved["model"], model, x, extras))
         fit = _with_programs(fit)
@@ -256,5 +257,7 @@ def _built_in_model(fit: Fitted, saved: models.Model, model: ModelFn | None) -> 
     if model is not None and repr(saved) not in map(repr, forms):
         raise ValueError(f"The file holds its own model, {saved}; leave model= out.")
     stub = fit.data.centre[None]
+    if isinstance(fit.declaration.guide.observation, Differentiates):
+        return {"x": stub}
     confirmed = Reading(saved, stub, fit.n_components).confirm(fit.declaration.guide)
     return {} if confirmed is None else {"x": stub}

@@ -177,7 +177,8 @@ def _site_ends(ends: Intervals | None) -> dict[str, np.ndarray]:
 
 def own_sites(fit: Fitted, ends: Intervals | None) -> list[Entry]:
     """The latent sites of a user's own model, each in its own shape."""
-    if is_built_in(fit):
+    is_log_linear = fit.data.kinds is not None and fit.data.basis is not None
+    if is_built_in(fit) and not is_log_linear:
         return []
     known = _site_ends(ends)
     return [Entry(printable(site), v, known.get(site)) for site, v in fit.parameters.items()]

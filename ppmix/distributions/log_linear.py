@@ -21,24 +21,31 @@ class LogLinearMixture(dist.Distribution):
     Args:
         weights: (K,), or (K + 1,) with the noise component's last.
         kinds: of the d columns, of which none is numeric.
-        predictors: (n, K, m) the log rate of each count, and then the log odds of each level
-            against its category's first.
+        log_means: (K, m) the log rate of each count, and then the log odds of each level against
+            its category's first, at the covariates' centre.
+        shifts: (n, K, m) what each row's covariates add to those.
         noise: of a background component.
     """
 
     support = constraints.real_vector
-    pytree_data_fields = ("weights", "predictors", "noise")
+    pytree_data_fields = ("weights", "log_means", "shifts", "noise")
     pytree_aux_fields = ("kinds",)
     component_name = "log-linear regression"
 
     def __init__(
-        self, weights: Any, kinds: Kinds, predictors: Any, noise: ProductNoise | None = None
+        self,
+        weights: Any,
+        kinds: Kinds,
+        log_means: Any,
+        shifts: Any,
+        noise: ProductNoise | None = None,
     ) -> None:
         self.weights = weights
         self.kinds = kinds
-        self.predictors = predictors
+        self.log_means = log_means
+        self.shifts = shifts
         self.noise = noise
-        super().__init__(jnp.shape(predictors)[:1], (kinds.n_columns,))
+        super().__init__(jnp.shape(shifts)[:1], (kinds.n_columns,))
 
     @property
     def mixture_size(self) -> int:
@@ -48,6 +55,10 @@ class LogLinearMixture(dist.Distribution):
     @property
     def mixing_distribution(self) -> dist.Distribution:
         return dist.Categorical(self.weights)
+
+    @property
+    def predictors(self) -> jax.Array:
+        return self.log_means + jnp.asarray(self.shifts)
 
     @property
     def log_rates(self) -> jax.Array:
@@ -65,8 +76,6 @@ class LogLinearMixture(dist.Distribution):
 
     def _moment(self, power: int) -> jax.Array:
         """(n, K, d) the mean of each cell to this power, which is 1 or 2."""
-        if self.noise is not None:
-            raise NotImplementedError("The noise component has no moments.")
         kinds, categories = self.kinds, self.kinds.categories
         rates = jnp.exp(self.log_rates)
         moments = jnp.zeros((*rates.shape[:2], kinds.n_columns))
@@ -80,12 +89,23 @@ class LogLinearMixture(dist.Distribution):
         return moments.at[..., categories.shown_by].set(shown)
 
     @property
-    def component_mean(self) -> jax.Array:
+    def row_means(self) -> jax.Array:
+        """(n, K, d) each row's expected cells."""
         return self._moment(1)
 
     @property
+    def component_mean(self) -> jax.Array:
+        """(K, d) at the covariates' centre, as are the variances."""
+        return self._at_centre()._moment(1)[0]
+
+    @property
     def component_variance(self) -> jax.Array:
-        return self._moment(2) - self._moment(1) ** 2
+        return self._at_centre()._moment(2)[0] - self.component_mean**2
+
+    def _at_centre(self) -> "LogLinearMixture":
+        if self.noise is not None:
+            raise NotImplementedError("The noise component has no moments.")
+        return LogLinearMixture(self.weights, self.kinds, self.log_means, np.zeros((1, 1, 1)))
 
     def component_log_probs(self, value: Any) -> jax.Array:
         """ln p(row, component) of (..., n, d) rows, as (..., n, K), with any noise last."""

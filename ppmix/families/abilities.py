@@ -162,6 +162,9 @@ class Differentiates(Protocol):
     def row_weights(self, at: OwnComponents, extras: dict[str, np.ndarray]) -> np.ndarray:
         """(n, K) the weights of rows with these extras, or (1, K) for all. Any noise is last."""
 
+    def row_means(self, at: OwnComponents, rows: Rows) -> np.ndarray:
+        """(n, K, d) each component's mean, for rows with these extras."""
+
     def with_programs(self, programs: Any) -> Family:
         """With the function that gives the model's program at each K."""
 

@@ -112,7 +112,7 @@ class Model(ReadOnly, ABC):
             noise = ProductNoise(kinds, box, (summary.high[kinds.counts] + 1) / 2)
         if summary.basis is not None:
             predictors = sample_predictors(summary, k, extras.get("covariates"))
-            return LogLinearMixture(weights, kinds, predictors, noise)
+            return LogLinearMixture(weights, kinds, *predictors, noise)
         probabilities = sample_probabilities(summary, k, self._discrete_hyper)
         rates = sample_rates(summary, k, self._discrete_hyper)
         return ProductMixture(weights, kinds, numeric, probabilities, rates, noise)

@@ -21,7 +21,7 @@ from ppmix._reading.general.sites import Placed, Slot, log_densities, split
 from ppmix._reading.tracing import Message, ModelFn
 from ppmix._util.isolation import jax_settings
 from ppmix.data.rows import Rows
-from ppmix.distributions import unwrap
+from ppmix.distributions import Grouped, unwrap
 from ppmix.families.autodiff.records import NO_DENSITY, Extras
 from ppmix.families.records import Array
 
@@ -120,6 +120,15 @@ class ModelProgram:
             if len(piece) == 1:
                 return piece
             pieces.append(piece[:used])
+        return np.concatenate(pieces)
+
+    def row_means(self, point: np.ndarray, extras: Extras, n: int) -> np.ndarray | None:
+        pieces = []
+        for _, used, rows in self._cut(self._blank(n), extras):
+            found = self._run(self._moments, point, *rows)
+            if (means := found.get("row_means", found.get("means"))) is None:
+                return None
+            pieces.append(np.broadcast_to(means[:used], (used, *means.shape[1:])))
         return np.concatenate(pieces)
 
     def _blank(self, n: int) -> np.ndarray:
@@ -228,6 +237,7 @@ class ModelProgram:
 
     def _moments(self, point: Array, x: Array, extras: Extras) -> dict[str, Array]:
         mixture = self._mixture(point, x, extras)
+        mixture = mixture.mixture if isinstance(mixture, Grouped) else mixture
         d = x.shape[1]
         event_shape = tuple(mixture.event_shape)
 
@@ -242,6 +252,7 @@ class ModelProgram:
 
         ways = {
             "means": lambda: moment(mixture.component_mean),
+            "row_means": lambda: moment(mixture.row_means),
             "variances": lambda: moment(mixture.component_variance),
             "covariances": matrices,
         }

@@ -265,6 +265,12 @@ class Autodiff(Family):
         weights = np.hstack([tilted, weights[:, at.size :]])
         return weights / weights.sum(1, keepdims=True)
 
+    def row_means(self, at: Position, rows: Rows) -> np.ndarray:
+        """(n, K, d) at the fitted point. Where the model gives none, those of the fitted rows."""
+        means = self.program(at.size).row_means(at.point, rows.extras, len(rows))
+        means = self.locations(at)[0] if means is None else means[:, at.order]
+        return np.broadcast_to(means, (len(rows), len(at.order), self.n_columns))
+
     def name(self, at: Position) -> str:
         return self.label
 

@@ -34,6 +34,9 @@ class Program(Protocol):
     def draw(self, point: np.ndarray, extras: Extras, z: np.ndarray, seed: int) -> np.ndarray:
         """(n, d) new rows, from the (n,) components z."""
 
+    def row_means(self, point: np.ndarray, extras: Extras, n: int) -> np.ndarray | None:
+        """(n, K, d) the components' means for n rows; None if they have none."""
+
     def weights(self, point: np.ndarray, extras: Extras, n: int) -> np.ndarray:
         """(n, C) those of rows with these extras, or (1, C) if they are the same for all."""
 
