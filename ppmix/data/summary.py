@@ -168,7 +168,7 @@ def summarise_kinds(rows: Rows, names: Names, sample: Rows, kinds: Kinds) -> Sum
     """The summary of rows of several kinds. A numeric column has the scales of its amounts."""
     summary = plain_summary(rows, names)._replace(kinds=kinds)
     if not kinds.numeric.size:
-        return summary
+        return summary._replace(basis=Basis.of(rows) if "covariates" in rows.extras else None)
     own = tuple((names or range(kinds.n_columns))[j] for j in kinds.numeric.tolist())
     amounts = kinds.numeric_rows(sample).take(slice(None)).merged()
     numeric = summarise(kinds.numeric_rows(rows), own, amounts)[0]
