@@ -156,6 +156,8 @@ class Search:
             starts = proposals.splits(max(n_clear, SETTINGS.blind_splits))
         elif kind == "splits":
             starts = proposals.splits(1, SETTINGS.likely_split)
+        elif kind == "relocations":
+            starts = proposals.relocations() if thorough else []
         elif kind == "swaps":
             starts = self._swaps(best) if thorough and proposals.n_clear_splits else []
         else:

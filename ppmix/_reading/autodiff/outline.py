@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 from numpyro.distributions import biject_to, constraints
+from numpyro.ops.provenance import eval_provenance
 
 from ppmix._reading.general.division import is_flat
 from ppmix._reading.general.sites import Slot, component_axes
 from ppmix._reading.supports import support_of
-from ppmix._reading.tracing import Message, ModelFn, is_likelihood, sites_of
+from ppmix._reading.tracing import Message, ModelFn, is_factor, is_likelihood, sites_of
 from ppmix._util.isolation import scoped
 from ppmix.guides import Site
 
@@ -32,7 +32,9 @@ def outline(model: ModelFn, x: np.ndarray, k: int) -> Outline:
     slots: list[Slot] = []
     sites: dict[str, Message] = {}
 
-    def run(one: Any) -> None:
+    def factors(latent: Any, param: Any) -> list[Any]:
+        """Run the model, with each site filled from one of these two numbers."""
+
         def fill(msg: Message) -> Any:
             name = msg["name"]
             if msg["type"] == "param":
@@ -47,18 +49,21 @@ def outline(model: ModelFn, x: np.ndarray, k: int) -> Outline:
             supports[name] = support_of(msg)
             free_shape = tuple(biject_to(supports[name]).inverse_shape(site.shape))
             slots.append(Slot(site, free_shape, name in params, ()))
-            return jnp.broadcast_to(one, site.shape)
+            return jnp.broadcast_to(param if name in params else latent, site.shape)
 
         sites.update(sites_of(model, x, k, numpyro.handlers.substitute(substitute_fn=fill)))
+        others = (s for s in sites.values() if s["type"] == "sample" and is_factor(s))
+        return [site["fn"].log_prob(site["value"]) for site in others]
 
     with scoped():
-        jax.eval_shape(run, 1.0)
+        made_from = eval_provenance(factors, latent=1.0, param=1.0)
     observed = next(name for name, site in sites.items() if is_likelihood(site))
     priors = [s for name, s in sites.items() if s["type"] == "sample" and name != observed]
     has_flat_prior = any(is_flat(site) for site in priors)
-    # A factor or a scale leaves the prior's normaliser unknown.
-    is_tilted = any(site["is_observed"] or site["scale"] is not None for site in priors)
-    is_proper = not (has_flat_prior or is_tilted)
+    # A factor on a latent, or a scale, leaves the prior's normaliser unknown.
+    is_tilted = any("latent" in parents for parents in made_from)
+    is_scaled = any(site["scale"] is not None for site in priors)
+    is_proper = not (has_flat_prior or is_tilted or is_scaled)
     return Outline(observed, tuple(slots), supports, params, has_flat_prior, is_proper)
 
 
