@@ -168,13 +168,14 @@ def test_a_saved_fit_opens_whole(fit, tmp_path):
         ppmix.load(tmp_path / "counts.ppmix", with_prior(dist.Gamma(2.0, DECAY)))
 
 
-def test_without_its_class_a_file_and_a_model_are_refused(fit, tmp_path):
+def test_without_its_class_a_file_is_refused_and_a_model_takes_the_autodiff_route(fit, tmp_path):
     fit.save(tmp_path / "counts.ppmix")
     FAMILIES.remove(own_family.example()["Poisson"])
     with pytest.raises(ValueError, match=r"needs the family Poisson\. Register that class"):
         ppmix.load(tmp_path / "counts.ppmix")
-    with pytest.raises(ValueError, match=r"unsupported likelihood.*Poisson"):
-        ppmix.fit(X, model)
+    by_autodiff = ppmix.fit(X, model, n_components=fit.n_components)
+    assert by_autodiff.routes["components"].startswith("autodiff")
+    np.testing.assert_allclose(by_autodiff.means, fit.means, rtol=0.02)
 
 
 def test_prediction_sums_to_one_and_samples_follow_it():
@@ -243,9 +244,12 @@ def test_a_start_at_negative_rates_is_refused():
     [dist.LogNormal(1.0, 1.0), dist.Gamma(np.array([[1.0], [2.0]]), 1.0)],
     ids=["not conjugate", "one for each component"],
 )
-def test_a_prior_that_no_factor_fits_is_refused(prior):
-    with pytest.raises(ValueError, match=r"No registered factor fits the sites \['rates'\]"):
-        ppmix.fit(X, with_prior(prior), n_components=2)
+def test_a_prior_that_no_factor_fits_takes_the_autodiff_route(prior):
+    x, z = counts(200, RATES[:2])
+    fit = ppmix.fit(x, with_prior(prior), n_components=2)
+    assert fit.routes["components"] == "autodiff (no closed form for rates)"
+    found = fit.parameters["rates"][fit.predict(RATES[:2])]
+    np.testing.assert_allclose(found, [x[z == j].mean(0) for j in range(2)], rtol=0.1)
 
 
 @pytest.mark.parametrize("objective", ["byy", "mml"])

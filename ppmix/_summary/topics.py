@@ -48,7 +48,7 @@ def topics(fit: Fitted, ends: Intervals | None) -> tuple[list[Entry], list[Brief
 
 def places_in_means(fit: Fitted) -> dict[int, int]:
     """By its position in x, the place of each column that `fit.means` describes."""
-    described = [] if fit.means is None else fit.density.columns.measured.tolist()
+    described = [] if fit.compact_covariances is None else fit.density.columns.measured.tolist()
     return {column: place for place, column in enumerate(described)}
 
 
