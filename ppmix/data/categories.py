@@ -5,11 +5,16 @@ The F levels of C categories are numbered side by side, and the number F stands 
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.sparse import csr_array
+
+# Up to this size, a product with a matrix of ones and zeros is the fastest way to sum segments.
+_MOST_MEMBERS = 2**13
+_LEAST_SHARE = 1e-4  # of an even one, so that a prior's rarest level keeps its digits
 
 
 class Category(NamedTuple):
@@ -24,6 +29,12 @@ class Category(NamedTuple):
     value: np.ndarray  # (L,)
     off: np.ndarray  # (L,) what an indicator holds at the other levels; otherwise NaN
     share: np.ndarray  # (L,) of the rows, all above 0
+
+    @classmethod
+    def coded(cls, column: int, values: np.ndarray, mass: np.ndarray) -> "Category":
+        """Of one column, with so many rows at each of its values."""
+        size = len(values)
+        return cls(np.full(size, column), values, np.full(size, np.nan), shares(mass))
 
     @property
     def is_spikes(self) -> bool:
@@ -96,6 +107,10 @@ class Categories(NamedTuple):
     def levels(self, xp: ModuleType, x: Any) -> Any:
         """(n, C) the levels that (n, d) rows show; F where a cell is missing or was never seen."""
         cells = x[:, self.shown_by]
+        if xp is np and self._are_codes:
+            code = np.fmax(np.fmin(cells, self.sizes - 1), 0).astype(np.int32)
+            starts = (self.sizes.cumsum() - self.sizes).astype(np.int32)
+            return np.where(code == cells, code + starts, self.n_levels)
         alphabet, keys = xp.asarray(self.alphabet), xp.asarray(self.keys)
         rank = xp.minimum(xp.searchsorted(alphabet, cells), len(alphabet) - 1)
         key = np.arange(len(self.shown_by)) * len(alphabet) + rank
@@ -131,6 +146,12 @@ class Categories(NamedTuple):
         return x
 
     @property
+    def _are_codes(self) -> bool:
+        """Whether each category is one column with the numbers of its levels, as text is."""
+        starts = (self.sizes.cumsum() - self.sizes).repeat(self.sizes)
+        return bool((self.value + starts == np.arange(self.n_levels)).all())
+
+    @property
     def _hurdles(self) -> np.ndarray:
         return self.column[np.isnan(self.value) & np.isnan(self.off)]
 
@@ -144,9 +165,23 @@ class Categories(NamedTuple):
         return xp.clip(found - z[:, None] * self.n_levels, ends - self.sizes, ends - 1)
 
 
+def shares(mass: np.ndarray) -> np.ndarray:
+    """(L,) of the rows at each level, with a little for the levels that have none."""
+    smoothed = mass + (1 + _LEAST_SHARE * mass.sum()) / len(mass)
+    return smoothed / smoothed.sum()
+
+
 def totals(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """(..., C) sums of (..., F) values over each category's levels."""
-    return np.add.reduceat(values, sizes.cumsum() - sizes, axis=-1)
+    if values.shape[-1] * len(sizes) > _MOST_MEMBERS:
+        return np.add.reduceat(values, sizes.cumsum() - sizes, axis=-1)
+    return values @ _members(tuple(sizes.tolist()))
+
+
+@lru_cache(4)
+def _members(sizes: tuple[int, ...]) -> np.ndarray:
+    """(F, C) whether each level is of each category."""
+    return np.eye(len(sizes)).repeat(sizes, axis=0)
 
 
 def normalised(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
