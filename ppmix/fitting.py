@@ -12,6 +12,7 @@ from ppmix._fitted.declaration import Declaration
 from ppmix._k_posterior import rows_for_k
 from ppmix._posterior.drawn_intervals import rows_for_intervals
 from ppmix._posterior.settling import settle
+from ppmix._posterior.typical import profile_of
 from ppmix._reading.autodiff import atoms_of
 from ppmix._reading.reading import Reading
 from ppmix._reading.spelling import OwnModel
@@ -373,8 +374,7 @@ def _result(
         missing,
         weighed.weighting,
         problem.summary.extras,
-        kept_rows=rows_for_intervals(state.guide, problem.rows, problem.summary.extras)
-        or rows_for_k(problem),
+        kept_rows=rows_for_intervals(state.guide, problem.rows) or rows_for_k(problem),
     )
     if converged:
         reason = f"converged: three sweeps gained less than {driver.tol:g} nats"
@@ -402,4 +402,5 @@ def _result(
         ),
         data=problem.summary,
         census=take_census(problem.rows, problem.sample),
+        profile=profile_of(state.guide, problem.sample),
     )

@@ -16,9 +16,7 @@ from ppmix._posterior.joint import MOST_CURVATURE_ROWS
 from ppmix._posterior.strata import by_component
 from ppmix._posterior.variables import fitted_variables, latent_sites
 from ppmix._util.arguments import check_level
-from ppmix.data.extras import Extras
 from ppmix.data.rows import Rows
-from ppmix.families.abilities import Ellipsoids
 from ppmix.guides import Guide
 
 # The most entries in the sites for which `summary` and `save` draw. Beyond, it takes minutes.
@@ -28,21 +26,16 @@ _MOST_KEPT_CELLS = 2 * 10**6
 _marginals: WeakKeyDictionary[Fitted, Marginals] = WeakKeyDictionary()
 
 
-def has_closed_form(guide: Guide, extras: Extras) -> bool:
-    """Whether its intervals need neither rows nor draws."""
-    return isinstance(guide.observation, Ellipsoids) and has_known_prior(guide) and not extras.names
-
-
-def rows_for_intervals(guide: Guide, rows: Rows, extras: Extras) -> Rows | None:
+def rows_for_intervals(guide: Guide, rows: Rows) -> Rows | None:
     """What a fit keeps in memory for them: its rows, or a sample that stands for many."""
-    if has_closed_form(guide, extras):
+    if has_known_prior(guide):
         return None
     return by_component(rows, guide, min(MOST_CURVATURE_ROWS, _MOST_KEPT_CELLS // rows.n_columns))
 
 
 def central_intervals(fit: Fitted, level: float) -> Intervals:
     check_level(level)
-    if has_closed_form(fit.declaration.guide, fit.density.extras):
+    if has_known_prior(fit.declaration.guide):
         return intervals(fit, level)
     found = marginals(fit)
     ends: dict = dict.fromkeys(Intervals._fields) | found.ends(found.variables, level)
@@ -68,7 +61,7 @@ def marginals(fit: Fitted) -> Marginals:
 
 def marginals_to_save(fit: Fitted) -> Marginals | None:
     """None where the fit needs none, where they take long, or where it has no draws."""
-    if has_closed_form(fit.declaration.guide, fit.density.extras):
+    if has_known_prior(fit.declaration.guide):
         return None
     if are_quick(fit):
         with suppress(ValueError):

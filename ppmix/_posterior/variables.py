@@ -3,6 +3,8 @@
 import numpy as np
 
 from ppmix._fitted.record import Fitted
+from ppmix._posterior.charts.normal_wishart import sites_of_ellipsoids
+from ppmix._posterior.charts.weights import sites_of_weights
 from ppmix._posterior.compiled import Data
 from ppmix._posterior.draws import AnyDraws, Draws, SiteDraws, Sites
 from ppmix._posterior.moments import Moments
@@ -13,7 +15,7 @@ from ppmix.data.kinds import Kinds
 from ppmix.data.rows import Rows
 from ppmix.families.covariances import Covariances
 from ppmix.families.product import moments as products
-from ppmix.guides import GammaTails, Guide, NormalWishart, StickBreaking
+from ppmix.guides import Guide
 
 # Over which moments that vary by row are pooled.
 _POOLED_ROWS = 2000
@@ -71,17 +73,5 @@ def latent_sites(guide: Guide, draws: AnyDraws) -> Sites:
     """The draws of every latent site. A conjugate guide's are read off its parameters."""
     if draws.sites or not isinstance(draws, Draws):
         return draws.sites
-    sites = {}
-    for factor in guide.factors:
-        if isinstance(factor, NormalWishart):
-            shared = (slice(1 if axis in factor.pooled else None) for axis in (0, 1))
-            free = np.concatenate(draws.precisions[:, *shared])
-            values = [blocks.inverse(free) if factor.inverted else free, draws.means]
-        elif isinstance(factor, StickBreaking):
-            left = np.cumsum(draws.weights[:, ::-1], 1)[:, ::-1]
-            values = [(draws.weights / np.maximum(left, 1e-300))[:, :-1]]
-        else:
-            values = [draws.df if isinstance(factor, GammaTails) else draws.weights]
-        for site, drawn in zip(factor.sites, values):
-            sites[site.name] = drawn.reshape(draws.size, *site.shape)
-    return sites
+    of_weights = sites_of_weights(guide.factor("weights"), draws.weights)
+    return of_weights | sites_of_ellipsoids(guide, draws.means, draws.precisions, draws.df)

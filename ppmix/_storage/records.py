@@ -22,6 +22,7 @@ from ppmix.data.columns import Columns
 from ppmix.data.covariates import Design
 from ppmix.data.extras import Extras
 from ppmix.data.kinds import Kinds, Power
+from ppmix.data.profile import Profile
 from ppmix.data.summary import Summary
 from ppmix.distributions import NoiseBox, ProductNoise
 from ppmix.families import Autodiff, Expectations, Linear, LowRank, Product
@@ -55,6 +56,7 @@ RECORDS: dict[str, type] = {
     "marginals": Marginals,
     "noise box": NoiseBox,
     "observation": guides.Observation,
+    "profile": Profile,
     "summary": Summary,
     # Column kinds
     "categories": Categories,
