@@ -296,3 +296,8 @@ def test_a_wrong_count_is_named(value):
 def test_wrong_kinds_are_refused(kinds, message):
     with pytest.raises(ValueError, match=message):
         ppmix.fit(FRAME, dnw(kinds=kinds))
+
+
+def test_a_count_has_no_error():
+    with pytest.raises(ValueError, match="column 'visits' an error"):
+        ppmix.fit(FRAME[["u", "visits"]], dnw(kinds=COUNTS), errors=0.1)

@@ -74,10 +74,19 @@ def test_rare_flags_that_miss_each_other_by_chance_stay_apart(rng):
     assert groups_in(kinds_of(np.arange(N) < 3, hot)) == [[0], list(range(1, 8))]
 
 
+def test_units_and_offsets_do_not_matter(rng):
+    x = np.column_stack([X, *(make(rng) for name, make in UNRELATED.items() if name != "limit")])
+    unit = 10.0 ** rng.integers(-4, 4, x.shape[1])
+    one, moved = (ppmix.fit(rows, n_components=3, init=Z) for rows in (x, (x + 7) * unit))
+    np.testing.assert_allclose(moved.means / unit - 7, one.means, atol=1e-5)
+    np.testing.assert_allclose(moved.predict_proba((x + 7) * unit), one.predict_proba(x), atol=1e-5)
+
+
 def test_a_copy_of_a_flag_is_set_aside(rng):
     flag = rng.random(N) < 0.5
     fit = ppmix.fit(np.column_stack([X, flag, flag]), max_components=6)
     assert fit.n_components == 3 and "column 3: it is a combination" in fit.notes[0]
+    assert fit.kinds[3] == "categorical" and set(fit.sample(100, seed=0)[:, 3]) == {0, 1}
 
 
 @pytest.mark.parametrize("sd", [0.4, 1, 3])

@@ -20,6 +20,10 @@ def kinds(family: Family, columns: Columns) -> dict[Hashable, str]:
     names = [CATEGORICAL if j in columns.levels else NUMERIC for j in range(len(columns))]
     for j, name in zip(columns.kept, [] if family.kinds is None else family.kinds.names):
         names[j] = name
+    for j, loading in zip(columns.aside, columns.loading):
+        # A combination of columns of one kind, such as a copy of a flag, is of that kind.
+        if len(theirs := {names[i] for i in columns.kept[loading != 0]}) == 1:
+            names[j] = theirs.pop()
     return dict(zip(columns.labels(), names))
 
 

@@ -40,7 +40,8 @@ def describe(rows: Rows, table: Table, rules: Rules | None, missing: bool) -> De
         check_counts(rows, found.counts, names)
         # A column that follows from others would still have errors and slopes of its own.
         if rules.sets_aside and not rows.extras.keys() & {"covariates", "errors"}:
-            columns = find_redundant(rows, sample.x, names, found.nominal).coded_as(table)
+            columns = find_redundant(rows, sample.x, names, found.nominal)
+            columns = found.with_exact_copies(columns).coded_as(table)
     if columns.aside.size:
         rows = rows.with_columns(columns)
         rows = rows.without_empty() if missing else rows

@@ -2,7 +2,6 @@
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy.optimize import minimize
 from scipy.special import ndtr, xlogy
 
 from ppmix.data.ties import CROWDED, lattice_step
@@ -12,6 +11,7 @@ MOST_RATINGS = 11
 # A histogram of at least so many levels tapers off if its ends hold less than this share each.
 _TAPERS = {7: 0.02, 9: 0.05}
 _FEW = 0.02  # of the rows, as a stray level has
+_GRID = np.mgrid[-1:1:7j, -1:1:7j].reshape(2, -1)
 _FEWEST_AT_SPIKE = 8
 _HEAP = 5  # times the rows of the values around it
 _HEAP_AT_END = 2
@@ -46,17 +46,21 @@ def _misfit(mass: np.ndarray) -> float:
     """
     share = mass / mass.sum()
     cell = np.arange(len(mass))
-    edges = np.arange(len(mass) + 1) - 0.5
-
-    def divergence(gaussian: np.ndarray) -> float:
-        chance = np.diff(ndtr((edges - gaussian[0]) * np.exp(-gaussian[1])))
-        return xlogy(share, share / np.maximum(chance, 1e-300)).sum()
-
     mean = share @ cell
     variance = share @ (cell - mean) ** 2
-    rounded = minimize(divergence, [mean, np.log(max(variance - 1 / 12, 0.05)) / 2]).fun
-    dithered = np.log1p(12 * variance) / 2 + xlogy(share, share).sum()
-    return float(mass.sum() * max(rounded, dithered))
+    negative_entropy = xlogy(share, share).sum()
+    dithered = np.log1p(12 * variance) / 2 + negative_entropy
+
+    # The likelihood has one peak, which ever finer grids of means and log sds close in on.
+    edges = np.arange(len(mass) + 1) - 0.5
+    log_sd = np.log(max(variance - 1 / 12, 0.05)) / 2
+    for reach in 0.5 / 3.0 ** np.arange(7):
+        means, log_sds = mean + reach * _GRID[0], log_sd + reach * _GRID[1]
+        chances = np.diff(ndtr((edges - means[:, None]) * np.exp(-log_sds[:, None])))
+        divergence = negative_entropy - np.log(np.maximum(chances, 1e-300)) @ share
+        best = divergence.argmin()
+        mean, log_sd = means[best], log_sds[best]
+    return float(mass.sum() * max(divergence[best], dithered))
 
 
 def spikes(column: np.ndarray, weight: np.ndarray) -> np.ndarray:

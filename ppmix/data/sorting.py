@@ -1,7 +1,7 @@
 """Decide the kind of each column. A sample suggests, and all the rows must bear it out."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import NamedTuple
 
@@ -40,6 +40,18 @@ class Sorted:
     counts: list[int] = field(default_factory=list)
     powers: dict[int, Power] = field(default_factory=dict)  # of the hurdles
     nominal: list[int] = field(default_factory=list)  # which no sum of columns may include
+
+    def with_exact_copies(self, columns: Columns) -> Columns:
+        """A flag or a count that others give, such as a total, must not get fractions from them."""
+        whole = [j for one in self.categories if not one.is_spikes for j in one.column.tolist()]
+        is_whole = np.isin(columns.aside, [*whole, *self.counts]) & columns.loading.any(1)
+        if not is_whole.any():
+            return columns
+        both = np.column_stack([columns.loading, columns.intercept])
+        both = np.where(
+            is_whole[:, None] & np.isclose(both, both.round(), 0, 1e-9), both.round(), both
+        )
+        return replace(columns, loading=both[:, :-1], intercept=both[:, -1])
 
     def kinds(self, columns: Columns, sample: Rows) -> Kinds | None:
         """Of the fitted columns, over which `sample` is. None if all are plain numbers."""
@@ -81,7 +93,9 @@ def sort_columns(
     free = np.full(rows.n_columns, by_values)
     free[[*given, *columns.levels]] = False
     if (errors := sample.extras.get("errors")) is not None:
-        free &= ~errors.any(tuple(range(errors.ndim - 1)))
+        has_errors = errors.any(tuple(range(errors.ndim - 1)))
+        _check_exact([j for j in (*declared, *counts) if has_errors[j]], columns.names)
+        free &= ~has_errors
     n_values = _n_values(sample.x)
     is_short = n_values <= (shapes.MOST_RATINGS if rows.n_columns > 1 else 2)
     has_ties = n_values < (~np.isnan(sample.x)).sum(0)
@@ -159,6 +173,14 @@ def _with_all(found: Histogram, n_levels: int) -> Histogram:
     """With the codes that only rows of no weight have."""
     mass = np.bincount(found.values.astype(int), found.mass, n_levels)
     return Histogram(np.arange(n_levels, dtype=float), mass) if found.values.size else found
+
+
+def _check_exact(with_errors: list[int], names: Names) -> None:
+    if with_errors:
+        raise ValueError(
+            f"errors= gives {column_name(names, with_errors[0])} an error, but a category or a "
+            "count is exact. Set its errors to 0, or fit the column as 'numeric'."
+        )
 
 
 def _check_levels(found: Histogram, names: Names, j: int) -> None:
