@@ -222,7 +222,7 @@ def test_rounding_is_seen_without_an_exact_grid(spoil):
 def test_missing_cells_do_not_multiply_the_rounding(rng):
     x = np.column_stack([rng.standard_normal(1000), rng.random(1000) < 0.5])
     x[rng.random(1000) < 0.9, 1] = np.nan
-    fit = ppmix.fit(x, n_components=1)
+    fit = ppmix.fit(x, dnw(kinds="numeric"), n_components=1)
     assert fit.covariances[0, 1, 1] == pytest.approx(1 / 4, abs=0.03)
     np.testing.assert_allclose(fit.resolution, [0, 1])
 

@@ -90,7 +90,7 @@ def test_the_numpyro_model_draws_rows_of_the_recorded_spread(explicit):
 def test_a_rare_flag_has_its_own_variance_and_slope_but_no_spike(rng, tmp_path):
     flag = (rng.random(3000) < 0.03).astype(float)
     x = np.column_stack([flag, flag + rng.standard_normal(3000)])
-    ppmix.fit(x, n_components=1).save(tmp_path / "fit")
+    ppmix.fit(x, dnw(kinds="numeric"), n_components=1).save(tmp_path / "fit")
     fit = ppmix.load(tmp_path / "fit")
     assert fit.covariances[0, 0, 0] == pytest.approx(flag.var(), rel=0.02)
     assert fit.sample(50_000, 0)[:, 0].var() == pytest.approx(flag.var(), rel=0.04)
