@@ -167,3 +167,29 @@ def test_a_constant_column_is_set_aside_in_more_rows_than_the_sample_has():
     fit = ppmix.fit({"a": x[:, 0], "site": ["Oslo"] * 5000, "b": x[:, 1]})
     assert fit.n_components == 1 and "'site': it is constant" in fit.notes[0]
     assert fit.sample(2)[:, 1].tolist() == ["Oslo", "Oslo"]
+
+
+@pytest.mark.parametrize("form", [pd.DataFrame, pl.DataFrame, pa.table], ids=range(3))
+def test_flags_and_counts_keep_their_types_when_filled(form):
+    cells = {"flag": [True, True, None, False, True], "n": [4, None, 5, 4, 3]}
+    fit = ppmix.fit(cells, ppmix.models.dnw(kinds={"n": "count"}), n_components=1)
+    x = form(cells).astype({"n": "Int64"}) if form is pd.DataFrame else form(cells)
+    filled = pa.table(fit.impute(x))
+    assert filled.schema.types == [pa.bool_(), pa.int64()]
+    assert filled["flag"][2].as_py() is True and filled["n"][1].as_py() in (3, 4)
+
+
+def test_a_fit_speaks_in_levels_whatever_the_order_of_the_rows(tmp_path):
+    x = ppmix.datasets.penguins()[["species", "bill_length_mm", "sex"]]
+    fit = ppmix.fit(x, n_components=3)
+    assert ppmix.fit(x[::-1], n_components=3).elbo == pytest.approx(fit.elbo, abs=1e-6)
+    fit.save(tmp_path / "fit")
+    fit = ppmix.load(tmp_path / "fit")
+    assert set(fit.sample(200, seed=0)[:, 0]) == set(x.species)
+    lengths = fit.condition({"species": "Adelie"}).sample(500, seed=0)[:, 0]
+    assert lengths.mean() == pytest.approx(x.bill_length_mm[x.species == "Adelie"].mean(), abs=1)
+    with pytest.raises(ValueError, match="one of its levels"):
+        fit.condition({"species": "Emperor"})
+    new, unknown = x.assign(species="Emperor"), x.assign(species=None)
+    np.testing.assert_array_equal(fit.score_samples(new), fit.score_samples(unknown))
+    assert set(fit.impute(new).species) == {"Emperor"}

@@ -55,6 +55,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_cut_argument(parser)
     add_model_arguments(parser)
     group = parser.add_argument_group("output")
+    group.add_argument("--full", action="store_true", help="print every estimate, however many")
     group.add_argument("--json", action="store_true", help="print the result alone, as JSON")
     group.add_argument("--save", type=Path, metavar="FIT", help="save the fit, for ppmix predict")
     group.add_argument("--plot", type=Path, metavar="IMAGE", help="draw it: .png, .svg or .pdf")
@@ -127,4 +128,5 @@ def run(arguments: Namespace) -> None:
         fields = {"n_clusters": clusters.n_clusters, "clusters": found} | fields
         print(json.dumps(fields, indent=2, default=lambda array: array.tolist()))
     else:
-        print(f"\n{fit.summary(n_clusters=arguments.n_clusters)}")
+        summary = fit.summary(n_clusters=arguments.n_clusters, full=arguments.full)
+        print(f"\n{summary.replace('summary(full=True)', '--full')}")

@@ -147,7 +147,9 @@ def _like(x: Any, values: np.ndarray) -> Any:
 def _filled(cells: np.ndarray, gaps: np.ndarray, values: np.ndarray) -> np.ndarray:
     filled = np.array(cells)
     expected = values.reshape(cells.shape)[gaps]
-    if filled.dtype.kind in "iub" and gaps.any():
+    if filled.dtype == object and _are_flags(filled[~gaps], expected):
+        expected = expected.astype(bool).astype(object)
+    elif filled.dtype.kind in "iub" and not _holds(filled.dtype, expected):
         # An expected value has a fraction, but floats would alter very large integers.
         if np.abs(filled[~gaps].astype(float)).max(initial=0) < _EXACT_IN_FLOAT:
             filled = filled.astype(float)
@@ -155,6 +157,17 @@ def _filled(cells: np.ndarray, gaps: np.ndarray, values: np.ndarray) -> np.ndarr
             expected = np.rint(expected)
     filled[gaps] = expected
     return filled
+
+
+def _are_flags(given: np.ndarray, expected: np.ndarray) -> bool:
+    are_booleans = given.size and set(map(type, given)) <= {bool, np.bool_}
+    return bool(are_booleans) and _holds(np.dtype(bool), expected)
+
+
+def _holds(dtype: np.dtype, values: np.ndarray) -> bool:
+    """Whether a type of integers or booleans has these values, as it has levels and counts."""
+    with np.errstate(invalid="ignore"):
+        return bool((values.astype(dtype) == values).all())
 
 
 def _with_columns(x: Any, frame: nw.DataFrame[Any], columns: Mapping[Any, Any]) -> Any:

@@ -103,7 +103,8 @@ def factorised(column: Any, what: str) -> Factorised:
             values: Iterable[Any] = place
             index = np.fromiter(map(place.__getitem__, cells), np.intp, len(cells))
         elif series.implementation.is_pandas_like():
-            index, values = series.to_native().factorize()
+            index, distinct = series.to_native().factorize()
+            values = distinct.tolist()
         else:
             encoded = series.to_arrow().dictionary_encode()
             values = encoded.dictionary.to_pylist()
@@ -115,6 +116,8 @@ def factorised(column: Any, what: str) -> Factorised:
 
 def as_level(value: Any) -> Hashable:
     """A cell as one of Python's own types, which a file can hold; None if it is a gap."""
+    if type(value) is str:  # by far the commonest, and identifiers come in millions
+        return value if value.strip() else None
     if isinstance(value, np.generic):
         value = value.item()
     if is_missing(value) or (isinstance(value, str | bytes) and not value.strip()):
