@@ -73,7 +73,7 @@ class _Mixture(BaseEstimator):
         return self
 
     @property
-    def covariances_(self) -> np.ndarray:
+    def covariances_(self) -> np.ndarray | None:
         check_is_fitted(self)
         return self.fit_.covariances
 

@@ -48,7 +48,8 @@ def topics(fit: Fitted, ends: Intervals | None) -> tuple[list[Entry], list[Brief
 
 def places_in_means(fit: Fitted) -> dict[int, int]:
     """By its position in x, the place of each column that `fit.means` describes."""
-    described = [] if fit.means is None else fit.density.columns.measured.tolist()
+    has_moments = fit.means is not None and fit.variances is not None
+    described = fit.density.columns.measured.tolist() if has_moments else []
     return {column: place for place, column in enumerate(described)}
 
 
@@ -60,7 +61,8 @@ def separation(fit: Fitted) -> np.ndarray:
     share = fit.weights / fit.weights.sum()
     between = np.zeros(len(fit.density.columns))
     within = np.ones(len(between))
-    if described := list(places_in_means(fit)):
+    if fit.means is not None and fit.variances is not None:
+        described = fit.density.columns.measured
         between[described] = share @ (fit.means - share @ fit.means) ** 2
         within[described] = share @ fit.variances
     probabilities = fit.level_probabilities
@@ -78,7 +80,7 @@ def _of_columns(fit: Fitted, ends: Intervals | None) -> Iterator[tuple[int, Topi
     places = places_in_means(fit)
     probabilities = fit.level_probabilities
     level_ends = _level_ends(fit, ends)
-    sds = np.sqrt(fit.variances) if places else np.empty(0)
+    sds = np.empty(0) if fit.variances is None else np.sqrt(fit.variances)
     for j, (label, kind) in enumerate(fit.kinds.items()):
         if kind != CATEGORICAL and j in places:
             yield j, _of_numbers(fit, ends, sds, places[j], names[j], kind)
@@ -93,6 +95,7 @@ def _of_numbers(
     def own(values: np.ndarray | None) -> np.ndarray | None:
         return None if values is None else values[:, place]
 
+    assert fit.means is not None
     means = fit.means[:, place]
     sds = sds[:, place]
     mean = Entry(f"mean {name}", means, None if ends is None else own(ends.means))

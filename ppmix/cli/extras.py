@@ -94,11 +94,11 @@ class ExtraColumns:
         self._refuse(column, np.isnan(values), "every row needs a number for each covariate")
         return values
 
-    def _errors(self, chosen: Choice) -> dict[Hashable, np.ndarray]:
+    def _errors(self, chosen: Choice) -> dict[str, np.ndarray]:
         """Standard deviations for each used column, under the names that `like` looks for."""
         paired = self._paired([column for column in chosen.used if column not in chosen.levels])
         are_distinct = len(set(paired.values())) == len(paired)
-        errors: dict[Hashable, np.ndarray] = {}
+        errors: dict[str, np.ndarray] = {}
         for column, values in zip(chosen.used, chosen.x.T):
             if (error := paired.get(column)) is None:
                 errors[column.name] = np.zeros(len(values))

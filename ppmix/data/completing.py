@@ -100,7 +100,7 @@ def _column(x: Any, values: np.ndarray, levels: tuple[Hashable, ...] | None) -> 
 def _with_levels(x: Any, codes: np.ndarray, levels: tuple[Hashable, ...]) -> np.ndarray:
     """(n,) objects: the cells of a column, and the levels of `codes` in its gaps."""
     found = factorised(x, "x")
-    given = np.fromiter([*found.values, None], object)[found.index]
+    given = np.fromiter([*found.values, None], object)[found.places]
     return np.where(found.gaps, as_cells_of(codes, levels), given)
 
 

@@ -35,14 +35,14 @@ _SAVABLE = (str, bytes, Number, datetime.date, datetime.time, datetime.timedelta
 
 
 class Factorised(NamedTuple):
-    """A column as values[index]."""
+    """A column as values[places]."""
 
     values: list[Any]  # distinct, in no set order; None stands for any gap
-    index: np.ndarray  # (n,) -1 in a gap
+    places: np.ndarray  # (n,) -1 in a gap
 
     @property
     def gaps(self) -> np.ndarray:
-        return np.array([*(value is None for value in self.values), True])[self.index]
+        return np.array([*(value is None for value in self.values), True])[self.places]
 
 
 class Seen(NamedTuple):
@@ -131,9 +131,9 @@ def seen_in(column: Any, what: str) -> Seen:
     """The levels of a column for which `has_levels` holds."""
     found = factorised(column, what)
     rows = np.flatnonzero(~found.gaps)
-    first = np.full(len(found.values), len(found.index))
-    np.minimum.at(first, found.index[rows], rows)
-    used = np.flatnonzero(first < len(found.index))[: MOST_LEVELS + 1]
+    first = np.full(len(found.values), len(found.places))
+    np.minimum.at(first, found.places[rows], rows)
+    used = np.flatnonzero(first < len(found.places))[: MOST_LEVELS + 1]
     seen = Seen({found.values[i]: int(first[i]) for i in used}, len(rows), is_category(column))
     if not seen.is_category and not all(map(_is_text, seen.first_row)):
         raise _mixed(seen, what)
@@ -205,12 +205,12 @@ def as_codes(column: Any, levels: tuple[Hashable, ...], what: str) -> np.ndarray
     """(n,) the number of each cell's level, or NaN."""
     found = factorised(column, what)
     code = {level: float(i) for i, level in enumerate(levels)}
-    codes = np.array([*(code.get(value, np.nan) for value in found.values), np.nan])[found.index]
+    codes = np.array([*(code.get(value, np.nan) for value in found.values), np.nan])[found.places]
     # A new level is of the kind of the old ones. Anything else was read in another way.
     kinds = set(map(_is_text, levels))
     strays = [i for i, v in enumerate(found.values) if v is not None and _is_text(v) not in kinds]
-    if levels and (rows := np.flatnonzero(np.isin(found.index, strays))).size:
-        stray = found.values[found.index[rows[0]]]
+    if levels and (rows := np.flatnonzero(np.isin(found.places, strays))).size:
+        stray = found.values[found.places[rows[0]]]
         raise NotNumericError(
             f"{what} holds {stray!r:.40} in row {rows[0]}, but its levels are "
             f"{'numbers' if _is_text(stray) else 'text'}, such as {levels[0]!r:.40}. "

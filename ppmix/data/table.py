@@ -225,7 +225,7 @@ def fitted_places(width: int, names: Names, left_out: LeftOut) -> list[int]:
     return [j for j in range(width) if not (has_all and j in left_out)]
 
 
-def _from_columns(columns: Mapping[Hashable, Any], form: _Form, first_row: int) -> np.ndarray:
+def _from_columns(columns: Mapping[Any, Any], form: _Form, first_row: int) -> np.ndarray:
     """(N, d) numbers. Each column is read in its own type, which another's could corrupt."""
     if not columns:
         raise ValueError("x has no columns.")

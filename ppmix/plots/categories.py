@@ -64,7 +64,7 @@ def ranges(
     for own, drawn, colour, offset in zip(places, values, colours, _offsets(len(places))):
         for level, count in zip(*np.unique(own[~np.isnan(own)], return_counts=True)):
             if (share := count / len(own)) >= _LEAST_SHARE:
-                line = [[level + offset] * 2, np.quantile(drawn[own == level], [0.25, 0.75])]
+                line = [np.full(2, level + offset), np.quantile(drawn[own == level], [0.25, 0.75])]
                 style = {"color": colour, "linewidth": 0.6 + 3 * share, "path_effects": HALO}
                 ax.plot(*(line if upright else line[::-1]), zorder=3, **style)
 
@@ -78,8 +78,10 @@ def bubbles(ax: Axes, across: np.ndarray, up: np.ndarray, colours: np.ndarray) -
         pairs, counts = np.unique([first, second], axis=1, return_counts=True)
         shares = counts / len(first)
         shown = shares >= _LEAST_SHARE
-        places = pairs[:, shown] + [[offset], [0]]
-        ax.scatter(*places, 160 * shares[shown], facecolors="none", edgecolors=[colour], zorder=3)
+        x, y = pairs[:, shown]
+        ax.scatter(
+            x + offset, y, 160 * shares[shown], facecolors="none", edgecolors=[colour], zorder=3
+        )
 
 
 def _offsets(k: int) -> np.ndarray:

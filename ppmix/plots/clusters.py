@@ -36,6 +36,7 @@ from ppmix.result import Fit
 _ELLIPSES = {0.5: 1.6, components.OUTER_SHARE: 0.9}
 _TILE_ELLIPSES = {0.5: 1.2}  # the outer ones of many tiles would hide the cluster's shape
 _MOST_ERROR_BARS = 300
+_BARS: dict[str, Any] = {"fmt": "none", "ecolor": "0.8", "elinewidth": 0.5, "zorder": 0}
 _BLURRED: dict[str, Any] = {"color": "0.15", "linewidth": 1.2, "linestyle": ":"}
 
 
@@ -193,16 +194,10 @@ class _Picture:
             grid = np.unique(grid.round().clip(reached.min()))
         elif not isinstance(fit.density.family, Ellipsoids):
             grid = grid[(grid > reached.min()) & (grid < reached.max())]  # within its support
-        spikes = fit.level_probabilities.get(fit.density.columns.labels()[column], {})
-        grid = grid[~np.isin(grid, list(spikes))]
-        for value, chances in spikes.items():
-            ax.axvline(value, color="0.15", linewidth=1)
-            text = f" {100 * fit.weights @ chances:.0f}% at {value:g}"
-            ax.text(value, 0.98, text, transform=ax.get_xaxis_transform(), va="top", size="small")
+        spikes = self._spikes(ax, column)
+        grid = grid[~np.isin(grid, spikes)]
         parts = components.marginal(fit, column, grid, self.draws[column])
-        if (
-            inside := values[(values >= low) & (values <= high) & ~np.isin(values, list(spikes))]
-        ).size:
+        if (inside := values[(values >= low) & (values <= high) & ~np.isin(values, spikes)]).size:
             bins = self._bins(inside, step, stats.hmean(scale, weights=fit.weights))
             heights = np.histogram(inside, bins)[0] / len(values) / np.diff(bins)
             style: dict[str, Any] = {"color": "0.88", "ec": "0.6", "histtype": "stepfilled"}
@@ -224,6 +219,17 @@ class _Picture:
         if limits:
             ax.set_xlim(limits)
 
+    def _spikes(self, ax: Axes, column: int) -> np.ndarray:
+        """Mark the values that have a probability in place of a density, and return them."""
+        fit = self.fit
+        spikes = fit.level_probabilities.get(fit.density.columns.labels()[column], {})
+        values = np.array(list(spikes), float)
+        for value, chances in zip(values, spikes.values()):
+            ax.axvline(value, color="0.15", linewidth=1)
+            text = f" {100 * fit.weights @ chances:.0f}% at {value:g}"
+            ax.text(value, 0.98, text, transform=ax.get_xaxis_transform(), va="top", size="small")
+        return values
+
     def _bins(self, values: np.ndarray, step: float, scale: float) -> np.ndarray:
         """Edges that suit a cluster's width, a whole number of steps apart in a rounded column."""
         scott = 3.5 * (len(values) / self.fit.n_components) ** (-1 / 3)
@@ -244,8 +250,7 @@ class _Picture:
             places = [self._places(self.points.x[:, j], j) for j in (across, up)]
             self.points.draw(ax, places[0], places[1], limits, size=size)
             if "errors" in self.points.extras and len(self.points.x) <= _MOST_ERROR_BARS:
-                errors = (self._errors(up), self._errors(across))
-                ax.errorbar(*places, *errors, fmt="none", ecolor="0.8", elinewidth=0.5, zorder=0)
+                ax.errorbar(places[0], places[1], self._errors(up), self._errors(across), **_BARS)
         drawn = [self.draws[across], self.draws[up]]
         for place, (column, axis) in enumerate([(across, ax.xaxis), (up, ax.yaxis)]):
             if column in self.levels:
@@ -260,9 +265,7 @@ class _Picture:
         else:
             self._ellipses(ax, np.dstack(drawn), [across, up])
         ax.autoscale_view()
-        for ends, set_limits in zip(limits, (ax.set_xlim, ax.set_ylim)):
-            if ends:
-                set_limits(ends)
+        ax.set(**{name: ends for name, ends in zip(("xlim", "ylim"), limits) if ends})
 
     def _places(self, values: np.ndarray, column: int) -> np.ndarray:
         return self.levels[column].jittered(values, column) if column in self.levels else values

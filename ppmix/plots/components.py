@@ -68,6 +68,7 @@ def moments(fit: Fit, drawn: np.ndarray, shown: list[int]) -> tuple[np.ndarray, 
     """(K, n) centres and (K, n, n) shapes of n columns: the fit's, or else of (K, m, n) draws."""
     places = _places(fit)
     if set(shown) <= places.keys():
+        assert fit.means is not None and fit.covariances is not None
         own = [places[column] for column in shown]
         return fit.means[:, own], fit.covariances[:, own][:, :, own]
     # A heavy tail's few farthest draws would decide the moments.
@@ -78,8 +79,8 @@ def moments(fit: Fit, drawn: np.ndarray, shown: list[int]) -> tuple[np.ndarray, 
 
 def _places(fit: Fit) -> dict[int, int]:
     """Where `fit.means` has each column, if the fit has finite moments."""
-    places = places_in_means(fit)
-    return places if places and np.isfinite(fit.variances).all() else {}
+    are_finite = fit.variances is not None and np.isfinite(fit.variances).all()
+    return places_in_means(fit) if are_finite else {}
 
 
 def are_counts(drawn: np.ndarray) -> bool:
