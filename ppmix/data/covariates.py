@@ -42,12 +42,15 @@ class Design(NamedTuple):
             raise ValueError(
                 f"The fit had the covariates{named}, so these rows need theirs: pass covariates=."
             )
+        return self._matrix(self.coded(given), n)
+
+    def coded(self, given: Any) -> Any:
+        """New rows in the user's columns, with codes for levels."""
         levels = {j: own for j, own in enumerate(self.levels) if own is not None}
         try:
-            values = matched(given, self.names, len(self.levels), levels, {})
+            return matched(given, self.names, len(self.levels), levels, {})
         except (TypeError, ValueError) as error:
             raise type(error)(f"In covariates: {error}") from None
-        return self._matrix(values, n)
 
     def _labels(self) -> Names:
         if not any(self.levels):
