@@ -47,14 +47,15 @@ def densities(text):
         ("--errors e", {"errors": TABLE.e}),
         ("--errors y=e", {"errors": TABLE.e}),
         ("--covariates t", {"covariates": TABLE.t}),
+        ("--covariates t,site --plot p.png", {"covariates": TABLE[["t", "site"]]}),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_extras_give_the_librarys_fit_and_predict_finds_them_by_name(command, option, extras):
     command(f"fit t.csv -c y -k 2 {option} --save f -o out.csv")
     expected = ppmix.fit(TABLE.y, n_components=2, **extras).score_samples(TABLE.y, **extras)
     np.testing.assert_allclose(densities(Path("out.csv").read_text()), expected, rtol=1e-6)
-    for again in ("", option):
+    for again in ("", option.removesuffix(" --plot p.png")):
         assert command(f"predict f t.csv {again}").out == Path("out.csv").read_text()
 
 

@@ -11,6 +11,8 @@ import numpy as np
 from ppmix.cli import levels
 from ppmix.cli.choosing import Choice, numbers
 from ppmix.cli.sheet import Column, Sheet
+from ppmix.data.covariates import Design
+from ppmix.data.levels import misread
 
 if TYPE_CHECKING:
     from ppmix.result import Fit
@@ -39,10 +41,10 @@ class ExtraColumns:
         """Those that the options name, or else that have the names of the fitted ones."""
         own = cls.named(sheet, arguments)
         had = fit.density.extras
-        if "covariates" in had.names and not own.covariates:
-            own.covariates = _found(sheet, had.covariate_names or ())
+        if had.design is not None and not own.covariates:
+            own.covariates = _found(sheet, had.design.names or ())
             if not own.covariates:
-                names = list(had.covariate_names or range(had.n_covariates))
+                names = list(had.design.names or range(len(had.design.levels)))
                 raise ValueError(
                     f"The fit had the covariates {names}, which the file lacks. If they have "
                     "other names here, list those in that order with --covariates."
@@ -74,11 +76,12 @@ class ExtraColumns:
         """The keywords of `ppmix.fit`, or of this fit's methods."""
         extras: dict[str, Any] = {}
         if self.covariates:
-            values = {column.name: self._covariate(column) for column in self.covariates}
-            extras["covariates"] = values if fit is None else np.column_stack([*values.values()])
+            extras["covariates"] = self._covariates(
+                None if fit is None else fit.density.extras.design
+            )
         if self.errors:
-            values = self._errors(chosen)
-            extras["errors"] = values if fit is None else np.column_stack([*values.values()])
+            errors = self._errors(chosen)
+            extras["errors"] = errors if fit is None else np.column_stack([*errors.values()])
         if self.groups:
             extras["groups"] = self._groups(self.groups, fit)
         return extras
@@ -89,10 +92,36 @@ class ExtraColumns:
             row = np.flatnonzero(self.sheet.filled)[wrong.argmax()]
             raise ValueError(f"{self.sheet.describe(column, int(row))}, but {rule}.")
 
-    def _covariate(self, column: Column) -> np.ndarray:
-        values = numbers(self.sheet, column)
-        self._refuse(column, np.isnan(values), "every row needs a number for each covariate")
-        return values
+    def _covariates(self, design: Design | None) -> dict[Hashable, Any]:
+        """By the file's names, or by those of a fit's `design`."""
+        if design is None:
+            return {column.name: self._covariate(column) for column in self.covariates}
+        if len(self.covariates) != len(design.levels):
+            raise ValueError(f"--covariates must name {len(design.levels)} columns, as in the fit.")
+        names = design.names or range(len(design.levels))
+        columns = [self.sheet.find(str(name)) for name in names]
+        each = columns if set(columns) == set(self.covariates) else self.covariates
+        return dict(zip(names, map(self._covariate_like, each, design.levels)))
+
+    def _covariate(self, column: Column) -> Any:
+        if column.is_numeric or column.nested:
+            return self._covariate_like(column, None)
+        text = levels.texts(self.sheet, column)
+        if levels.as_booleans(text) is not None or misread(set(text) - {""}, len(text)):
+            return self._covariate_like(column, None)
+        self._refuse(column, text == "", "every row needs each covariate")
+        return levels.named(text, f"levels of {column.name!r}")
+
+    def _covariate_like(self, column: Any, known: Sequence[Hashable] | None) -> Any:
+        """Numbers, or else cells of the `known` levels."""
+        if known is None:
+            values = numbers(self.sheet, column)
+            self._refuse(column, np.isnan(values), "every row needs each covariate")
+            return values
+        cells = levels.named_like(levels.texts(self.sheet, column), known)
+        is_new = np.array([cell not in known for cell in cells])
+        self._refuse(column, is_new, f"that covariate's levels are {list(known)!r:.200}")
+        return cells
 
     def _errors(self, chosen: Choice) -> dict[str, np.ndarray]:
         """Standard deviations for each used column, under the names that `like` looks for."""

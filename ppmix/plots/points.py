@@ -40,6 +40,7 @@ class Points:
     every: np.ndarray  # for histograms: all rows, or a sample of streamed ones
     x: np.ndarray  # (n, d) the rows that are drawn, with codes for levels
     extras: dict[str, Any]  # theirs, as a fit's methods take them
+    covariates: np.ndarray | None  # (n, p) with indicators in place of text
     cluster: np.ndarray  # C for noise
     colour: np.ndarray  # (n, 4)
     uncertain: np.ndarray
@@ -58,12 +59,16 @@ class Points:
         every = rows.x if isinstance(rows.x, np.ndarray) else rows.x[sample]
         x = np.asarray(rows.x[drawn], dtype=float)
         own = {name: np.asarray(values[drawn]) for name, values in rows.extras.items()}
+        covariates = own.get("covariates")
+        if (design := fit.density.extras.design) is not None:
+            own["covariates"] = Table(design.coded(extras["covariates"])[drawn], None, False)
         if "groups" in own:
             own["groups"] = np.fromiter([*fit.density.extras.groups, ()], object)[own["groups"]]
         cluster, probability = clusters.most_probable(Table(x, None, False), **own)
         outlying = components.outlying(fit, x, own, is_noise=cluster == clusters.n_clusters)
         colour = np.vstack([colours(clusters.n_clusters), to_rgba(GREY)])[cluster]
-        return cls(every, x, own, cluster, colour, (probability < _CERTAIN) & ~outlying, outlying)
+        uncertain = (probability < _CERTAIN) & ~outlying
+        return cls(every, x, own, covariates, cluster, colour, uncertain, outlying)
 
     @property
     def table(self) -> Table:

@@ -59,7 +59,7 @@ class _Curves:
 
     @classmethod
     def along(cls, fit: Fit, points: Points, covariate: int) -> "_Curves":
-        given = points.extras["covariates"].astype(float)
+        given = np.asarray(points.covariates, dtype=float)
         across = given[:, covariate]
 
         def held(values: np.ndarray) -> np.ndarray:
