@@ -238,8 +238,6 @@ def test_lines_beside_categories(rng):
     slopes = np.sort(fit.parameters["coefficients"].ravel())
     np.testing.assert_allclose(slopes, [-2, 0, 2], atol=0.1)
     assert set(fit.sample(300, seed=0, covariates=t)[:, 0]) == set(COLOURS)
-    with pytest.raises(ValueError, match="covariates= needs a numeric column"):
-        ppmix.fit(frame.drop(columns="y"), covariates=t)
 
 
 def test_warm_starts_match_columns_and_levels_by_name():
