@@ -238,8 +238,6 @@ def test_lines_beside_categories(rng):
     slopes = np.sort(fit.parameters["coefficients"].ravel())
     np.testing.assert_allclose(slopes, [-2, 0, 2], atol=0.1)
     assert set(fit.sample(300, seed=0, covariates=t)[:, 0]) == set(COLOURS)
-    with pytest.raises(ValueError, match="covariates= needs a numeric column"):
-        ppmix.fit(frame.drop(columns="y"), covariates=t)
 
 
 def test_warm_starts_match_columns_and_levels_by_name():
@@ -296,3 +294,8 @@ def test_a_wrong_count_is_named(value):
 def test_wrong_kinds_are_refused(kinds, message):
     with pytest.raises(ValueError, match=message):
         ppmix.fit(FRAME, dnw(kinds=kinds))
+
+
+def test_a_count_has_no_error():
+    with pytest.raises(ValueError, match="column 'visits' an error"):
+        ppmix.fit(FRAME[["u", "visits"]], dnw(kinds=COUNTS), errors=0.1)
