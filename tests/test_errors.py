@@ -7,6 +7,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro.infer import Trace_ELBO
+from quick_jit import average, quickly_jit
 from scipy import integrate, optimize, stats
 from scipy.special import logsumexp
 from support import TRIANGLE, blobs, exact_evidence, with_holes
@@ -109,12 +110,9 @@ def test_the_elbo_is_numpyros_with_the_true_values_as_sites():
     def one(key):
         return -Trace_ELBO().loss(key, {}, model, guide)
 
-    with jax.enable_x64(True):
-        keys = jax.random.split(jax.random.PRNGKey(0), 2000)
-        values = np.asarray(jax.jit(lambda keys: jax.lax.map(one, keys))(keys))
-    error = values.std() / np.sqrt(len(values))
+    estimate, error = average(one)
     assert error < 0.1
-    assert fit.elbo == pytest.approx(values.mean(), abs=4 * error)
+    assert fit.elbo == pytest.approx(estimate, abs=4 * error)
 
 
 @pytest.mark.parametrize("df", [None, 3.0])
@@ -146,7 +144,7 @@ def test_the_pass_and_the_model_have_the_convolved_density(df):
         return fit.declaration.mixture(x=x, extras=rows.extras)[1].log_prob(x).sum()
 
     with jax.enable_x64(True):
-        value = jax.jit(numpyro.handlers.substitute(declared, guide.values()))()
+        value = quickly_jit(numpyro.handlers.substitute(declared, guide.values()))()
     assert float(value) == pytest.approx(expected, abs=1e-5)
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import numpyro
 import pytest
 from numpyro.infer import Trace_ELBO
+from quick_jit import average, quickly_jit
 from scipy.special import multigammaln
 from sklearn.metrics import adjusted_rand_score
 from support import with_holes
@@ -82,12 +83,9 @@ def test_the_elbo_is_numpyros_with_a_constant_covariate_too():
     def one(key):
         return -Trace_ELBO().loss(key, {}, fit.model, fit.guide, x, explicit=True, covariates=c)
 
-    with jax.enable_x64(True):
-        keys = jax.random.split(jax.random.PRNGKey(0), 2000)
-        values = np.asarray(jax.jit(lambda keys: jax.lax.map(one, keys))(keys))
-    error = values.std() / np.sqrt(len(values))
+    estimate, error = average(one)
     assert error < 0.1
-    assert fit.elbo == pytest.approx(values.mean(), abs=4 * error)
+    assert fit.elbo == pytest.approx(estimate, abs=4 * error)
 
 
 def test_a_flat_prior_gives_least_squares():
@@ -189,7 +187,7 @@ def test_common_and_rare_gaps_have_the_density_of_the_model_when_compiled_too():
     at = guide.components()
     eager = DataPass(rows, guide.observation, slabs.EAGER)(at)
     with jax.enable_x64(True):
-        mixture = jax.jit(
+        mixture = quickly_jit(
             numpyro.handlers.substitute(
                 lambda: fit.declaration.mixture(x=x, extras=rows.extras)[1].log_prob(x).sum(),
                 guide.values(),

@@ -45,7 +45,8 @@ class LinearMixture(Mixture):
         covariates: Any = None,
         errors: Any = None,
     ) -> None:
-        vars(self).update(vars(mixture))
+        for name, value in vars(mixture).items():
+            setattr(self, name, value)
         self.coefficients = coefficients
         self.basis = basis
         self.covariates = covariates

@@ -133,7 +133,7 @@ def prepare(
 ) -> tuple[EllipticalKernel, Terms]:
     """The fastest geometry that keeps enough digits, and its terms."""
     k, d = at.mean.shape
-    origin = request.memo.get("origin")
+    origin: Array = request.memo.get("origin")
     # The origin moves only when it must, since the rows' features are kept for it.
     near = origin is not None and geometry.is_near(at.mean - origin, at.precision)
     if not near:

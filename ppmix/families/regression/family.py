@@ -121,7 +121,7 @@ class Linear(EllipticalBase):
         x = rows.x - summary.centre
         fitted = np.zeros((k, self.n_columns, design.shape[1]))
         for j in range(k):
-            if (own := rows.label == j).any():
+            if (own := np.flatnonzero(rows.label == j)).size:
                 fitted[j] = least_squares(design[own], x[own], weight[own].T[None])[0]
         at = self._typical(summary.centre + fitted[..., 0], summary)
         return at if self.basis is None else at._replace(slopes=fitted[..., 1:])

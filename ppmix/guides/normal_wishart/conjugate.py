@@ -303,7 +303,6 @@ class Conjugate(Rescales):
             return None
         drawn = jnp.linalg.inv(drawn) if self.inverted else drawn
         precision = drawn * q.mean_precision[:, None, None, None]
-        guide: dist.Distribution
         if self.size > 1:
             guide = dist.MultivariateNormal(q.mean, precision_matrix=precision[:, 0])
         else:
