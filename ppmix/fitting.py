@@ -134,6 +134,7 @@ def fit(
         model = _own_model(model, table, rows, extras, n_components)
         rows = replace(rows, extras={**rows.extras, **model.own})
         n_components = model.written_k or n_components
+    k_limits = (n_components or max(len(classes), 1), n_components or max_components)
 
     def fitted(
         model: ModelFn,
@@ -165,9 +166,8 @@ def fit(
         escapes = search == "moves" and tol > 0
         driver = Driver(problem, objective, bounds, tol, max_iter, moves, rng, on_step, escapes)
         outcome = _run(driver, readings, start)
-        ceiling = n_components or max_components
         result = _result(
-            outcome, driver, columns, classes, rows, weighed, missing, max_components, ceiling
+            outcome, driver, columns, classes, rows, weighed, missing, max_components, k_limits
         )
         if n_components is not None or result.n_components < most_tried:
             return result
@@ -351,7 +351,7 @@ def _result(
     weighed: Weighed,
     missing: bool,
     max_components: int | None,
-    ceiling: int | None,
+    k_limits: tuple[int, int | None],
 ) -> Fit:
     (state, history, converged), problem = outcome.ascent, driver.problem
     if missing and columns.aside.size:
@@ -385,7 +385,7 @@ def _result(
         log_evidence=driver.objective.log_evidence(state, problem.n_classes),
         history=np.array(history),
         path=outcome.path,
-        k_limits=(driver.bounds.fewest, None if ceiling is None else int(ceiling)),
+        k_limits=(int(k_limits[0]), k_limits[1] and int(k_limits[1])),
         converged=converged,
         stop_reason=reason,
         notes=(

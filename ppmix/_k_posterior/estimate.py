@@ -110,7 +110,7 @@ def _by_sampling(
         note += " The learned hyper-parameters are held at the fit's."
     if estimate.error > _UNSETTLED * effort.tol:
         caution = f"The runs disagree on p(K | x): its standard error is {estimate.error:.2f}."
-        warnings.warn(f"{caution} A smaller tol runs longer.", RuntimeWarning, stacklevel=4)
+        warnings.warn(caution, RuntimeWarning, stacklevel=4)
         note += f" {caution}"
     last = max(np.flatnonzero(estimate.chances > _NO_MASS)[-1] + 1, max(fit.path))
     chances, errors = (dict(zip(ks[:last], part.tolist())) for part in estimate[:2])
@@ -129,4 +129,6 @@ def _by_bound(fit: Fitted, prior: KPrior, rng: np.random.Generator, cause: str) 
     note = f"From the bound, not sampled, because {cause}."
     if len(chances) > 1:
         note += f" The search's scores vary by about {spread:.1f} nats from one K to the next."
+    elif fewest != ceiling:
+        note += " The search tried no other K."
     return KPosterior(chances, "bound", note)

@@ -24,7 +24,7 @@ _ROUND = 50  # sweeps between looks at the error
 _FEWEST_ROUNDS = 6
 _DISCARDED = 0.25  # of a run, at its start; its first round adapts the proposals
 _SHORT = 0.25  # of the work that is allowed
-_SLOWER = 4  # how much more work K by K may take
+_SLOWER = 3  # how much more work K by K may take
 
 
 class Effort(NamedTuple):

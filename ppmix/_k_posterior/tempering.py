@@ -26,6 +26,7 @@ _KEPT = 0.6  # the effective share of the particles after each rise of the power
 _POWERS = 2.0 ** -np.arange(0, 100, 0.25)  # the rises to choose from, as shares of what is left
 _MOST_COORDINATES = 24  # at the fit's K
 _NO_MASS = 0.01  # a K with less than this share, and less than the one before, is the last
+_USUAL_RISES = 200  # over all the K's that have mass
 _MOST_SPREAD = 1.0  # nats
 _COMPILING = 2.5  # seconds for each K
 
@@ -40,6 +41,9 @@ class _Evidence:
         self.n_latent = sum(prod(slot.free_shape) for slot in self.slots)
         self.size = self.n_latent + (k if declared.n_kinds > 1 else 0)
         self.densities = declared.batched(self._densities)
+        self.n_moves = 4 + self.size  # after each rise of the power
+        #: About how many seconds it takes to score all the particles, and has taken so far.
+        self.cost = 1e-9 * _RUNS * _PARTICLES * (4000 + 20 * declared.rows.x.size * k)
         self.work = _COMPILING
 
     def log_evidence(self, rng: np.random.Generator) -> np.ndarray:
@@ -67,7 +71,7 @@ class _Evidence:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Metropolis steps in about two coordinates each, on many scales: components differ."""
         spread = np.subtract(*np.quantile(points, [0.9, 0.1], axis=(0, 1)))
-        for _ in range(4 + self.size):
+        for _ in range(self.n_moves):
             is_moved = rng.random(points.shape) < 2 / max(self.size, 1)
             scale = spread * np.exp(rng.uniform(-4, 0, (_RUNS, _PARTICLES, 1)))
             proposed = points + is_moved * scale * rng.standard_normal(points.shape)
@@ -80,8 +84,7 @@ class _Evidence:
 
     def _at(self, points: np.ndarray) -> np.ndarray:
         """(_RUNS, _PARTICLES, 2) the log prior and the log likelihood."""
-        cells = self.declared.rows.x.size
-        self.work += 1e-9 * _RUNS * _PARTICLES * (4000 + 20 * cells * self.k)
+        self.work += self.cost
         densities = self.densities(points.reshape(_RUNS * _PARTICLES, self.size))
         return np.fmax(densities, -np.inf).reshape(_RUNS, _PARTICLES, 2)
 
@@ -115,8 +118,9 @@ def by_tempering(
 ) -> Estimate:
     """K by K, until the posterior has died away beyond the fit's K."""
     fitted_k = declared.fitted_k
-    if _Evidence(declared, fitted_k).size > _MOST_COORDINATES:
-        raise CannotSampleError("it has too many parameters for each K to be sampled apart")
+    fitted = _Evidence(declared, fitted_k)
+    if fitted.size > _MOST_COORDINATES or _USUAL_RISES * fitted.n_moves * fitted.cost > most_work:
+        raise CannotSampleError("it is too large for each K to be sampled apart")
     log_joint = np.full((_RUNS, len(log_prior)), -np.inf)
     work = 0.0
     for index in np.flatnonzero(log_prior > -np.inf):
