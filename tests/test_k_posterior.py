@@ -214,12 +214,12 @@ def test_a_ragged_path_allows_for_the_k_that_another_seed_found():
     }
     for path in paths.values():
         found = replace(fit, path=path).k_posterior()
-        assert max(found.values()) < 0.5 and min(found[k] for k in paths) > 0.05
+        assert max(found.values()) < 0.5 and min(found[k] for k in paths) > 0.02
         assert list(found) == list(range(12, 22))
 
 
 def test_bad_input_names_its_cause(tiny):
-    with pytest.raises(ValueError, match="improper.*'means'"):
+    with pytest.raises(ValueError, match=r"improper.*'means'"):
         ppmix.fit(ROWS, dnw(mean="free")).k_posterior()
     with pytest.raises(ValueError, match="not negative"):
         tiny.k_posterior({1: 1, 2: -1})

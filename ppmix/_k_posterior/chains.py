@@ -88,7 +88,7 @@ class Chains:
         joint -= joint.max(1, keepdims=True)
         z = _categorical(np.exp(joint, out=joint), self.rng)
         every = every._replace(member=z[every.chain] == slot[:, None])
-        self.clusters = every.take(every.member.any(1))
+        self.clusters = every.take(np.flatnonzero(every.counts))
 
     def _change_kinds(self) -> None:
         """Offer each cluster another kind, with parameters to suit it."""
@@ -147,7 +147,7 @@ class Chains:
         self.clusters = _by_chain(old.take(stays).joined(added))
 
     def _pairs(self) -> tuple[np.ndarray, np.ndarray]:
-        """Two clusters to merge, or one twice to split, in each chain where the move can be made."""
+        """Two clusters to merge, or one twice to split, in each chain where that can be done."""
         sizes = _sizes(self.clusters)
         is_split = self.rng.random(N_CHAINS) < 0.5
         slot = self.rng.integers(np.maximum(sizes, 1))

@@ -55,7 +55,7 @@ class Declared:
         The handlers give the latents their values. If a narrowing was learned, the k components
         take those of the fit's components `kind`.
         """
-        params = self.declaration.guide.params()
+        params: dict[str, Array] = self.declaration.guide.params()
         for name in self._narrowings:
             params[name] = jnp.asarray(params[name])[kind]
         mixtures = []
