@@ -91,3 +91,41 @@ def test_proportions_of_distant_components_have_beta_intervals():
     batch = np.vstack([x[z == 0][:8], x[z == 1][:32]])
     found = ppmix.fit(x, n_components=2).proportions(batch, level=0.9)
     assert np.allclose(found[0], stats.beta(9, 33).ppf([0.05, 0.95]), atol=0.003)
+
+
+def test_imputations_differ_by_the_uncertainty_of_the_fit():
+    """Rubin's rules need the copies' means to vary as the posterior of the mean does."""
+    x = np.random.default_rng(0).standard_normal((2000, 2))
+    x[100:, 1] = np.nan
+    means = ppmix.fit(x, n_components=1).impute(x, draws=150, seed=0)[..., 1].mean(1)
+    assert 0.75 < means.std() / (np.nanstd(x[:, 1]) * np.sqrt(1 / 100 - 1 / 2000)) < 1.3
+
+
+def test_intervals_of_proportions_include_the_doubt_about_the_components():
+    rng = np.random.default_rng(0)
+    z = rng.integers(2, size=60)
+    fit = ppmix.fit(2 * z + rng.standard_normal(60), labels=z, n_components=2)
+    batch = 2 * (rng.random(5000) < 0.7) + rng.standard_normal(5000)
+    refitted = []
+    for _ in range(30):
+        other = ppmix.fit(2 * z + rng.standard_normal(60), labels=z, init=fit, n_components=2)
+        refitted.append(other.proportions(batch)[1])
+    width = np.ptp(fit.proportions(batch, level=0.9)[1])
+    assert 0.6 < width / (3.29 * np.std(refitted)) < 1.6
+
+
+def test_a_table_with_every_extra_is_completed_and_ranked():
+    rng = np.random.default_rng(0)
+    z, t = rng.integers(2, size=400), rng.standard_normal(400)
+    errors = rng.uniform(0.1, 0.6, (400, 2))
+    amounts = (6 * z + t)[:, None] + rng.normal(0, np.hypot(0.5, errors))
+    frame = pd.DataFrame(amounts, columns=["u", "v"]).assign(kind=np.array(["a", "b"])[z])
+    extras = {"covariates": t, "errors": errors, "groups": rng.integers(3, size=400)}
+    fit = ppmix.fit(frame, models.dnw(noise=True), n_components=2, **extras)
+    for uniform in fit.cdf(frame, ["u", "v"], **extras).T:
+        assert stats.kstest(uniform, "uniform").statistic < 0.07
+    gaps = frame.assign(v=np.nan, kind=frame.kind.where(t > 0))
+    filled = fit.impute(gaps, draws=2, seed=0, **extras)[0]
+    assert (filled.kind == frame.kind).mean() > 0.97
+    assert 0.4 < (filled.v - 6 * z - t).clip(-2, 2).std() < 0.7
+    assert np.ptp(fit.proportions(frame, level=0.9, **extras), axis=1).max() < 0.12

@@ -57,6 +57,16 @@ def n_parameters(guide: Guide, k: int) -> int:
     return guide.n_parameters(k) + (0 if guide.groups is None else k * len(guide.groups.shares))
 
 
+def linear_response(fit: Fitted) -> tuple[Conjugate, Stretch]:
+    """The guide in its coordinates, and the stretch that corrects it."""
+    posterior = fit.posterior
+    guide = loosened(posterior.guide, posterior.counts)
+    q = Conjugate.of(guide, posterior.counts, fit.data.total)
+    at = centre(guide)
+    information = MissingInformation(q, at, typical_rows(fit, q, at), free_scatter(guide))
+    return q, stretch(information, _MOST_COUPLED)
+
+
 def intervals(fit: Fitted, level: float, of_sites: bool = True) -> Intervals:
     """For a guide with `has_known_prior`. They have `parameters` if `of_sites`."""
     k = fit.n_components
@@ -66,12 +76,9 @@ def intervals(fit: Fitted, level: float, of_sites: bool = True) -> Intervals:
             f"The fit has {size:,} parameters, and intervals are limited to {MOST_PARAMETERS:,}. "
             "Use fewer columns or groups, or covariance='diag'."
         )
-    guide = loosened(posterior.guide, posterior.counts)
+    q, widen = linear_response(fit)
+    guide = q.guide
     posterior = posterior._replace(guide=guide)
-    q = Conjugate.of(guide, posterior.counts, fit.data.total)
-    at = centre(guide)
-    information = MissingInformation(q, at, typical_rows(fit, q, at), free_scatter(guide))
-    widen = stretch(information, _MOST_COUPLED)
     ends = np.array([1 - level, 1 + level]) / 2
 
     kinds = guide.observation.kinds
