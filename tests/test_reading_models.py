@@ -176,8 +176,8 @@ BAD = {
         plain(x, k),
         numpyro.sample("y", WIDE, obs=1.0),
     ),
-    "'x' has an unsupported likelihood, MixtureSameFamily of Laplace": lambda x, k: observe(
-        x, dirichlet(k), dist.Laplace(*normal_gamma(x, k))
+    "'x' is a Laplace, which is no mixture": lambda x, k: numpyro.sample(
+        "x", dist.Laplace(numpyro.sample("centre", WIDE)), obs=x
     ),
     "ignores n_components.*'x' has 2": lambda x, k: plain(x, 2),
     "failed .* n_components=3": lambda x, k: observe(

@@ -196,6 +196,17 @@ def check_unweighted(site: Message) -> None:
         )
 
 
+def no_mixture(site: Message) -> FormError:
+    """The error for an observed site whose components ppmix cannot tell apart."""
+    observed = unwrap(site["fn"])
+    fault = "which is no mixture, and no site assigns the rows to components"
+    if hasattr(observed, "component_log_probs"):
+        fault = "which only a built-in model may have for each row"
+    return FormError(
+        f"Site {site['name']!r} is a {type(observed).__name__}, {fault}. {EXPECTED_FORM}"
+    )
+
+
 def check_weights(name: str, weights: np.ndarray) -> None:
     """Refuse (..., K) weights that are no probabilities."""
     if (abs(weights.sum(-1) - 1) > 1e-5).any() or weights.min() < 0:
@@ -261,16 +272,10 @@ def _likelihood(sites: dict[str, Message], x: np.ndarray, k: int) -> tuple[str, 
         raise ValueError(f"The model has {found}. {EXPECTED_FORM}")
     site = observed[0]
     name = site["name"]
-    inner = unwrap(site["fn"])
     check_unweighted(site)
-    mixture = read(inner)
+    mixture = read(unwrap(site["fn"]))
     if mixture is None:
-        parts = getattr(inner, "component_distribution", None)
-        kind = type(inner).__name__ + (f" of {type(unwrap(parts)).__name__}" if parts else "")
-        raise ValueError(
-            f"Site {name!r} has an unsupported likelihood, {kind}. {EXPECTED_FORM}\n"
-            "Other components need a family of their own; see ppmix.families."
-        )
+        raise no_mixture(site)
     if mixture.n_components != k:
         raise ValueError(
             f"The model ignores n_components: asked for {k}, site {name!r} has "

@@ -22,6 +22,7 @@ from ppmix._reading.tracing import (
     check_unweighted,
     explained,
     is_likelihood,
+    no_mixture,
     probed,
 )
 from ppmix.distributions import unwrap
@@ -183,7 +184,7 @@ def size_of(sites: Sites) -> int:
         return mixture.mixture_size
     if hasattr(mixture, "component_log_probs"):  # one of ppmix's own
         return np.shape(mixture.weights)[-1] - (getattr(mixture, "noise", None) is not None)
-    raise _no_mixture(site)
+    raise no_mixture(site)
 
 
 def mixing_of(prior: dist.Distribution) -> tuple[str, Any]:
@@ -253,7 +254,7 @@ def _check_one_mixture(observed: list[Message], x: np.ndarray) -> None:
     site = observed[0]
     mixture = mixture_in(site["fn"])
     if not isinstance(mixture, _MIXTURES):
-        raise _no_mixture(site)
+        raise no_mixture(site)
     if prod(mixture.event_shape) != x.size // len(x):
         raise _wrong_shape(site, x)
 
@@ -305,16 +306,6 @@ def _wrong_shape(site: Message, x: np.ndarray) -> FormError:
     return FormError(
         f"Site {site['name']!r} has shape {site['fn'].shape()}, but x has shape {x.shape}. A row "
         f"is one event: give components over several columns .to_event(1). {EXPECTED_FORM}"
-    )
-
-
-def _no_mixture(site: Message) -> FormError:
-    observed = unwrap(site["fn"])
-    fault = "which is no mixture, and no site assigns the rows to components"
-    if hasattr(observed, "component_log_probs"):
-        fault = "which only a built-in model may have for each row"
-    return FormError(
-        f"Site {site['name']!r} is a {type(observed).__name__}, {fault}. {EXPECTED_FORM}"
     )
 
 
