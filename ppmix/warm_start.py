@@ -101,9 +101,11 @@ def _from_fit(fit: Fit, problem: Problem, columns: Columns, classes: list[Hashab
             extras = _extras_for(fit, starts.sample, position)
             cluster = fit.density.predict_proba(x, **extras)[:, order].argmax(1)
             return starts.from_clusters(cluster, len(order), owner)
+        assert fit.means is not None and fit.variances is not None
         if starts.family.block_size == 1:
             covariances = (fit.variances[order][:, place] + floor)[..., None, None]
         else:
+            assert fit.covariances is not None
             covariances = (fit.covariances[order][:, place][:, :, place] + np.diag(floor))[:, None]
         return starts.like(fit.weights[order], fit.means[order][:, place], covariances, owner)
 

@@ -136,7 +136,9 @@ class Climber(Approximate, Refines):
         k, n_own = space.k, space.n_own
         sd = root.row_norms()
         position = Position(
-            *np.zeros((3, k)),
+            weight=np.ones(k),
+            log_weight=np.zeros(k),
+            own_log_weight=np.zeros(k),
             point=centre[space.place],
             size=k,
             order=np.arange(k),

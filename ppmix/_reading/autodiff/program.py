@@ -107,7 +107,7 @@ class ModelProgram:
         pieces = []
         for start, n, rows in self._cut(self._blank(len(z)), extras):
             try:
-                each = self._run(self._draws, point, *rows, np.uint32([seed, start]))
+                each = self._run(self._draws, point, *rows, np.array([seed, start], np.uint32))
             except NotImplementedError as error:
                 raise ValueError(f"The likelihood at site {self.site!r} draws no rows.") from error
             pieces.append(each[np.arange(n), z[start : start + n]])
@@ -261,7 +261,7 @@ class ModelProgram:
             with suppress(AttributeError, NotImplementedError):
                 found[name] = way()
         # A vector's cells may depend on each other in ways that its variances do not tell.
-        part = getattr(mixture, "component_distribution", None)
+        part: Any = getattr(mixture, "component_distribution", None)
         while hasattr(part, "base_dist") and part.event_dim:
             part = part.base_dist
         if d > 1 and getattr(part, "event_dim", 0):

@@ -139,7 +139,8 @@ class Autodiff(Family):
         count = (counts.share if counts.count is None else counts.count)[: len(at.weight)]
         count = np.where(is_spike, 0, count)
         value = float(counts.value - shift)
-        return Gradients(at, count, counts.share, gradients, value, counts.total, np.any(is_spike))
+        has_collapsed = bool(np.any(is_spike))
+        return Gradients(at, count, counts.share, gradients, value, counts.total, has_collapsed)
 
     # The search
 
