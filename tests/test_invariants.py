@@ -33,7 +33,7 @@ MODELS = {
     "jeffreys weights": jeffreys(weights_only=True),
     "dirichlet": dirichlet(),
 }
-WITH_EXTRAS = {"regression": dnw(), "t regression": student_t(), "errors": dnw()}
+WITH_EXTRAS = {"regression": dnw(), "t regression": student_t(), "errors": dnw(), "groups": dnw()}
 OBJECTIVES = ["vb", "map", "mml", "byy"]
 # The paper's own forms, each with models that it is derived for.
 PAPER_CELLS = [
@@ -51,6 +51,8 @@ EXTRA_CELLS = [
     ("t regression", "map"),
     ("errors", "vb"),
     ("errors", "mml"),
+    ("groups", "vb"),
+    ("groups", "map"),
 ]
 CELLS = [*product(MODELS, OBJECTIVES), *PAPER_CELLS, *OWN_CELLS, *EXTRA_CELLS]
 
@@ -93,8 +95,10 @@ def model_for(name, rows):
 
 
 def extras(name, x, unit=1.0):
-    """Covariates or errors that follow from each row, so that they repeat and move with it."""
+    """Covariates, errors or groups that follow from each row, so that they repeat and move with it."""
     unrelated = np.sin(1000 * x)
+    if name == "groups":
+        return {"groups": unrelated[:, 0] > 0}
     if name == "errors":
         return {"errors": (0.3 + 0.3 * unrelated) * unit}
     return {"covariates": unrelated[:, :1]} if name in WITH_EXTRAS else {}

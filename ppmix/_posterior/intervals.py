@@ -107,6 +107,9 @@ def intervals(fit: Fitted, level: float, of_sites: bool = True) -> Intervals:
             df = q.numeric.df[:, None] * np.exp(logs)
             site = guide.factor("tails").sites[0]
             sites[site.name] = df.reshape(*site.shape, 2)
+        if q.numeric.basis is not None and of_sites:
+            shift = point.sites[q.numeric.prior.sites[2].name] @ q.numeric.basis.centre
+            sites["intercepts"] = _quantiles(point.fields["mean"] - shift, ends)
         if not is_conjugate(guide):
             # A free rate of the latent scales leaves only its ratio to each precision known.
             sites.pop(precisions.name, None)

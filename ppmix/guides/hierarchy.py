@@ -113,7 +113,9 @@ class Hierarchy:
     @cached_property
     def _evidence(self) -> np.ndarray:
         """(G,) ln of each group's Dirichlet-multinomial probability, were the base measure m."""
-        return _log_evidence(self.mean, self.alpha, self.concentration, self.table.sizes)
+        own = self.mean[:, None] * self._levels.alpha
+        of_prior = self._levels.of_groups @ _log_beta(own, self._levels.alpha)
+        return _log_beta(self.concentration, self.alpha + self.table.sizes) - of_prior
 
     def _climbed(self, bounds: tuple[float, float] | None) -> Self:
         """Newton's steps, each shortened until it gains."""
@@ -189,15 +191,17 @@ class Hierarchy:
             return self
         price = np.log(max(sizes.sum(), 1)) / 2
         price = np.where(self._is_common, price + np.log(len(sizes)), price)
-        # No alpha gains more than half of Pearson's statistic, so most groups need no trial.
+        # A lower alpha gains about half of Pearson's statistic at most, so few groups need a trial.
         pearson = (1 / self.mean) @ counts**2 / np.maximum(sizes, 1e-9) - sizes
+        pearson *= (common + 1) / (common + sizes)
         tried = np.flatnonzero(~self._is_common | (pearson > 2 * price))
         if not tried.size:
             return self
         is_common = self._is_common[tried]
         other = np.where(is_common, loose, common)
-        concentration = self.mean[:, None] * other + counts[:, tried]
-        gain = _log_evidence(self.mean, other, concentration, sizes[tried]) - self._evidence[tried]
+        own = self.mean[:, None] * other
+        gain = _log_beta(own + counts[:, tried], other + sizes[tried]) - _log_beta(own, other)
+        gain -= self._evidence[tried]
         changes = gain > np.where(is_common, price[tried], -price[tried])
         alpha = self.alpha.copy()
         alpha[tried[changes]] = other[changes]
@@ -213,13 +217,9 @@ def n_concentrations(alpha: np.ndarray) -> int:
     return 1 + int(np.count_nonzero(alpha < alpha.max()))
 
 
-def _log_evidence(
-    mean: np.ndarray, alpha: np.ndarray, concentration: np.ndarray, sizes: np.ndarray
-) -> np.ndarray:
-    """(G,) ln B(concentration_g) - ln B(alpha_g m), for the multivariate Beta function B."""
-    levels, level = np.unique(alpha, return_inverse=True)
-    of_prior = gammaln(mean[:, None] * levels).sum(0) - gammaln(levels)
-    return gammaln(concentration).sum(0) - gammaln(alpha + sizes) - of_prior[level]
+def _log_beta(concentration: np.ndarray, total: np.ndarray) -> np.ndarray:
+    """(G,) the multivariate Beta function's logarithm, of (K, G) concentrations with these sums."""
+    return gammaln(concentration).sum(0) - gammaln(total)
 
 
 def _jensen_gaps(alpha: np.ndarray, base: np.ndarray) -> np.ndarray:
