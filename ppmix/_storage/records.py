@@ -21,7 +21,7 @@ from ppmix.data.census import Census
 from ppmix.data.columns import Columns
 from ppmix.data.covariates import Design
 from ppmix.data.extras import Extras
-from ppmix.data.kinds import Kinds
+from ppmix.data.kinds import Kinds, Power
 from ppmix.data.profile import Profile
 from ppmix.data.summary import Summary
 from ppmix.distributions import NoiseBox, ProductNoise
@@ -32,6 +32,7 @@ from ppmix.families.low_rank.records import Analysers
 from ppmix.families.product.records import Parts
 from ppmix.guides.factor import Learned
 from ppmix.guides.group_weights import GroupBelief
+from ppmix.guides.levels import Levels
 from ppmix.guides.normal_wishart import Belief
 from ppmix.guides.rates import Rates
 from ppmix.guides.regressions import Regressions
@@ -61,8 +62,10 @@ RECORDS: dict[str, type] = {
     "categories": Categories,
     "kinds": Kinds,
     "level probabilities factor": guides.LevelProbabilities,
+    "levels": Levels,
     "parts": Parts,
     "poisson rates factor": guides.PoissonRates,
+    "power": Power,
     "product": Product,
     "product noise": ProductNoise,
     "rates": Rates,
