@@ -121,3 +121,14 @@ def gaussians(x, n_components):
 def test_a_users_gaussians_are_not_fitted_to_codes():
     with pytest.raises(ValueError, match="column 'colour' holds text"):
         ppmix.fit(TABLE.colour, gaussians, n_components=1)
+
+
+def test_a_users_sites_keep_their_names_in_both_layouts(monkeypatch):
+    fit = ppmix.fit(TABLE["size"], gaussians, n_components=2)
+    ends = fit.intervals().parameters["m"]
+    np.testing.assert_allclose(stated(fit.summary(), "m[1]"), [[8, *ends[1]]], atol=0.15)
+    monkeypatch.setattr(ppmix.report, "SCREEN_LINES", 14)
+    short = fit.summary()
+    assert "m[k]" in short and "w[k]" not in short
+    shown = re.findall(r"\((\S+) to (\S+)\)", short)
+    np.testing.assert_allclose(np.array(shown, float), ends, atol=0.01)
