@@ -110,10 +110,10 @@ def _of_slopes(fit: Fitted, ends: Intervals | None, column: int, name: str) -> T
     """A built-in regression's coefficients for one response."""
     extras = fit.density.extras
     kept = fit.density.columns.kept
-    responses = list(kept if fit.data.kinds is None else kept[fit.data.kinds.numeric])
+    responses = kept if fit.data.kinds is None else kept[fit.data.kinds.numeric]
     if not (extras.n_covariates and column in responses and is_built_in(fit)):
         return Topic([], [], [])
-    place = responses.index(column)
+    place = responses.searchsorted(column)
     slopes = fit.parameters["coefficients"][:, place]
     known = _site_ends(ends).get("coefficients")
     topic = Topic([], [], [])

@@ -58,7 +58,9 @@ class Points:
             drawn = np.union1d(strangest, sample)
         every = rows.x if isinstance(rows.x, np.ndarray) else rows.x[sample]
         x = np.asarray(rows.x[drawn], dtype=float)
-        own = {name: np.asarray(values[drawn]) for name, values in rows.extras.items()}
+        own: dict[str, Any] = {
+            name: np.asarray(values[drawn]) for name, values in rows.extras.items()
+        }
         covariates = own.get("covariates")
         if (design := fit.density.extras.design) is not None:
             own["covariates"] = Table(design.coded(extras["covariates"])[drawn], None, False)
