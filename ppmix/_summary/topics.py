@@ -48,8 +48,7 @@ def topics(fit: Fitted, ends: Intervals | None) -> tuple[list[Entry], list[Brief
 
 def places_in_means(fit: Fitted) -> dict[int, int]:
     """By its position in x, the place of each column that `fit.means` describes."""
-    has_moments = fit.means is not None and fit.variances is not None
-    described = fit.density.columns.measured.tolist() if has_moments else []
+    described = [] if fit.compact_covariances is None else fit.density.columns.measured.tolist()
     return {column: place for place, column in enumerate(described)}
 
 
@@ -180,7 +179,8 @@ def _site_ends(ends: Intervals | None) -> dict[str, np.ndarray]:
 
 def own_sites(fit: Fitted, ends: Intervals | None) -> list[Entry]:
     """The latent sites of a user's own model, each in its own shape."""
-    if is_built_in(fit):
+    is_log_linear = fit.data.kinds is not None and fit.data.basis is not None
+    if is_built_in(fit) and not is_log_linear:
         return []
     known = _site_ends(ends)
     return [Entry(printable(site), v, known.get(site)) for site, v in fit.parameters.items()]

@@ -40,7 +40,8 @@ def describe(rows: Rows, table: Table, rules: Rules | None, missing: bool) -> De
         check_counts(rows, found.counts, names)
         # A column that follows from others would still have errors and slopes of its own.
         if rules.sets_aside and not rows.extras.keys() & {"covariates", "errors"}:
-            columns = find_redundant(rows, sample.x, names, found.nominal).coded_as(table)
+            columns = find_redundant(rows, sample.x, names, found.nominal)
+            columns = found.with_exact_copies(columns).coded_as(table)
     if columns.aside.size:
         rows = rows.with_columns(columns)
         rows = rows.without_empty() if missing else rows
@@ -51,9 +52,9 @@ def describe(rows: Rows, table: Table, rules: Rules | None, missing: bool) -> De
         summary = summarise(rows, names, sample)[0]
         summary = summary if rules is None else of_residuals(summary, rows, sample)
         return Described(rows, sample, summary, columns)
-    if not kinds.numeric.size and (unusable := {"covariates", "errors"} & rows.extras.keys()):
+    if not kinds.numeric.size and "errors" in rows.extras:
         raise ValueError(
-            f"{min(unusable)}= needs a numeric column, but x has only categories and counts. If "
+            "errors= needs a numeric column, but x has only categories and counts. If "
             "a column is a measurement, say so: ppmix.models.dnw(kinds={column: 'numeric'})."
         )
     return Described(rows, sample, summarise_kinds(rows, names, sample, kinds), columns)

@@ -6,10 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 import numpyro
+import numpyro.distributions as dist
 
 from ppmix.data.summary import Summary
 from ppmix.distributions import LinearMixture, Mixture, Slopes
 from ppmix.families.records import Array
+
+_LOG_MEAN_SD = 2.0
 
 
 def as_columns(values: Any) -> Array:
@@ -52,6 +55,33 @@ def with_extras(
             precisions = precisions * np.ones((k, *(1,) * (precisions.ndim - 1)))
         prior = Slopes(precisions, precision, basis, np.sqrt(summary.spread))
         coefficients = numpyro.sample("coefficients", prior)
+        numpyro.deterministic("intercepts", mixture.means - coefficients @ basis.centre)
     if summary.has_errors and errors is None:
         errors = np.zeros((1 if covariates is None else len(covariates), d))
     return LinearMixture(mixture, coefficients, basis, covariates, errors)
+
+
+def sample_predictors(summary: Summary, k: int, covariates: Array = None) -> tuple[Array, Array]:
+    """The (K, m) log rates and log odds, and their (n, K, m) shifts, for `LogLinearMixture`.
+
+        log_means_kj ~ Normal(that of the whole table, 2)
+
+    They hold at the covariates' centre, and each slope on a whitened covariate is Normal(0, 1).
+    """
+    kinds, basis = summary.kinds, summary.basis
+    assert kinds is not None and basis is not None
+    # A column of zeros has a mean too.
+    typical = [np.log(summary.centre[kinds.counts] + 0.5 / summary.total)]
+    if kinds.categories is not None:
+        typical += [np.log(one.share[1:] / one.share[0]) for _, one in kinds.categories.each()]
+    centre = np.concatenate(typical)
+    m = len(centre)
+    prior = dist.Normal(centre, _LOG_MEAN_SD).expand((k, m))
+    log_means: Array = numpyro.sample("log_means", prior.to_event(2))
+    coefficients: Array = numpyro.sample(
+        "coefficients", Slopes(np.ones((1, m)), np.ones(k), basis, np.ones(m))
+    )
+    numpyro.deterministic("intercepts", log_means - coefficients @ basis.centre)
+    if covariates is None:
+        return log_means, np.zeros((1, k, m))
+    return log_means, (basis.slopes(coefficients) @ basis.whitened(covariates).T).transpose(2, 0, 1)
