@@ -142,8 +142,8 @@ def _of_levels(
         pairs = zip(levels, entries)
         return Topic([Brief((name, f"P({a})"), _shares(b.values)) for a, b in pairs], entries, [])
     table = np.array([entry.values for entry in entries])
-    cells = [f"{levels[i]} {share}" for i, share in zip(table.argmax(0), _shares(table.max(0)))]
-    return Topic([Brief((name, "mode, P"), cells)], entries, [])
+    cells = [f"{levels[i]} ({share})" for i, share in zip(table.argmax(0), _shares(table.max(0)))]
+    return Topic([Brief((name, "mode (P)"), cells)], entries, [])
 
 
 def _shares(values: np.ndarray) -> list[str]:
