@@ -5,7 +5,9 @@ from functools import partial
 import jax
 import numpy as np
 
-_OPTIONS = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+_OPTIONS = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    _OPTIONS["xla_cpu_use_fusion_emitters"] = False
 quickly_jit = partial(jax.jit, compiler_options=_OPTIONS)
 
 
