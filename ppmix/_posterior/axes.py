@@ -8,6 +8,9 @@ from ppmix._fitted.record import Fitted
 from ppmix._posterior.written import outlines
 from ppmix.models import Model
 
+# The axes of built-in sites that run over neither the components nor the columns.
+_BUILT_IN = {("coefficients", 2): "covariate", ("group_weights", 0): "group"}
+
 
 class Axes(NamedTuple):
     """Of one latent or deterministic site."""
@@ -37,11 +40,8 @@ def site_axes(fit: Fitted) -> dict[str, Axes]:
     return found
 
 
-def dimensions(fit: Fitted, axes: Axes) -> list[str | None]:
-    """What each axis runs over, or None where its length does not tell.
-
-    The sites of a built-in model have their columns before their covariates.
-    """
+def dimensions(fit: Fitted, site: str, axes: Axes) -> list[str | None]:
+    """What each axis runs over, or None where its length does not tell."""
     extras = fit.density.extras
     columns = fit.density.columns
     lengths = {
@@ -50,19 +50,19 @@ def dimensions(fit: Fitted, axes: Axes) -> list[str | None]:
         "group": len(extras.groups),
         "row": fit.n_rows,
     }
-    is_built_in = isinstance(fit.declaration.function, Model)
     kinds = fit.declaration.guide.observation.kinds
     if columns.aside.size or (kinds and not np.array_equal(kinds.numeric, columns.measured)):
         del lengths["column"]  # a site then has only some of them
+    is_built_in = isinstance(fit.declaration.function, Model)
     names: list[str | None] = []
     for axis, size in enumerate(axes.shape):
         fitting = [name for name, length in lengths.items() if length == size]
         if axis in axes.of_components:
-            fitting = ["component"] * (size == fit.n_components)
-        elif is_built_in and "group" in fitting and axis == 0:
-            fitting = ["group"]
+            fitting = ["component"] if size == fit.n_components else []
+        elif is_built_in and (site == "rates" or site.startswith("probabilities_")):
+            fitting = []
         elif is_built_in:
-            fitting = [name for name in fitting if name not in names][:1] or fitting[:1]
+            fitting = [name for name in fitting if name == _BUILT_IN.get((site, axis), "column")]
         name = fitting[0] if len(fitting) == 1 else None
         if name is not None and name in names:
             name = None if f"{name}_bis" in names else f"{name}_bis"

@@ -168,7 +168,7 @@ def _parameters(fit: Fitted, draws: AnyDraws, rows: Rows, of_prior: bool) -> tup
     for site, name in names.items():
         if site in sites and name not in group:
             values = sites[site]
-            known = dimensions(fit, axes[site]) if axes else [None] * (values.ndim - 1)
+            known = dimensions(fit, site, axes[site]) if axes else [None] * (values.ndim - 1)
             group[name] = Variable(values, [_dim(dim, name, i) for i, dim in enumerate(known)])
     return group, {names[site]: Variable(values, []) for site, values in log_priors.items()}
 
