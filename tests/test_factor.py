@@ -255,15 +255,18 @@ def test_a_given_rank(small):
         (lambda x, fit: ppmix.fit(x, FACTOR, "map"), "needs objective='vb'"),
         (lambda x, fit: ppmix.fit(x, FACTOR, "byy"), "'byy' is not available"),
         (lambda x, fit: ppmix.fit(x, FACTOR, "mml"), "'mml' is not available"),
-        (lambda x, fit: fit.intervals(), "not available"),
-        (lambda x, fit: fit.diagnose(x), "not available"),
-        (lambda x, fit: fit.to_arviz(x), "not available"),
-        (lambda x, fit: ppmix.compare([fit], x), "not available"),
     ],
 )
 def test_what_it_cannot_do_is_an_error(small, call, message):
     with pytest.raises(ValueError, match=message):
         call(small[0], small[2])
+
+
+def test_draws_give_each_mean_the_standard_error_of_its_rows(small):
+    x, fit = small[0], small[2]
+    means = fit.to_arviz(x, 400, "laplace", log_likelihood=False).posterior["means"].values[0]
+    errors = np.sqrt(fit.variances / fit.counts[:, None])
+    np.testing.assert_allclose(means.std(0), errors, rtol=0.25)
 
 
 def test_select_and_the_estimator(small):

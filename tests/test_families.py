@@ -259,8 +259,6 @@ def test_an_objective_that_needs_more_of_a_family_is_refused(objective):
 
 
 UNAVAILABLE = {
-    "An interval": lambda fit: fit.intervals(),
-    "Drawing from the posterior": lambda fit: fit.to_arviz(X),
     "Conditioning": lambda fit: fit.condition({0: 3}),
     "explicit=True": lambda fit: numpyro_elbo(fit, X, explicit=True, draws=1),
 }

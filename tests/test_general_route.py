@@ -276,7 +276,7 @@ def test_a_hand_written_factor_agrees_with_the_general_route():
         assert general.history[-1] == pytest.approx(fit.history[-1], abs=1e-5)
 
 
-def test_intervals_that_would_ignore_the_prior_are_not_given():
+def test_intervals_follow_a_prior_with_no_closed_form():
     def known_scale(x, n_components):
         weights = numpyro.sample("weights", dist.Dirichlet(np.ones(n_components)))
         means = numpyro.sample("means", dist.Laplace(3, 2).expand([n_components]))
@@ -284,6 +284,8 @@ def test_intervals_that_would_ignore_the_prior_are_not_given():
         numpyro.sample("x", mixture, obs=x)
 
     fit = ppmix.fit(ppmix.datasets.faithful()[:, 0], known_scale, n_components=2)
-    assert "90% interval" not in fit.summary() and "to_arviz" in fit.summary()
-    with pytest.raises(ValueError, match="need the rows"):
-        fit.intervals()
+    assert "90% interval" in fit.summary()
+    ends = fit.intervals()
+    widths = np.ptp(ends.means[:, 0], axis=1)
+    np.testing.assert_allclose(widths, 3.29 * 0.4 / np.sqrt(fit.counts), rtol=0.1)
+    np.testing.assert_allclose(ends.sds, 0.4)

@@ -234,6 +234,16 @@ def test_fits_with_and_without_groups_are_compared_on_the_same_rows():
         ppmix.compare(fits, held_out=new, errors=np.ones((90, 2)))
 
 
+def test_a_regression_is_exported_with_its_covariates_names():
+    covariates = pd.DataFrame({"dose": X[:, 0]})
+    y = np.where(Z == 0, 2, -2) * X[:, 0] + X[:, 1]
+    fit = ppmix.fit(y, n_components=2, covariates=covariates)
+    posterior = fit.to_arviz(y, 200, "linear_response", covariates=covariates).posterior
+    slopes = posterior["coefficients"].sel(covariate="dose").values[0, :, :, 0]
+    np.testing.assert_allclose(slopes.mean(0), fit.parameters["coefficients"].ravel(), atol=0.05)
+    assert posterior["precisions"].dims[3:] == ("column", "column_bis")
+
+
 def test_a_probability_is_not_compared_with_a_density():
     x = np.column_stack([X[:, 0], Z % 2])
 
