@@ -95,7 +95,7 @@ def model_for(name, rows):
 
 
 def extras(name, x, unit=1.0):
-    """Covariates, errors or groups that follow from each row, so that they repeat and move with it."""
+    """Extras that follow from each row, so that they repeat and move with it."""
     unrelated = np.sin(1000 * x)
     if name == "groups":
         return {"groups": unrelated[:, 0] > 0}

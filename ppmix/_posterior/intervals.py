@@ -122,8 +122,9 @@ def intervals(fit: Fitted, level: float, of_sites: bool = True) -> Intervals:
             sites.pop(precisions.name, None)
     assert spreads is not None
     return Intervals(
-        weights[:k],
-        *spreads[:, :, columns.measured],
+        weights=weights[:k],
+        means=spreads[0][:, columns.measured],
+        sds=spreads[1][:, columns.measured],
         df=df,
         noise_weight=weights[k] if len(weights) > k else None,
         group_weights=by_group,
