@@ -153,3 +153,13 @@ def test_latent_classes_are_found_without_a_numeric_column(rng):
     assert fit.n_components == fit.clusters().n_clusters == 4 and fit.means.shape == (4, 0)
     assert ari(z, fit.predict(frame)) > 0.95
     assert ppmix.fit(frame.apply(rng.permutation)).n_components == 1
+
+
+@pytest.mark.parametrize("seed", [4, 5, 8])
+def test_the_search_reaches_classes_that_overlap(seed):
+    rng = np.random.default_rng(seed)
+    k = 3 + seed % 3
+    z = rng.integers(k, size=600)
+    flags = rng.random((600, 10)) < rng.beta(0.4, 0.4, (k, 10))[z]
+    from_truth = ppmix.fit(flags, init=z, n_components=k)
+    assert ppmix.fit(flags).log_evidence > from_truth.log_evidence - 1

@@ -76,6 +76,11 @@ class Kinds(NamedTuple):
         return len(self.source)
 
     @property
+    def n_coordinates(self) -> int:
+        """How many the search has for the counts and the levels."""
+        return len(self.counts) + (0 if self.axes is None else self.axes.shape[1])
+
+    @property
     def names(self) -> list[str]:
         """(d,) the kind of each column, as `kinds=` has it."""
         sizes = [len(self.numeric), len(self.counts), self.n_columns]

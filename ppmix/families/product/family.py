@@ -222,9 +222,7 @@ class Product(Family):
 
     def embedded_summary(self, embedded: Rows, summary: Summary) -> Summary:
         """Within a component, the discrete coordinates have a variance of about 1, or less."""
-        axes = self.kinds.axes
-        n_discrete = len(self.kinds.counts) + (0 if axes is None else axes.shape[1])
-        m = embedded.n_columns - n_discrete
+        m = embedded.n_columns - self.kinds.n_coordinates
         spread = np.ones(embedded.n_columns)
         resolution = np.full(embedded.n_columns, _DISCRETE_STEP)
         if self.numeric is not None:
