@@ -34,6 +34,7 @@ MODELS = {
     "dirichlet": dirichlet(),
 }
 WITH_EXTRAS = {"regression": dnw(), "t regression": student_t(), "errors": dnw()}
+OF_KINDS = {"counts": dnw(kinds="count"), "categories": dnw(kinds="categorical"), "mixed": dnw()}
 OBJECTIVES = ["vb", "map", "mml", "byy"]
 # The paper's own forms, each with models that it is derived for.
 PAPER_CELLS = [
@@ -53,12 +54,25 @@ EXTRA_CELLS = [
     ("errors", "mml"),
 ]
 CELLS = [*product(MODELS, OBJECTIVES), *PAPER_CELLS, *OWN_CELLS, *EXTRA_CELLS]
+CELLS += [*product(OF_KINDS, ["vb"]), ("counts", "byy"), ("categories", "mml"), ("mixed", "map")]
 
 X, Z = blobs(150, seed=3)
 X[:, 1] += 0.3 * X[:, 0]
 OVERLAPPING = blobs(240, [[0, 0], [3, 0.5], [1, 3.5]], seed=4, df=8)[0]
 COUNTS = np.random.default_rng(3).poisson(np.array([[3, 30], [30, 3], [40, 40]])[Z])
 OVERLAPPING_COUNTS = np.random.default_rng(4).poisson(np.array([[3, 8], [8, 3], [9, 9]])[Z])
+FLAGS = np.random.default_rng(5).integers(2, size=(240, 4))
+CODES = Z[:, None] / 2 + 2 * FLAGS[:150]
+OVERLAPPING_CODES = np.where(
+    FLAGS[90:], Z[:, None], np.random.default_rng(6).integers(3, size=(150, 4))
+)
+#: Clear rows and overlapping ones, where those are not `X` and `OVERLAPPING`.
+OTHER_ROWS = {
+    "own family": (COUNTS, OVERLAPPING_COUNTS),
+    "counts": (COUNTS, OVERLAPPING_COUNTS),
+    "categories": (CODES, OVERLAPPING_CODES),
+    "mixed": (np.c_[X, FLAGS[:150, 0]], np.c_[OVERLAPPING, FLAGS[:, 0]]),
+}
 
 pytestmark = pytest.mark.usefixtures("poisson_family")
 
@@ -89,7 +103,7 @@ def model_for(name, rows):
         return own_family.example()["model"]
     if name in ("own conjugate", "own general"):
         return normal_wishart(rows.astype(float), is_conjugate=name == "own conjugate")
-    return (MODELS | WITH_EXTRAS)[name]
+    return (MODELS | WITH_EXTRAS | OF_KINDS)[name]
 
 
 def extras(name, x, unit=1.0):
@@ -101,7 +115,7 @@ def extras(name, x, unit=1.0):
 
 
 def clear_rows(name):
-    return COUNTS if name == "own family" else X
+    return OTHER_ROWS[name][0] if name in OTHER_ROWS else X
 
 
 def every_cell(but=()):
@@ -124,7 +138,7 @@ def reference(name, objective):
 # Laplace VB's M-step maximises another objective, and minibatches take a noisy walk.
 @every_cell(but=["laplace-vb", "minibatch-byy"])
 def test_the_objective_never_falls_and_converged_means_converged(name, objective):
-    x = OVERLAPPING_COUNTS if name == "own family" else OVERLAPPING
+    x = OTHER_ROWS[name][1] if name in OTHER_ROWS else OVERLAPPING
     model, options = model_for(name, x), {"n_components": 3, "init": x[:3]} | extras(name, x)
     fit = ppmix.fit(x, model, objective, **options)
     long = ppmix.fit(x, model, objective, **options, tol=0, max_iter=250)
@@ -148,8 +162,8 @@ def test_clear_clusters_are_found(name, objective):
     assert max(fit.path, key=fit.path.get) == 3
 
 
-# Counts have no units.
-@every_cell(but=["own family"])
+# Counts and levels have no units.
+@every_cell(but=OTHER_ROWS)
 def test_units_offsets_and_float32_do_not_matter(name, objective):
     unit = np.array([1e-6, 1e-6 if name == "spherical" else 1e4])
     moved = ((X + np.array([100, -30])) * unit).astype(np.float32)

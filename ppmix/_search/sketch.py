@@ -176,6 +176,23 @@ class EmbeddedSketch(Sketch):
         self.at = Components.gaussian(weight, mean, blocks.inverse(covariance[:, None]))
         self.log_density = self._scored(x, self.at, bodies.log_density)
 
+    def cut(self, members: np.ndarray) -> Cut | None:
+        """Among levels and counts, an unclear cut only finds a few rare rows.
+
+        So those are halved across their principal axis, and the widest go first.
+        """
+        cut = super().cut(members)
+        kinds = self.starts.family.kinds
+        if cut is None or cut.z > cut.chance_z or kinds is None or not kinds.n_coordinates:
+            return cut
+        x, weight = self.rows.x[members], self.rows.weights[members]
+        mean, scatter = _moments(x, weight[None])
+        squares, axes = np.linalg.eigh(scatter[0])
+        side = (np.nan_to_num(x - mean) @ axes[:, -1] > 0).astype(int)
+        if side.min() == side.max():
+            return cut
+        return cut._replace(side=side, z=cut.chance_z - 1 / (1 + squares[-1]))
+
     def _coordinates(self, rows: Rows) -> np.ndarray:
         """A gap stays one, unless axes mix the columns. Filled, it would look like a cluster."""
         embedded = self.starts.family.coordinates(rows)
