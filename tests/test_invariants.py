@@ -33,8 +33,8 @@ MODELS = {
     "jeffreys weights": jeffreys(weights_only=True),
     "dirichlet": dirichlet(),
 }
-WITH_EXTRAS = {"regression": dnw(), "t regression": student_t(), "errors": dnw()}
 OF_KINDS = {"counts": dnw(kinds="count"), "categories": dnw(kinds="categorical"), "mixed": dnw()}
+WITH_EXTRAS = {"regression": dnw(), "t regression": student_t(), "errors": dnw(), "groups": dnw()}
 OBJECTIVES = ["vb", "map", "mml", "byy"]
 # The paper's own forms, each with models that it is derived for.
 PAPER_CELLS = [
@@ -52,6 +52,8 @@ EXTRA_CELLS = [
     ("t regression", "map"),
     ("errors", "vb"),
     ("errors", "mml"),
+    ("groups", "vb"),
+    ("groups", "map"),
 ]
 CELLS = [*product(MODELS, OBJECTIVES), *PAPER_CELLS, *OWN_CELLS, *EXTRA_CELLS]
 CELLS += [*product(OF_KINDS, ["vb"]), ("counts", "byy"), ("categories", "mml"), ("mixed", "map")]
@@ -107,8 +109,10 @@ def model_for(name, rows):
 
 
 def extras(name, x, unit=1.0):
-    """Covariates or errors that follow from each row, so that they repeat and move with it."""
+    """Covariates, errors or groups that follow from each row, so that they repeat and move with it."""
     unrelated = np.sin(1000 * x)
+    if name == "groups":
+        return {"groups": unrelated[:, 0] > 0}
     if name == "errors":
         return {"errors": (0.3 + 0.3 * unrelated) * unit}
     return {"covariates": unrelated[:, :1]} if name in WITH_EXTRAS else {}

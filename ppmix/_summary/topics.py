@@ -109,10 +109,10 @@ def _of_slopes(fit: Fitted, ends: Intervals | None, column: int, name: str) -> T
     """A built-in regression's coefficients for one response."""
     extras = fit.density.extras
     kept = fit.density.columns.kept
-    responses = list(kept if fit.data.kinds is None else kept[fit.data.kinds.numeric])
+    responses = kept if fit.data.kinds is None else kept[fit.data.kinds.numeric]
     if not (extras.n_covariates and column in responses and is_built_in(fit)):
         return Topic([], [], [])
-    place = responses.index(column)
+    place = responses.searchsorted(column)
     slopes = fit.parameters["coefficients"][:, place]
     known = _site_ends(ends).get("coefficients")
     topic = Topic([], [], [])
@@ -142,8 +142,8 @@ def _of_levels(
         pairs = zip(levels, entries)
         return Topic([Brief((name, f"P({a})"), _shares(b.values)) for a, b in pairs], entries, [])
     table = np.array([entry.values for entry in entries])
-    cells = [f"{levels[i]} {share}" for i, share in zip(table.argmax(0), _shares(table.max(0)))]
-    return Topic([Brief((name, "mode, P"), cells)], entries, [])
+    cells = [f"{levels[i]} ({share})" for i, share in zip(table.argmax(0), _shares(table.max(0)))]
+    return Topic([Brief((name, "mode (P)"), cells)], entries, [])
 
 
 def _shares(values: np.ndarray) -> list[str]:
