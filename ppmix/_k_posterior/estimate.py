@@ -22,7 +22,7 @@ from ppmix.data.summary import SAMPLE_SIZE
 
 MOST_ROWS = 1000
 TOL = 0.02
-_WORK = 20.0
+_WORK = 15.0  # roughly seconds
 _UNSETTLED = 3  # times `tol`
 _NO_MASS = 1e-6
 
