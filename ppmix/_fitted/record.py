@@ -12,6 +12,7 @@ from ppmix._fitted.marginals import Marginals
 from ppmix._fitted.recorded import Recorded
 from ppmix._util.frozen import ReadOnly
 from ppmix.data.census import Census
+from ppmix.data.profile import Profile
 from ppmix.data.summary import Summary
 from ppmix.families.covariances import Covariances
 from ppmix.families.records import owners
@@ -46,6 +47,7 @@ class Fitted(ReadOnly):
     posterior_counts: np.ndarray | None = None
     observed: np.ndarray | None = None
     dither: np.ndarray | None = None
+    profile: Profile | None = None  # of the covariates and errors, for the intervals
     marginals: Marginals | None = None  # in a loaded fit whose intervals came from draws
     k_limits: tuple[int, int | None] | None = None  # None in a file that does not say
 

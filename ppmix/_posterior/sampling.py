@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -73,7 +74,7 @@ def method(fit: Fitted, posterior: str) -> str:
         return "linear_response" if _has_response(fit) else "laplace"
     if posterior == "linear_response" and not _has_response(fit):
         raise ValueError(
-            "Linear response needs Gaussians or Student-t's under a conjugate prior; "
+            "Linear response needs built-in components under a conjugate prior; "
             "use posterior='laplace'."
         )
     if posterior == "mean_field" and fit.declaration.guide.is_point:
@@ -85,7 +86,7 @@ def method(fit: Fitted, posterior: str) -> str:
 
 
 def _has_response(fit: Fitted) -> bool:
-    return is_elliptical(fit) and is_conjugate(fit.declaration.guide)
+    return is_conjugate(fit.declaration.guide)
 
 
 def independent_draws(
@@ -97,10 +98,10 @@ def independent_draws(
     counts = fit.posterior.counts
     if how == "linear_response":
         return corrected_draws(fit, rows, hold_scatter, n, rng)
-    if how == "mean_field" and _has_response(fit):
+    if how == "mean_field" and _has_response(fit) and is_elliptical(fit):
         q = Conjugate.of(guide, counts, fit.data.total)
         free = freeing(fit)
-        draws = q.draws(q.sample(n, rng))
+        draws = cast(Draws, q.draws(q.point(q.sample(n, rng))))
         if free is None or hold_scatter:
             return draws
         return draws._replace(log_ratio=draws.log_ratio + free.log_factor(np, draws.precisions))
