@@ -7,7 +7,7 @@ import numpy as np
 
 from ppmix.data import sorting
 from ppmix.data.columns import Columns
-from ppmix.data.kinds import CATEGORICAL, NUMERIC
+from ppmix.data.kinds import CATEGORICAL, NUMERIC, Kinds
 from ppmix.data.rows import Rows
 from ppmix.families import Family
 from ppmix.families.product import completing, moments
@@ -16,10 +16,14 @@ from ppmix.families.records import OwnComponents
 _TILE_CELLS = 2**21
 
 
-def kinds(family: Family, columns: Columns) -> dict[Hashable, str]:
+def kinds(known: Kinds | None, columns: Columns) -> dict[Hashable, str]:
     names = [CATEGORICAL if j in columns.levels else NUMERIC for j in range(len(columns))]
-    for j, name in zip(columns.kept, [] if family.kinds is None else family.kinds.names):
+    for j, name in zip(columns.kept, [] if known is None else known.names):
         names[j] = name
+    for j, loading in zip(columns.aside, columns.loading):
+        # A combination of columns of one kind, such as a copy of a flag, is of that kind.
+        if len(theirs := {names[i] for i in columns.kept[loading != 0]}) == 1:
+            names[j] = theirs.pop()
     return dict(zip(columns.labels(), names))
 
 

@@ -9,7 +9,7 @@ import numpyro.distributions as dist
 
 from ppmix.data.kinds import Kinds
 from ppmix.data.rows import Batch, Rows
-from ppmix.data.summary import Summary
+from ppmix.data.summary import Summary, summarise
 from ppmix.distributions import NoiseBox, unwrap
 from ppmix.families.covariances import Covariances
 from ppmix.families.records import (
@@ -86,6 +86,10 @@ class Family(ABC):
         """The `given` extras of new rows, with any of its own. `x` is None for rows to be drawn."""
         return given
 
+    def embedded_summary(self, embedded: Rows, summary: Summary) -> Summary:
+        """That of the sample's `coordinates`, given that of the rows."""
+        return summarise(embedded)[0]
+
     def check_rows(self, rows: Rows, missing: bool) -> None:
         """Raise a ValueError for rows that it cannot take. `missing` is whether any cell is NaN."""
         if missing and not self.takes_missing_cells:
@@ -147,6 +151,11 @@ class Family(ABC):
     @abstractmethod
     def guess(self, rows: Rows, k: int, summary: Summary) -> OwnComponents:
         """k components to take the first statistics at, from rows of which most have a label."""
+
+    @property
+    def n_rounds(self) -> int:
+        """How often an update alternates the H-step and the factors' own steps."""
+        return 1
 
     def n_distinct(self, stats: OwnStatistics, n_classes: int) -> int:
         """How many unlabelled components hold rows, if those that coincide count once."""
