@@ -88,7 +88,7 @@ def test_diagonal_components_beside_noise():
         return conjugate(x[:, :1]) + conjugate(x[:, 1:])
 
     exact = enumerated(ROWS, evidence, dirichlet(lambda k: 2), noise=noise)
-    assert_near(fit.k_posterior(UP_TO_4), exact)
+    assert_near(fit.k_posterior(UP_TO_4, tol=0.04), exact)
 
 
 def test_missing_cells_are_integrated_out():
@@ -103,7 +103,7 @@ def test_missing_cells_are_integrated_out():
         values = [conjugate(np.nan_to_num(x, nan=np.tan(angle))) for angle in angles]
         return logsumexp(values, b=np.pi / 100 / np.cos(angles) ** 2)
 
-    assert_near(fit.k_posterior(UP_TO_4), enumerated(x, evidence, dirichlet(lambda k: 2)))
+    assert_near(fit.k_posterior(UP_TO_4, tol=0.04), enumerated(x, evidence, dirichlet(lambda k: 2)))
 
 
 def test_a_count_is_so_many_rows_and_rounding_is_part_of_the_density():
@@ -115,7 +115,7 @@ def test_a_count_is_so_many_rows_and_rounding_is_part_of_the_density():
         return conjugate(x, widened) + PRIOR["dof"] / 2 * np.log(0.2 / widened)
 
     exact = enumerated(np.c_[[-2, -2, -2, 1, 1, 2]], evidence, dirichlet(lambda k: 2))
-    assert_near(fit.k_posterior(UP_TO_4), exact)
+    assert_near(fit.k_posterior(UP_TO_4, tol=0.04), exact)
 
 
 def test_a_component_takes_the_narrowing_of_one_of_the_fits():
@@ -132,7 +132,10 @@ def test_a_component_takes_the_narrowing_of_one_of_the_fits():
         each = [exact_evidence(x, 0, 0.2 * s, 3.0, s * np.eye(1)) for s in narrowing]
         return logsumexp(each) - np.log(2)
 
-    assert_near(fit.k_posterior(UP_TO_4), enumerated(ROWS[:, :1], evidence, dirichlet(lambda k: 2)))
+    assert_near(
+        fit.k_posterior(UP_TO_4, tol=0.04),
+        enumerated(ROWS[:, :1], evidence, dirichlet(lambda k: 2)),
+    )
 
 
 def test_an_own_prior_with_a_hyperprior_sorted_means_and_a_prior_on_k():
@@ -155,7 +158,7 @@ def test_an_own_prior_with_a_hyperprior_sorted_means_and_a_prior_on_k():
     def log_assignments(counts):
         return dirichlet(lambda k: 3 / k)(counts) - 0.3 * counts.shape[1]
 
-    found = ppmix.fit(ROWS[:, 0], model, n_components=2).k_posterior(UP_TO_4)
+    found = ppmix.fit(ROWS[:, 0], model, n_components=2).k_posterior(UP_TO_4, tol=0.04)
     assert "chains" in found.note
     assert_near(found, enumerated(ROWS[:, 0], evidence, log_assignments))
 
@@ -183,9 +186,9 @@ def test_a_file_holds_no_rows_so_a_loaded_fit_takes_them(tiny, tmp_path, capsys)
     tiny.save(tmp_path / "fit.npz")
     loaded = ppmix.load(tmp_path / "fit.npz")
     assert loaded.k_posterior().method == "bound" and "x=" in repr(loaded.k_posterior())
-    found = loaded.k_posterior(x=ROWS[::-1], seed=3, progress=True)
+    found = loaded.k_posterior(x=ROWS[::-1], tol=0.1, seed=3, progress=True)
     assert "p(K | x)" in capsys.readouterr().err
-    assert found == tiny.k_posterior(seed=3)
+    assert found == tiny.k_posterior(tol=0.1, seed=3)
     assert pickle.loads(pickle.dumps(found)).standard_error == found.standard_error
     with pytest.raises(ValueError, match="not the fitted rows"):
         loaded.k_posterior(x=ROWS + 1)
@@ -193,7 +196,7 @@ def test_a_file_holds_no_rows_so_a_loaded_fit_takes_them(tiny, tmp_path, capsys)
 
 def test_limits_on_k_and_labels_are_kept():
     assert ppmix.fit(ROWS, n_components=2).k_posterior() == {2: 1.0}
-    assert list(ppmix.fit(ROWS, max_components=2).k_posterior(lambda k: 0.5**k)) == [1, 2]
+    assert list(ppmix.fit(ROWS, max_components=2).k_posterior(lambda k: 0.5**k, tol=0.1)) == [1, 2]
     labelled = ppmix.fit(ROWS, labels=["a", "a", None, "b", "b", None]).k_posterior()
     assert labelled.method == "bound" and min(labelled) == 2 and "class" in labelled.note
 
