@@ -137,6 +137,9 @@ def _stack(
         capacity = max(per_device, 1) * len(layout.devices)
     else:
         squares = width**2 if kind is Holes.MANY_PATTERNS else 0
+        if "errors" in batch.extras:
+            # Each row has several matrices of its own. Far shorter chunks would not repay a call.
+            squares = 2 * min(d, 6) ** 2
         fewest = WIDE_ROWS if layout.threaded and not squares else 8
         length = int(np.clip(2**16 // (d + 4 * squares), fewest, length))
     n_chunks = -(-len(rows) // length)
