@@ -159,7 +159,9 @@ class Compiled:
         each, _ = compute_log_probs(self.declaration.mixture, (params,), {}, sites)
         if (free := self.free_scatter) is not None:
             # As arrays, these numbers stay out of the code.
-            free = free._replace(dof=np.full(1, free.dof), released=np.full(1, free.released))
+            dof: Array = np.full(1, free.dof)
+            released: Array = np.full(1, free.released)
+            free = free._replace(dof=dof, released=released)
             guide = self.declaration.guide
             matrices = self._mixture(params, sites, None).precision_matrices
             precisions = blocks.from_dense(matrices, guide.observation.block_size)
