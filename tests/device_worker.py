@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from support import MANY, blobs, with_holes
 
 import ppmix
-from ppmix._sweep import programs, slabs
+from ppmix._sweep import programs, slabs, whole
 
 X, Z = blobs(MANY)
 HOLES = with_holes(X, 0.05)
@@ -45,6 +45,16 @@ def several_devices():
     fit = ppmix.fit(sharded, **START)
     assert_same(fit, expected)
     np.testing.assert_allclose(fit.score_samples(X)[-9000:], fit.score_samples(X[-9000:]))
+
+    # A GPU's layout, on a number of rows that the devices cannot share equally.
+    whole.FEWEST_ROWS = 0
+    programs._whole_cells = lambda device: 2**30
+    assert_same(ppmix.fit(sharded, **START), expected)
+    uneven = ppmix.fit(X[1:], sample_weight=np.ones(len(X) - 1), **START)
+    assert whole.program._cache_size() == 2
+    whole.FEWEST_ROWS = len(X)
+    with jax.default_device(jax.devices()[1]):
+        assert_same(uneven, ppmix.fit(X[1:], **START))
 
 
 def two_processes(process):

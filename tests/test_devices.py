@@ -39,7 +39,7 @@ def run_together(*arguments):
 
 
 def test_three_devices_give_the_result_of_one():
-    assert len(run_together([3])[0]) == 1
+    assert len(run_together([3])[0]) == 3
 
 
 def test_two_processes_give_the_result_of_one():

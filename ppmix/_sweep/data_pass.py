@@ -5,21 +5,20 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, reduce
 from itertools import chain
-from math import prod
 from operator import call
 from typing import Any
 
 import jax
 import numpy as np
 
-from ppmix._sweep import bodies, programs, slabs
+from ppmix._sweep import bodies, programs, slabs, whole
 from ppmix._sweep.assignment import Assign, soft_assign
 from ppmix._sweep.bodies import Body
 from ppmix._sweep.job import Job
 from ppmix._sweep.slabs import Layout, Maker, Slab
 from ppmix._util.isolation import one_blas_thread
 from ppmix.data.rows import Rows
-from ppmix.data.sources import PIECE_CELLS, Distributed, Source
+from ppmix.data.sources import PIECE_CELLS, Distributed, Source, is_small
 from ppmix.families import Family
 from ppmix.families.abilities import Differentiates
 from ppmix.families.records import (
@@ -35,8 +34,6 @@ MOST_EAGER_ROWS = 2**15
 # A long search compiles after all, once rows x K has added up to about the cost of doing so.
 _MOST_EAGER_WORK = 3 * 10**7
 _FEWEST_COMPILED_ROWS = 2048
-# Streamed rows that take no more room than this (64 MB) are kept between sweeps.
-_MOST_KEPT_CELLS = 2**23
 
 #: Some rows' -ln density, cells, weights and extras.
 _Misfits = tuple[np.ndarray, np.ndarray, np.ndarray, dict[str, np.ndarray]]
@@ -100,6 +97,8 @@ class DataPass:
     ) -> list[OwnStatistics]:
         """Those of this process's complete rows, and of its others."""
         job = self._job(at, bodies.statistics, assign, parameter, n_groups=self._n_groups)
+        if whole.suits(self.rows, job) and not self.has_missing:
+            return [job.statistics(Holes.NONE, *whole.sums(job, self._whole))]
         sums: dict[tuple[Holes, bool], Any] = {}
         for slab, part in job.run(self._sources(), lambda *both: both, summed=True):
             key = slab.kind, slab.compiled
@@ -213,8 +212,12 @@ class DataPass:
         return self.rows.x.local if isinstance(self.rows.x, Distributed) else self.rows.x
 
     @cached_property
+    def _whole(self) -> whole.Placed:
+        return whole.place(self.rows, self.layout.devices)
+
+    @cached_property
     def _kept(self) -> list[Slab] | None:
-        if Rows(self._local_x).streamed and prod(self._local_x.shape) > _MOST_KEPT_CELLS:
+        if Rows(self._local_x).streamed and not is_small(self._local_x):
             return None
         return list(programs.map_on(self.layout, call, self._cut(self.layout)))
 

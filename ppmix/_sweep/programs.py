@@ -42,7 +42,14 @@ def compiled_layout() -> Layout:
     else:
         devices = (chosen,)
     layout = slabs.CPU if devices[0].platform == "cpu" else slabs.ACCELERATOR
-    return layout._replace(devices=devices)
+    return layout._replace(devices=devices, whole_cells=_whole_cells(devices[0]))
+
+
+def _whole_cells(device: jax.Device) -> int:
+    """The float64 numbers that fill a quarter of what JAX may use of a GPU's memory."""
+    if device.platform != "gpu":
+        return 0
+    return (device.memory_stats() or {}).get("bytes_limit", 0) // 4 // 8
 
 
 @cache

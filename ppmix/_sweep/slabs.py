@@ -23,6 +23,7 @@ class Layout(NamedTuple):
     eager_rows: int = 0  # up to this many rows of one kind are not worth a program of their own
     devices: tuple[Any, ...] = ()  # none for NumPy
     threaded: bool = True  # small NumPy operations hold the GIL, and gain nothing from threads
+    whole_cells: int = 0  # room for the arrays of one call on all the rows; see `whole`
 
     @property
     def compiled(self) -> bool:

@@ -1,13 +1,12 @@
 """What a fit remembers of its rows: enough to recognise them, and too little to rebuild one."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from ppmix.data.rows import Rows, flat_extras
+from ppmix.data.rows import Batch, Rows, flat_extras
 
 _MOST_PATTERNS = 256
 _MIX = np.uint64(0x9E3779B97F4A7C15)
@@ -39,35 +38,42 @@ def take_census(rows: Rows, sample: Rows) -> Census:
         kept, counts = np.unique(np.searchsorted(running, picks), return_counts=True)
         patterns = patterns[kept]
         shares = counts / _MOST_PATTERNS
-    without_extras = fingerprint(replace(rows, extras={})) if rows.extras else None
+    without_extras = None
+    if rows.extras:
+        without_extras = np.sum(rows.everywhere(lambda: rows.folded(add_hashes_of_cells)), axis=0)
     return Census(fingerprint(rows), rows.class_weights, patterns, shares, without_extras)
 
 
 def fingerprint(rows: Rows) -> np.ndarray:
     """The total weight, then weighted sums of a hash of each row: without and with its label."""
-    return np.sum(rows.everywhere(lambda: _hash_sums(rows)), axis=0)
+    return np.sum(rows.everywhere(lambda: rows.folded(add_hashes)), axis=0)
 
 
-def _hash_sums(rows: Rows) -> np.ndarray:
-    sums = np.zeros(3)
-    for start, hashed, weight in hashed_rows(replace(rows, label=None)):
+def add_hashes(sums: np.ndarray | None, batch: Batch) -> np.ndarray:
+    """The fold of `fingerprint`."""
+    sums = np.zeros(3) if sums is None else sums
+    for start, hashed, weight in hashed_rows(batch._replace(label=None, start=0)):
         alone = with_label = _weighted_sum(hashed, weight)
-        if rows.label is not None:
-            label = rows.label[start : start + len(hashed)]
+        if batch.label is not None:
+            label = batch.label[start : start + len(hashed)]
             with_label = _weighted_sum(_with_label(hashed, label), weight)
         sums += weight.sum(), alone, with_label
     return sums
 
 
-def hashed_rows(rows: Rows) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """This process's rows, a few at a time: the number of the first, their hashes and weights."""
-    step = max(2**15 // rows.n_columns, 1)  # keeps the temporaries in cache
-    for batch in rows.batches():
-        for start in range(0, len(batch.x), step):
-            part = slice(start, start + step)
-            label = None if batch.label is None else batch.label[part]
-            extras = {name: values[part] for name, values in batch.extras.items()}
-            yield batch.start + start, row_hashes(batch.x[part], label, extras), batch.weight[part]
+def add_hashes_of_cells(sums: np.ndarray | None, batch: Batch) -> np.ndarray:
+    """The same without the extras."""
+    return add_hashes(sums, batch._replace(extras={}))
+
+
+def hashed_rows(batch: Batch) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """A few rows at a time: the number of the first, their hashes and their weights."""
+    step = max(2**15 // batch.x.shape[1], 1)  # keeps the temporaries in cache
+    for start in range(0, len(batch.x), step):
+        part = slice(start, start + step)
+        label = None if batch.label is None else batch.label[part]
+        extras = {name: values[part] for name, values in batch.extras.items()}
+        yield batch.start + start, row_hashes(batch.x[part], label, extras), batch.weight[part]
 
 
 def row_hashes(

@@ -1,12 +1,11 @@
 """The total weight, and each column's mean, variance and range, in one reading of the rows."""
 
-from collections.abc import Iterator
 from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from ppmix.data.rows import LARGEST, Rows
+from ppmix.data.rows import LARGEST, Batch, Rows
 from ppmix.data.table import Names, column_name
 
 
@@ -25,19 +24,21 @@ class Moments(NamedTuple):
         return np.where(self.high > self.low, self.squares / self.weight, 0)
 
 
-def _parts(rows: Rows) -> Iterator[Moments]:
-    d = rows.n_columns
-    yield Moments(0.0, *np.zeros((3, d)), *np.full((2, d), np.nan))
+def add_moments(found: Moments | None, batch: Batch) -> Moments:
+    """The fold of `moments`."""
+    d = batch.x.shape[1]
+    if found is None:
+        found = Moments(0.0, *np.zeros((3, d)), *np.full((2, d), np.nan))
     step = max(2**15 // d, 64)  # keeps the transposed rows in cache
-    for batch in rows.batches():
-        for start in range(0, len(batch.x), step):
-            weight = np.array(batch.weight[start : start + step])
-            x = batch.x[start : start + step].T.copy()
-            if not weight.all():
-                x = x.compress(weight > 0, axis=1)
-                weight = weight[weight > 0]
-            if weight.size:
-                yield _part(x, weight)
+    for start in range(0, len(batch.x), step):
+        weight = np.array(batch.weight[start : start + step])
+        x = batch.x[start : start + step].T.copy()
+        if not weight.all():
+            x = x.compress(weight > 0, axis=1)
+            weight = weight[weight > 0]
+        if weight.size:
+            found = _joined(found, _part(x, weight))
+    return found
 
 
 def _part(x: np.ndarray, weight: np.ndarray) -> Moments:
@@ -76,7 +77,7 @@ def _joined(one: Moments, other: Moments) -> Moments:
 
 def moments(rows: Rows, names: Names) -> Moments:
     """Of all the rows. A column that is empty, or too narrow to square, is refused."""
-    whole = reduce(_joined, rows.everywhere(lambda: reduce(_joined, _parts(rows))))
+    whole = reduce(_joined, rows.everywhere(lambda: rows.folded(add_moments)))
     low, high = whole.low, whole.high
     if not whole.weight.all():
         name = column_name(names, int(whole.weight.argmin()))

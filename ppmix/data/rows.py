@@ -1,14 +1,16 @@
 """Rows with their weights, labels and extras, read a batch at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from operator import is_
 from typing import Any, NamedTuple, Self, TypeVar
 
+import jax
 import numpy as np
 
 from ppmix.data.columns import Columns
 from ppmix.data.processes import together
-from ppmix.data.sources import Distributed, Source, pieces
+from ppmix.data.sources import Distributed, Source, Stream, pieces, within
 from ppmix.data.table import Names, column_name
 
 _T = TypeVar("_T")
@@ -27,6 +29,25 @@ class Batch(NamedTuple):
     extras: dict[str, np.ndarray]
 
 
+#: Adds a batch to what has been found in the earlier ones, which is None at first.
+#: Folds that find the same thing are equal, and hash alike.
+Fold = Callable[[Any, Batch], _T]
+
+
+class _Findings(NamedTuple):
+    """The results of some folds. They hold while all that `Rows.batches` reads stays the same."""
+
+    read_from: tuple[object, ...]
+    found: dict[Fold[Any], Any]
+
+
+class Mirror(NamedTuple):
+    """A JAX array that was given as x, and its copy on the host."""
+
+    host: np.ndarray
+    device: jax.Array
+
+
 @dataclass(frozen=True, eq=False)
 class Rows:
     """The rows that a fit or a prediction runs over.
@@ -40,6 +61,8 @@ class Rows:
     columns: Columns | None = None  # None reads them all
     #: By name, arrays with an entry for each row. See `ppmix.data.extras`.
     extras: dict[str, np.ndarray] = field(default_factory=dict)
+    mirror: Mirror | None = None
+    findings: _Findings | None = None  # see `read_ahead`
 
     def __len__(self) -> int:
         return len(self.x)
@@ -69,6 +92,30 @@ class Rows:
             label = None if self.label is None else self.label[part]
             yield Batch(self._cells(x), self.weights[part], label, start, self.extras_of(part))
 
+    def folded(self, fold: Fold[_T]) -> _T:
+        """What a fold finds in this process's rows. They are read, unless it was read ahead."""
+        known = self.findings
+        if known and fold in known.found and all(map(is_, known.read_from, self._read_from)):
+            return known.found[fold]
+        return self._in_one_reading([fold])[fold]
+
+    def read_ahead(self, folds: Sequence[Fold[Any]]) -> Self:
+        """These rows, with the results of several folds that share one reading."""
+        found: dict[Fold[Any], Any] = {}
+        self.everywhere(lambda: found.update(self._in_one_reading(folds)))
+        return replace(self, findings=_Findings(self._read_from, found))
+
+    def _in_one_reading(self, folds: Sequence[Fold[Any]]) -> dict[Fold[Any], Any]:
+        found = dict.fromkeys(folds)
+        for batch in self.batches():
+            for fold, earlier in found.items():
+                found[fold] = fold(earlier, batch)
+        return found
+
+    @property
+    def _read_from(self) -> tuple[object, ...]:
+        return type(self), self.x, self.weight, self.label, self.columns, self.extras
+
     def everywhere(self, work: Callable[[], _T]) -> list[_T]:
         """The result of `work` in each process that holds some of the rows."""
         return together(work) if isinstance(self.x, Distributed) else [work()]
@@ -88,8 +135,12 @@ class Rows:
 
     def take(self, index: np.ndarray | slice) -> "Rows":
         """Some of the rows, in memory, as float64."""
+        if self.findings and isinstance(self.x, Stream) and isinstance(index, np.ndarray):
+            cells = self.folded(Gather.of(index))
+        else:
+            cells = self._cells(self.x[index])
         return Rows(
-            self._cells(self.x[index]),
+            cells,
             None if self.weight is None else self.weight[index],
             None if self.label is None else self.label[index],
             extras=self.extras_of(index),
@@ -106,29 +157,11 @@ class Rows:
 
     def refuse_extremes(self, names: Names) -> bool:
         """Refuse cells that are infinite or whose squares would be. Return whether any is NaN."""
-        return any(self.everywhere(lambda: self._refuse_extremes(names)))
-
-    def _refuse_extremes(self, names: Names) -> bool:
-        any_missing = False
-        for batch in self.batches():
-            if is_ordinary(batch.x):
-                continue
-            any_missing |= bool(np.isnan(batch.x.min()))
-            if extremes := np.argwhere(np.abs(batch.x) >= LARGEST)[:1].tolist():
-                row, column = extremes[0]
-                value = batch.x[row, column]
-                raise ValueError(
-                    f"x is {'infinite' if np.isinf(value) else f'{value:g}, beyond {LARGEST:g},'} "
-                    f"in row {batch.start + row}, {column_name(names, column)}. Remove the row, "
-                    "or set the cell to NaN to treat it as missing."
-                )
-        return any_missing
+        return any(self.everywhere(lambda: self.folded(RefuseExtremes(names))))
 
     def without_empty(self) -> Self:
         """With no weight on the rows in which every cell is missing."""
-        found = self.everywhere(
-            lambda: [b.start + np.flatnonzero(np.isnan(b.x).all(1)) for b in self.batches()]
-        )
+        found = self.everywhere(lambda: self.folded(add_empty))
         empty = np.concatenate([part for parts in found for part in parts])
         if not empty.size:
             return self
@@ -140,8 +173,14 @@ class Rows:
 
     def sample(self, size: int, rng: np.random.Generator) -> "Rows":
         """About `size` rows drawn by weight, with every class; all rows if there are no more."""
+        index, weight = self.drawn(size, rng)
+        return replace(self.take(index), weight=weight)
+
+    def drawn(self, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray | None]:
+        """The numbers of the rows of a `sample`, and their weights in it."""
         if len(self) <= size or (self.weight is not None and np.count_nonzero(self.weight) <= size):
-            return self.take(np.flatnonzero(self.weights))
+            index = np.flatnonzero(self.weights)
+            return index, None if self.weight is None else self.weight[index]
         if self.weight is None:
             drawn = rng.choice(len(self), size, replace=False)
             weight_of_a_draw = 1.0
@@ -160,7 +199,7 @@ class Rows:
                 [drawn, np.setdiff1d(labelled[rank < _LABELLED_PER_CLASS], drawn)]
             )
         index, repeats = np.unique(drawn, return_counts=True)
-        return replace(self.take(index), weight=repeats * weight_of_a_draw)
+        return index, repeats * weight_of_a_draw
 
     def merged(self) -> "Rows":
         """Sorted, with equal rows as one: then neither order nor repeats can steer a start."""
@@ -190,6 +229,51 @@ class Rows:
                 if len(distinct) >= enough:
                     return distinct[:enough]
         return distinct
+
+
+@dataclass(frozen=True)
+class RefuseExtremes:
+    """The fold of `Rows.refuse_extremes`."""
+
+    names: Names = field(compare=False)
+
+    def __call__(self, any_missing: bool | None, batch: Batch) -> bool:
+        if is_ordinary(batch.x):
+            return bool(any_missing)
+        if extremes := np.argwhere(np.abs(batch.x) >= LARGEST)[:1].tolist():
+            row, column = extremes[0]
+            value = batch.x[row, column]
+            raise ValueError(
+                f"x is {'infinite' if np.isinf(value) else f'{value:g}, beyond {LARGEST:g},'} "
+                f"in row {batch.start + row}, {column_name(self.names, column)}. Remove the row, "
+                "or set the cell to NaN to treat it as missing."
+            )
+        return any_missing or bool(np.isnan(batch.x.min()))
+
+
+@dataclass(frozen=True)
+class Gather:
+    """The fold that takes the cells of some rows."""
+
+    numbers: bytes  # as int64, in a form that hashes
+
+    @classmethod
+    def of(cls, index: np.ndarray) -> Self:
+        return cls(index.astype(np.int64).tobytes())
+
+    def __call__(self, cells: np.ndarray | None, batch: Batch) -> np.ndarray:
+        index = np.frombuffer(self.numbers, np.int64)
+        if cells is None:
+            cells = np.empty((len(index), batch.x.shape[1]))
+        here = within(index, batch.start, len(batch.x))
+        cells[here] = batch.x[index[here] - batch.start]
+        return cells
+
+
+def add_empty(found: list[np.ndarray] | None, batch: Batch) -> list[np.ndarray]:
+    """The fold that lists the rows in which every cell is missing."""
+    suspects = np.flatnonzero(np.isnan(batch.x[:, 0]))
+    return [*(found or []), batch.start + suspects[np.isnan(batch.x[suspects]).all(1)]]
 
 
 def flat_extras(extras: dict[str, np.ndarray]) -> list[np.ndarray]:

@@ -3,7 +3,7 @@
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 from typing import Any
 
 import jax
@@ -14,6 +14,8 @@ from ppmix.data.processes import together
 Pieces = Iterator[tuple[int, np.ndarray]]
 
 PIECE_CELLS = 2**22
+#: Streamed rows that take no more room than this (64 MB) are read once, and kept.
+MOST_KEPT_CELLS = 2**23
 _UNSTEADY = (
     "Every sweep reads x again, and must get the same rows in the same order: do not shuffle or "
     "change them, and let a function return a new iterator each time."
@@ -48,23 +50,35 @@ def pieces(x: np.ndarray | Source) -> Pieces:
     return ((start, x[start : start + size]) for start in range(0, len(x), size))
 
 
+def is_small(x: np.ndarray | Source) -> bool:
+    """Whether the rows may be held in memory, even if they were given as a source."""
+    return x.shape[0] * x.shape[1] <= MOST_KEPT_CELLS
+
+
 def _piece_rows(d: int) -> int:
     return max(PIECE_CELLS // d, 1)
 
 
 class Stream(Source):
-    """The batches that `read` yields, which must be the same each time that it is called."""
+    """The batches that `read` yields: kept if they are small, and otherwise the same each time."""
 
     def __init__(self, read: Callable[[], Iterator[np.ndarray]]) -> None:
         self._read = read
         self._marks: list[tuple[int, int]] = []  # each piece's length and checksum
+        self._kept: list[np.ndarray] = []
         for piece in _recut(read()):
             self._marks.append((len(piece), zlib.crc32(piece.data)))
             self.shape = (sum(length for length, _ in self._marks), piece.shape[1])
+            self._kept = [*self._kept, piece] if is_small(self) else []
         if not self._marks:
             raise ValueError("x has no rows: the source of batches is empty.")
 
     def pieces(self) -> Pieces:
+        if self._kept:
+            return zip(accumulate(map(len, self._kept), initial=0), self._kept)
+        return self._read_again()
+
+    def _read_again(self) -> Pieces:
         start = 0
         for piece, mark in zip_longest(_recut(self._read()), self._marks):
             if piece is None or mark is None or len(piece) != mark[0]:
@@ -84,12 +98,12 @@ class Stream(Source):
     def __getitem__(self, index: np.ndarray) -> np.ndarray:
         rows = np.empty((len(index), self.shape[1]))
         for start, piece in self.pieces():
-            here = _within(index, start, len(piece))
+            here = within(index, start, len(piece))
             rows[here] = piece[index[here] - start]
         return rows
 
 
-def _within(index: np.ndarray, start: int, n_rows: int) -> np.ndarray:
+def within(index: np.ndarray, start: int, n_rows: int) -> np.ndarray:
     """The places in `index` of the rows that a piece holds."""
     return np.flatnonzero((index >= start) & (index < start + n_rows))
 
@@ -124,7 +138,7 @@ class Distributed(Source):
         return ((self.first + start, piece) for start, piece in pieces(self.local))
 
     def __getitem__(self, index: np.ndarray) -> np.ndarray:
-        here = _within(index, self.first, len(self.local))
+        here = within(index, self.first, len(self.local))
         rows = np.empty((len(index), self.shape[1]))
         for places, part in together(lambda: (here, self.local[index[here] - self.first])):
             rows[places] = part

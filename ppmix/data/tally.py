@@ -5,13 +5,15 @@ or whether a count is written as a weight or as repeats.
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppmix.data.census import hashed_rows
-from ppmix.data.rows import Rows
+from ppmix.data.rows import Batch, Fold, Rows
 
 MOST_TALLIED = 2**16
 _N_BUCKETS = 2**19
@@ -29,6 +31,11 @@ class Tally(NamedTuple):
         """Whether it had room for every distinct row."""
         return len(self.key) < MOST_TALLIED
 
+    @property
+    def largest(self) -> np.uint64:
+        """The largest hash that could still enter."""
+        return np.uint64(2**64 - 1) if self.is_whole else self.key[-1]
+
     def take(self, index: np.ndarray | slice) -> "Tally":
         return Tally(self.key[index], self.count[index], self.first[index])
 
@@ -37,22 +44,43 @@ def surely_differ(rows: Rows) -> bool:
     """True only if no two rows are equal. It is far quicker than a tally, where the hashes fit."""
     if len(rows) > _N_BUCKETS:
         return False
-    parts = rows.everywhere(lambda: [key for _, key, _ in hashed_rows(rows)])
+    parts = rows.everywhere(lambda: rows.folded(_add_keys))
     keys = np.sort(np.concatenate([key for part in parts for key in part]))
     return bool((keys[1:] != keys[:-1]).all())
 
 
+def _add_keys(keys: list[np.ndarray] | None, batch: Batch) -> list[np.ndarray]:
+    return [*(keys or []), *(key for _, key, _ in hashed_rows(batch))]
+
+
+def first_fold(rows: Rows) -> Fold[Any]:
+    """That with which a search for copies begins: of `surely_differ`, or else of `tally`."""
+    return _add_keys if rows.weight is None and len(rows) <= _N_BUCKETS else _Tallying(len(rows))
+
+
 def tally(rows: Rows) -> tuple[Tally, np.ndarray]:
     """The distinct rows with the smallest hashes; and the count of all rows in each hash bucket."""
-    loads = np.zeros(_N_BUCKETS if len(rows) >= MOST_TALLIED else 0)
+    tallies, loads = zip(*rows.everywhere(lambda: rows.folded(_Tallying(len(rows)))))
+    return _merged(tallies), reduce(np.add, loads)
 
-    def add_to_buckets(key: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        if loads.size:
-            np.add.at(loads, _bucket(key), np.ascontiguousarray(weight))
-        return weight > 0
 
-    tallies, all_loads = zip(*rows.everywhere(lambda: (_smallest(rows, add_to_buckets), loads)))
-    return _merged(tallies), reduce(np.add, all_loads)
+@dataclass(frozen=True)
+class _Tallying:
+    """The fold of `tally`."""
+
+    n_rows: int
+
+    def __call__(
+        self, found: tuple[Tally, np.ndarray] | None, batch: Batch
+    ) -> tuple[Tally, np.ndarray]:
+        earlier, loads = found or (None, np.zeros(_N_BUCKETS if self.n_rows >= MOST_TALLIED else 0))
+
+        def add_to_buckets(key: np.ndarray, weight: np.ndarray) -> np.ndarray:
+            if loads.size:
+                np.add.at(loads, _bucket(key), np.ascontiguousarray(weight))
+            return weight > 0
+
+        return _smallest(add_to_buckets, earlier, batch), loads
 
 
 def in_buckets(rows: Rows, chosen: np.ndarray) -> Tally:
@@ -61,7 +89,7 @@ def in_buckets(rows: Rows, chosen: np.ndarray) -> Tally:
     def is_chosen(key: np.ndarray, weight: np.ndarray) -> np.ndarray:
         return chosen[_bucket(key)] & (weight > 0)
 
-    return _merged(rows.everywhere(lambda: _smallest(rows, is_chosen)))
+    return _merged(rows.everywhere(lambda: rows.folded(partial(_smallest, is_chosen))))
 
 
 def counts_of(keys: np.ndarray, rows: Rows, known: Tally) -> np.ndarray:
@@ -82,7 +110,7 @@ def occurrences(keys: np.ndarray, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
 
     def in_this_process() -> np.ndarray:
         found = [np.zeros((2, 0), int)]
-        for start, key, weight in hashed_rows(rows):
+        for start, key, weight in chain.from_iterable(map(hashed_rows, rows.batches())):
             index = np.flatnonzero(possible[_bucket(key)] & (weight > 0))
             which = place_in(keys, key[index])
             found.append(np.array([start + index, which])[:, keys[which] == key[index]])
@@ -101,18 +129,20 @@ def _bucket(key: np.ndarray) -> np.ndarray:
     return key.view(np.int64) & (_N_BUCKETS - 1)
 
 
-def _smallest(rows: Rows, choose: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> Tally:
-    """Of this process's rows. `choose` maps their hashes and weights to a mask."""
-    parts = [Tally(np.zeros(0, np.uint64), np.zeros(0), np.zeros(0, int))]
-    largest = np.uint64(2**64 - 1)
+def _smallest(
+    choose: Callable[[np.ndarray, np.ndarray], np.ndarray], found: Tally | None, batch: Batch
+) -> Tally:
+    """With one batch more. `choose` maps hashes and weights to a mask."""
+    parts = [found or Tally(np.zeros(0, np.uint64), np.zeros(0), np.zeros(0, int))]
+    largest = parts[0].largest
     n_waiting = 0
-    for start, key, weight in hashed_rows(rows):
+    for start, key, weight in hashed_rows(batch):
         index = np.flatnonzero(choose(key, weight) & (key <= largest))
         parts.append(Tally(key[index], weight[index], start + index))
         n_waiting += len(index)
         if n_waiting > MOST_TALLIED:
             parts = [_merged(parts)]
-            largest = largest if parts[0].is_whole else parts[0].key[-1]
+            largest = parts[0].largest
             n_waiting = 0
     return _merged(parts)
 
