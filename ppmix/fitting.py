@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from ppmix import models
@@ -32,7 +33,8 @@ from ppmix.data.frames import check_index
 from ppmix.data.labels import Unstated, as_classes
 from ppmix.data.pooling import pooled, pooled_extras
 from ppmix.data.processes import is_global
-from ppmix.data.rows import Rows
+from ppmix.data.rows import Mirror, Rows
+from ppmix.data.set_up import read_for_set_up
 from ppmix.data.table import Table, as_table, as_weights, column_name
 from ppmix.data.weighting import WEIGHTINGS, Weighed, weigh
 from ppmix.families.abilities import Differentiates, Ellipsoids, required
@@ -124,13 +126,15 @@ def fit(
         check_index({"x": x, "labels": labels, "sample_weight": sample_weight, "init": init})
         extras, of_rows = Extras.fitted(x, table, given)
     rows, classes = _rows(table, sample_weight, labels, unlabelled)
-    rows = replace(rows, extras=of_rows)
+    mirror = Mirror(rows.x, x) if isinstance(x, jax.Array) else None
+    rows = replace(rows, extras=of_rows, mirror=mirror)
     if groups is not None and not objective.takes_groups:
         raise ValueError(f"objective={objective.name!r} cannot fit groups=. Use 'vb' or 'map'.")
     if model is not None and getattr(model, "kinds", None) is None:
         _memory_limit(
             max(rows.n_columns - len(table.levels), 1), n_components or 2, _has_matrices(model)
         )
+    rows = read_for_set_up(rows, table.names)
     missing = rows.refuse_extremes(table.names)
     if model is not None and not isinstance(model, models.Model):
         model = _own_model(model, table, rows, extras, n_components)

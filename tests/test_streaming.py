@@ -22,7 +22,7 @@ QUICK = {"n_components": 3, "tol": 0, "max_iter": 3}
 def many_pieces(monkeypatch):
     for module in (sources, files):
         monkeypatch.setattr(module, "PIECE_CELLS", 5000)
-    monkeypatch.setattr(data_pass, "_MOST_KEPT_CELLS", 0)
+    monkeypatch.setattr(sources, "MOST_KEPT_CELLS", 0)
     monkeypatch.setattr(data_pass, "MOST_EAGER_ROWS", 8192)
 
 

@@ -65,10 +65,13 @@ class Job:
 
         def work(source: Slab | Maker) -> _T:
             slab = source if isinstance(source, Slab) else source()
-            plan, terms = self.prepared.get(slab.kind) or self._prepare(slab.kind)
+            plan, terms = self.plan_for(slab.kind)
             return finish(slab, programs.run(plan, terms, slab, self.layout, summed=summed))
 
         return programs.map_on(self.layout, work, sources)
+
+    def plan_for(self, holes: Holes) -> tuple[Plan, Terms]:
+        return self.prepared.get(holes) or self._prepare(holes)
 
     def _prepare(self, holes: Holes) -> tuple[Plan, Terms]:
         at, k = self.at, self.k

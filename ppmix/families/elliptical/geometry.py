@@ -35,10 +35,13 @@ _NEGLIGIBLE = 1e-18
 class Cells:
     """A chunk's rows, with what follows from them alone. An eager pass keeps it between sweeps."""
 
-    def __init__(self, xp: Namespace, x: Array, holes: Array = None) -> None:
+    def __init__(
+        self, xp: Namespace, x: Array, holes: Array = None, with_one: Array = None
+    ) -> None:
         self.xp = xp
         self.holes = holes
         self.x = x  # (d, rows), less a common origin
+        self._with_one = with_one  # x under a row of ones, where it is held so
         self._features: Array = None
 
     def features(self, size: int) -> Array:
@@ -46,7 +49,9 @@ class Cells:
         if self._features is not None:
             return self._features
         left, right = _pairs(len(self.x), size)
-        x = self.xp.concatenate([self.xp.ones_like(self.x[:1]), self.x])
+        x = self._with_one
+        if x is None:
+            x = self.xp.concatenate([self.xp.ones_like(self.x[:1]), self.x])
         features = x[left] * x[right]
         self._features = features if len(features) <= _MOST_KEPT_FEATURES else None
         return features
@@ -124,6 +129,16 @@ class Expanded:
         total = sums[0].T[:k]
         second = total[:, _entries(d, self.size)[2]].reshape(k, -1, self.size, self.size)
         return total[:, 0], *shift_moments(total[:, 0], total[:, 1 : d + 1], second, mean)
+
+
+@dataclass(frozen=True)
+class ExpandedWhole(Expanded):
+    """For all the rows at once on a GPU, where padding the weights would copy them."""
+
+    def moments(
+        self, xp: Namespace, measured: Measured, pull: Array, mass: Array
+    ) -> tuple[Array, ...]:
+        return ((pull @ measured.basis.T).T,)
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ With D the squared distance plus `excess`, and c observed cells, the log density
 where the latent scale is Gamma(a, b). The same code runs on NumPy and, compiled, on JAX.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.special import betaln, digamma, gammaln, zeta
@@ -126,6 +126,19 @@ class EllipticalKernel:
 
     def scratch(self, k: int, d: int, n_holes: int) -> int:
         return self.geometry.scratch(k, d, n_holes)
+
+    @property
+    def suits_columns(self) -> bool:
+        """Gaussians with full matrices do, in the expanded form."""
+        form = self.geometry
+        return self.sums_weights and form.size > 1 and form == geometry.Expanded(form.size)
+
+    def on_columns(
+        self, xp: Namespace, terms: Terms, columns: Array
+    ) -> tuple[Self, dict[str, Any]]:
+        with_one = columns - xp.pad(terms.origin, (1, 0))[:, None]
+        memo = {"origin": terms.origin, "cells": Cells(xp, with_one[1:], with_one=with_one)}
+        return replace(self, geometry=geometry.ExpandedWhole(self.geometry.size)), memo
 
 
 def prepare(
