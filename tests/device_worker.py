@@ -50,7 +50,7 @@ def several_devices():
     whole.FEWEST_ROWS = 0
     programs._whole_cells = lambda device: 2**30
     assert_same(ppmix.fit(sharded, **START), expected)
-    uneven = ppmix.fit(X[1:], sample_weight=np.ones(len(X) - 1), **START)
+    uneven = ppmix.fit(X[1:], **START)
     assert whole.program._cache_size() == 2
     whole.FEWEST_ROWS = len(X)
     with jax.default_device(jax.devices()[1]):
