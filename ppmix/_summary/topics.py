@@ -48,7 +48,7 @@ def topics(fit: Fitted, ends: Intervals | None) -> tuple[list[Entry], list[Brief
 
 def places_in_means(fit: Fitted) -> dict[int, int]:
     """By its position in x, the place of each column that `fit.means` describes."""
-    described = [] if fit.means is None else fit.density.columns.measured.tolist()
+    described = [] if fit.compact_covariances is None else fit.density.columns.measured.tolist()
     return {column: place for place, column in enumerate(described)}
 
 
@@ -60,7 +60,8 @@ def separation(fit: Fitted) -> np.ndarray:
     share = fit.weights / fit.weights.sum()
     between = np.zeros(len(fit.density.columns))
     within = np.ones(len(between))
-    if described := list(places_in_means(fit)):
+    if fit.means is not None and fit.variances is not None:
+        described = fit.density.columns.measured
         between[described] = share @ (fit.means - share @ fit.means) ** 2
         within[described] = share @ fit.variances
     probabilities = fit.level_probabilities
@@ -78,7 +79,7 @@ def _of_columns(fit: Fitted, ends: Intervals | None) -> Iterator[tuple[int, Topi
     places = places_in_means(fit)
     probabilities = fit.level_probabilities
     level_ends = _level_ends(fit, ends)
-    sds = np.sqrt(fit.variances) if places else np.empty(0)
+    sds = np.empty(0) if fit.variances is None else np.sqrt(fit.variances)
     for j, (label, kind) in enumerate(fit.kinds.items()):
         if kind != CATEGORICAL and j in places:
             yield j, _of_numbers(fit, ends, sds, places[j], names[j], kind)
@@ -93,6 +94,7 @@ def _of_numbers(
     def own(values: np.ndarray | None) -> np.ndarray | None:
         return None if values is None else values[:, place]
 
+    assert fit.means is not None
     means = fit.means[:, place]
     sds = sds[:, place]
     mean = Entry(f"mean {name}", means, None if ends is None else own(ends.means))
@@ -107,10 +109,10 @@ def _of_slopes(fit: Fitted, ends: Intervals | None, column: int, name: str) -> T
     """A built-in regression's coefficients for one response."""
     extras = fit.density.extras
     kept = fit.density.columns.kept
-    responses = list(kept if fit.data.kinds is None else kept[fit.data.kinds.numeric])
+    responses = kept if fit.data.kinds is None else kept[fit.data.kinds.numeric]
     if not (extras.n_covariates and column in responses and is_built_in(fit)):
         return Topic([], [], [])
-    place = responses.index(column)
+    place = responses.searchsorted(column)
     slopes = fit.parameters["coefficients"][:, place]
     known = _site_ends(ends).get("coefficients")
     topic = Topic([], [], [])
@@ -140,8 +142,8 @@ def _of_levels(
         pairs = zip(levels, entries)
         return Topic([Brief((name, f"P({a})"), _shares(b.values)) for a, b in pairs], entries, [])
     table = np.array([entry.values for entry in entries])
-    cells = [f"{levels[i]} {share}" for i, share in zip(table.argmax(0), _shares(table.max(0)))]
-    return Topic([Brief((name, "mode, P"), cells)], entries, [])
+    cells = [f"{levels[i]} ({share})" for i, share in zip(table.argmax(0), _shares(table.max(0)))]
+    return Topic([Brief((name, "mode (P)"), cells)], entries, [])
 
 
 def _shares(values: np.ndarray) -> list[str]:
@@ -177,7 +179,8 @@ def _site_ends(ends: Intervals | None) -> dict[str, np.ndarray]:
 
 def own_sites(fit: Fitted, ends: Intervals | None) -> list[Entry]:
     """The latent sites of a user's own model, each in its own shape."""
-    if is_built_in(fit):
+    is_log_linear = fit.data.kinds is not None and fit.data.basis is not None
+    if is_built_in(fit) and not is_log_linear:
         return []
     known = _site_ends(ends)
     return [Entry(printable(site), v, known.get(site)) for site, v in fit.parameters.items()]

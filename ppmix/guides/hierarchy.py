@@ -113,7 +113,9 @@ class Hierarchy:
     @cached_property
     def _evidence(self) -> np.ndarray:
         """(G,) ln of each group's Dirichlet-multinomial probability, were the base measure m."""
-        return _log_evidence(self.mean, self.alpha, self.concentration, self.table.sizes)
+        own = self.mean[:, None] * self._levels.alpha
+        of_prior = self._levels.of_groups @ _log_beta(own, self._levels.alpha)
+        return _log_beta(self.concentration, self.alpha + self.table.sizes) - of_prior
 
     def _climbed(self, bounds: tuple[float, float] | None) -> Self:
         """Newton's steps, each shortened until it gains."""
@@ -152,7 +154,7 @@ class Hierarchy:
         # The first and second derivatives of the evidence in each ln(alpha m_k), level by level.
         slope = own * (self._digamma @ level - self._levels.n_groups * digamma(own))
         bend = own**2 * (
-            self._levels.n_groups * _trigamma(own) - _trigamma(self.concentration) @ level
+            self._levels.n_groups * rough_trigamma(own) - rough_trigamma(self.concentration) @ level
         )
 
         pull = slope.sum(1) + prior - 0.5
@@ -167,7 +169,9 @@ class Hierarchy:
         alpha = self._levels.alpha[-1]
         totals = alpha + self.table.sizes[self._is_common]
         along = slope[:, -1].sum() - alpha * (digamma(totals) - digamma(alpha)).sum()
-        curvature = bend[:, -1].sum() - alpha**2 * (_trigamma(alpha) - _trigamma(totals)).sum()
+        curvature = (
+            bend[:, -1].sum() - alpha**2 * (rough_trigamma(alpha) - rough_trigamma(totals)).sum()
+        )
         curvature = max(curvature - along, abs(along), 0.1)
         along -= (len(m) - 1) / 2 * alpha * len(totals) / self.base.sum()
         rise = np.clip(along / curvature, -_LONGEST_STEP, _LONGEST_STEP)
@@ -187,15 +191,17 @@ class Hierarchy:
             return self
         price = np.log(max(sizes.sum(), 1)) / 2
         price = np.where(self._is_common, price + np.log(len(sizes)), price)
-        # No alpha gains more than half of Pearson's statistic, so most groups need no trial.
+        # A lower alpha gains about half of Pearson's statistic at most, so few groups need a trial.
         pearson = (1 / self.mean) @ counts**2 / np.maximum(sizes, 1e-9) - sizes
+        pearson *= (common + 1) / (common + sizes)
         tried = np.flatnonzero(~self._is_common | (pearson > 2 * price))
         if not tried.size:
             return self
         is_common = self._is_common[tried]
         other = np.where(is_common, loose, common)
-        concentration = self.mean[:, None] * other + counts[:, tried]
-        gain = _log_evidence(self.mean, other, concentration, sizes[tried]) - self._evidence[tried]
+        own = self.mean[:, None] * other
+        gain = _log_beta(own + counts[:, tried], other + sizes[tried]) - _log_beta(own, other)
+        gain -= self._evidence[tried]
         changes = gain > np.where(is_common, price[tried], -price[tried])
         alpha = self.alpha.copy()
         alpha[tried[changes]] = other[changes]
@@ -211,13 +217,9 @@ def n_concentrations(alpha: np.ndarray) -> int:
     return 1 + int(np.count_nonzero(alpha < alpha.max()))
 
 
-def _log_evidence(
-    mean: np.ndarray, alpha: np.ndarray, concentration: np.ndarray, sizes: np.ndarray
-) -> np.ndarray:
-    """(G,) ln B(concentration_g) - ln B(alpha_g m), for the multivariate Beta function B."""
-    levels, level = np.unique(alpha, return_inverse=True)
-    of_prior = gammaln(mean[:, None] * levels).sum(0) - gammaln(levels)
-    return gammaln(concentration).sum(0) - gammaln(alpha + sizes) - of_prior[level]
+def _log_beta(concentration: np.ndarray, total: np.ndarray) -> np.ndarray:
+    """(G,) the multivariate Beta function's logarithm, of (K, G) concentrations with these sums."""
+    return gammaln(concentration).sum(0) - gammaln(total)
 
 
 def _jensen_gaps(alpha: np.ndarray, base: np.ndarray) -> np.ndarray:
@@ -241,7 +243,7 @@ def _jensen_gaps(alpha: np.ndarray, base: np.ndarray) -> np.ndarray:
     return np.vecdot(rest, density) / density.sum(1) + of_log
 
 
-def _trigamma(x: np.ndarray) -> np.ndarray:
+def rough_trigamma(x: np.ndarray) -> np.ndarray:
     """To 1%, and far closer for a large x. SciPy's own costs more than the rest of an update."""
     inverse = 1 / (x + 0.5)
     return 1 / (x * x) + inverse / (1 + inverse * inverse / 12)

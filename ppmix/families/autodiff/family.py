@@ -139,7 +139,8 @@ class Autodiff(Family):
         count = (counts.share if counts.count is None else counts.count)[: len(at.weight)]
         count = np.where(is_spike, 0, count)
         value = float(counts.value - shift)
-        return Gradients(at, count, counts.share, gradients, value, counts.total, np.any(is_spike))
+        has_collapsed = bool(np.any(is_spike))
+        return Gradients(at, count, counts.share, gradients, value, counts.total, has_collapsed)
 
     # The search
 
@@ -264,6 +265,12 @@ class Autodiff(Family):
         tilted = weights[:, at.order] * np.exp(at.log_weight - at.own_log_weight)
         weights = np.hstack([tilted, weights[:, at.size :]])
         return weights / weights.sum(1, keepdims=True)
+
+    def row_means(self, at: Position, rows: Rows) -> np.ndarray:
+        """(n, K, d) at the fitted point. Where the model gives none, those of the fitted rows."""
+        means = self.program(at.size).row_means(at.point, rows.extras, len(rows))
+        means = self.locations(at)[0] if means is None else means[:, at.order]
+        return np.broadcast_to(means, (len(rows), len(at.order), self.n_columns))
 
     def name(self, at: Position) -> str:
         return self.label

@@ -99,6 +99,11 @@ class Linear(EllipticalBase):
 
     # The search
 
+    @property
+    def n_rounds(self) -> int:
+        """A prior that lagged an extrapolation would pull harder than rows with large errors do."""
+        return 3 if self.has_errors else 1
+
     def embed(self, x: np.ndarray) -> np.ndarray:
         """Rows without covariates lie at their centre."""
         return np.column_stack([np.zeros((len(x), self.n_slopes)), x])
@@ -116,7 +121,7 @@ class Linear(EllipticalBase):
         x = rows.x - summary.centre
         fitted = np.zeros((k, self.n_columns, design.shape[1]))
         for j in range(k):
-            if (own := rows.label == j).any():
+            if (own := np.flatnonzero(rows.label == j)).size:
                 fitted[j] = least_squares(design[own], x[own], weight[own].T[None])[0]
         at = self._typical(summary.centre + fitted[..., 0], summary)
         return at if self.basis is None else at._replace(slopes=fitted[..., 1:])
