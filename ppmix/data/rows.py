@@ -204,7 +204,7 @@ class Rows:
     def merged(self) -> "Rows":
         """Sorted, with equal rows as one: then neither order nor repeats can steer a start."""
         keys = np.nan_to_num(self.x, nan=np.inf, posinf=np.inf)
-        others = [self.label] * (self.label is not None) + flat_extras(self.extras)
+        others = ([] if self.label is None else [self.label]) + flat_extras(self.extras)
         if others:
             keys = np.column_stack([keys, *others])
         order = np.argsort(keys[:, 0])
