@@ -129,6 +129,10 @@ class Fitted(ReadOnly):
     def group_weights(self) -> dict[Hashable, np.ndarray] | None:
         """With `groups=`, each group's (K,) weights. `weights` is their mean over the rows."""
         weights = self.density.group_weights
+        is_built_in = isinstance(self.declaration.function, Model)
+        if weights is None and is_built_in and self.density.extras.groups:
+            # On the autodiff route they are a site like any other.
+            weights = self.parameters["group_weights"][:, : self.n_components]
         return None if weights is None else dict(zip(self.density.extras.groups, weights))
 
     @property

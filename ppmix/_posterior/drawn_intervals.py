@@ -80,8 +80,8 @@ def _drawn(fit: Fitted, rows: Rows) -> Marginals:
     if "covariances" in variables:
         variables["sds"] = np.sqrt(variables.pop("covariances").diagonal(axis1=2, axis2=3))
     sites = latent_sites(fit.posterior.guide, draws)
-    if (groups := fit.posterior.guide.groups) is not None:
-        variables["group_weights"] = sites[groups.sites[1].name][..., : fit.n_components]
+    if fit.group_weights is not None and "group_weights" in sites:
+        variables["group_weights"] = sites["group_weights"][..., : fit.n_components]
     return Marginals.of(
         variables,
         {name: sites[name] for name in fit.parameters if name in sites},
