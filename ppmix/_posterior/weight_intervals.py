@@ -1,7 +1,7 @@
 """Beta marginals for the weights, with the variances of linear response."""
 
 import numpy as np
-from scipy.special import betaincinv
+from scipy.special import betaincinv, erfcx
 
 from ppmix._posterior.charts.groups import GroupsChart
 from ppmix._posterior.stretch import Stretch
@@ -43,7 +43,8 @@ def _overshrinking(q: GroupsChart, root: np.ndarray) -> np.ndarray:
 
         (rho o^2 / p + o) / (p + o)^2        (rho p + o) / (p + o)^2
 
-    The first, summed over all axes and groups, gives rho. The result is (rho - 1) p.
+    The first, summed over all axes and groups, gives rho with a standard error. The result is
+    (rho - 1) p, at the mean of that normal above 1.
     """
     alpha = q.factor.group_concentration
     total = q.concentration.sum(1)
@@ -56,6 +57,12 @@ def _overshrinking(q: GroupsChart, root: np.ndarray) -> np.ndarray:
     observed = np.maximum(curvature - prior, 0)
     squares = total * ((q.mean - q.base) ** 2 / q.base).sum(1)
     excess = prior[:, 0] * (squares - (observed / curvature**2).sum(1))
-    expected = ((observed / curvature) ** 2).sum(1)
-    rho = excess[is_common].sum() / max(expected[is_common].sum(), 1e-300)
-    return is_common * prior[:, 0] * np.clip(rho - 1, 0, alpha.max())
+    expected = max(((observed / curvature)[is_common] ** 2).sum(), 1e-100)
+    rho = excess[is_common].sum() / expected
+    each = (max(rho, 1) * observed + prior) * observed / curvature**2
+    # With two groups, the guide's doubt of the base measure has kept alpha low enough already.
+    error = np.sqrt(2 * (each[is_common] ** 2).sum()) / expected * (1 - 2 / is_common.sum())
+    beyond = max(rho - 1, 0)
+    if error > 0:
+        beyond = rho - 1 + error * np.sqrt(2 / np.pi) / erfcx((1 - rho) / error / np.sqrt(2))
+    return is_common * prior[:, 0] * np.clip(beyond, 0, alpha.max())
