@@ -93,7 +93,7 @@ def sort_columns(
     free = np.full(rows.n_columns, by_values)
     free[[*given, *columns.levels]] = False
     if (errors := sample.extras.get("errors")) is not None:
-        has_errors = errors.any(tuple(range(errors.ndim - 1)))
+        has_errors = np.ravel(errors.any(tuple(range(errors.ndim - 1))))
         _check_exact([j for j in (*declared, *counts) if has_errors[j]], columns.names)
         free &= ~has_errors
     n_values = _n_values(sample.x)

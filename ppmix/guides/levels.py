@@ -14,8 +14,6 @@ from ppmix.guides.discrete import LearnsWeight
 from ppmix.guides.factor import Tilt, emit, emit_point, register
 from ppmix.guides.trace import Trace
 
-#: Every level's concentration is above this, so that a point estimate gives it some chance.
-FLOOR = 1.0
 # The best weight hardly moves before this share of the rows has changed its component.
 _MOVED = 0.03
 
@@ -56,7 +54,7 @@ class LevelProbabilities(LearnsWeight):
         if not (is_shared and np.array_equal(drawn, trace.parameters["probabilities"])):
             return None
         sizes = np.concatenate([np.full(len(prior), prior.shape[1]) for prior in priors])
-        rows = np.concatenate([prior.ravel() for prior in priors]) - FLOOR
+        rows = np.concatenate([prior.ravel() for prior in priors]) - 1
         if rows.min() <= 0:
             return None
         return cls(
@@ -69,7 +67,7 @@ class LevelProbabilities(LearnsWeight):
     def prior(self, level_rows: np.ndarray | None = None) -> np.ndarray:
         """(..., F) concentrations, for its own `level_rows` or for (..., C) others."""
         level_rows = self.level_rows if level_rows is None else level_rows
-        return FLOOR + level_rows.repeat(self.sizes, axis=-1) * self.shares
+        return 1 + level_rows.repeat(self.sizes, axis=-1) * self.shares
 
     def posterior(self, stats: OwnStatistics) -> Self:
         """The evidence of a category is sum_k ln B(prior + its levels' rows in k) - ln B(prior)."""

@@ -10,7 +10,6 @@ from numpyro.distributions import constraints
 
 from ppmix.data.summary import Summary
 from ppmix.families.records import Array
-from ppmix.guides.levels import FLOOR
 
 #: A hyper-parameter by name, start and constraint: a param, or the start itself.
 Hyper = Callable[[str, np.ndarray, constraints.Constraint], Array]
@@ -35,7 +34,7 @@ def sample_probabilities(summary: Summary, k: int, hyper: Hyper) -> Array:
     sizes = categories.sizes
     bounds = constraints.interval(_LEAST_ROWS, max(summary.total, 2.0 * sizes.max()))
     level_rows = hyper("level_rows", sizes.astype(float), bounds)
-    concentration = FLOOR + level_rows[np.arange(len(sizes)).repeat(sizes)] * categories.share
+    concentration = 1 + level_rows[np.arange(len(sizes)).repeat(sizes)] * categories.share
     size_of_level = sizes.repeat(sizes)
     drawn: list[Any] = []
     for size in np.unique(sizes).tolist():

@@ -134,12 +134,11 @@ class Product(Family):
         return parameters if self.numeric is None else self.numeric.signature(parameters)
 
     def declared(self, observed: dist.Distribution, missing: bool) -> dist.Distribution:
-        mixture = unwrap(observed)
-        product: Any = getattr(mixture, "mixture", mixture)  # within that of the groups
+        product: Any = unwrap(observed)
         if self.numeric is not None:
             missing = missing or bool(self.kinds.spikes.size)
             product.numeric = self.numeric.declared(product.numeric, missing)
-        return mixture
+        return product
 
     def check_rows(self, rows: Rows, missing: bool) -> None:
         if self.numeric is not None:
@@ -227,6 +226,7 @@ class Product(Family):
         resolution = np.full(embedded.n_columns, _DISCRETE_STEP)
         if self.numeric is not None:
             own = summary.of_amounts
+            assert own is not None
             if not isinstance(self.numeric, Ellipsoids):
                 own = self.numeric.embedded_summary(replace(embedded, x=embedded.x[:, :m]), own)
             spread[:m], resolution[:m] = own.spread, own.resolution
