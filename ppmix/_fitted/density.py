@@ -112,7 +112,7 @@ class Density(ReadOnly):
         """That of the numeric columns alone, off their spikes; None if there are none."""
         family = self.family.of_amounts
         if family is None or family is self.family:
-            return family and self
+            return None if family is None else self
         columns = Columns.all(None, family.n_columns)
         return Density(family, self.components.of_amounts, columns, self.extras)
 

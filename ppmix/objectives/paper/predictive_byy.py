@@ -47,7 +47,7 @@ class PredictiveBYY(BYY):
     """
 
     name = "predictive-byy"
-    needs = (Ellipsoids,)
+    needs = (Ellipsoids,)  # type: ignore[assignment]
     learn: bool = True
 
     def attempt(self, state: State, size: float | None, sweep: Sweep) -> State:
