@@ -246,7 +246,7 @@ def _own_extras(fit: Fitted, rows: np.ndarray, extras: dict[str, object]) -> Arr
     given = {name: values for name, values in extras.items() if values is not None}
     record = fit.density.extras
     if "covariates" not in given:
-        record = replace(record, shapes=tuple(s for s in record.shapes if s[0] != "covariates"))
+        record = replace(record, design=None)
     table = Table(rows.reshape(len(rows), -1), fit.columns, rows.ndim == 1)
     return record.as_given(record.read(None, table, given))
 
