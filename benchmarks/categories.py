@@ -60,8 +60,9 @@ def compare(name, frame, z, methods, rng):
         k, results = method(train, test)
         seconds, cpu = time.perf_counter() - began, time.process_time() - began_cpu
         labels, density = results()
+        agreement = adjusted_rand_score(z[kept], labels)
         print(
-            f"{name:14}{method.__name__:9} K = {k:2}  ARI {adjusted_rand_score(z[kept], labels):.2f}"
+            f"{name:14}{method.__name__:9} K = {k:2}  ARI {agreement:.2f}"
             f"  held-out {density:8.3f}  {seconds:7.2f} s  ({cpu:.2f} s of CPU)",
             flush=True,
         )
