@@ -100,9 +100,14 @@ def gaussian(options):
         forced_map = ppmix.fit(x, model, "map", n_components=2)
     gaps = (forced_map.parameters[n] / value - 1 for n, value in closed_map.parameters.items())
     print(f"MAP: largest relative difference {max(np.abs(gap).max() for gap in gaps):.1e}")
-    with jax.enable_x64(True):
-        elbo = numpyro.infer.RenyiELBO(alpha=0, num_particles=20_000)
-        sampled = -float(elbo.loss(jax.random.key(0), {}, closed.model, closed.guide, x))
+
+    def log_weight(key):
+        return -numpyro.infer.Trace_ELBO().loss(key, {}, closed.model, closed.guide, x)
+
+    with jax.enable_x64(True), numpyro.validation_enabled(False):
+        # One draw at a time: batches of small factorisations can hang XLA on few cores.
+        log_weights = jax.lax.map(log_weight, jax.random.split(jax.random.key(0), 10_000))
+        sampled = float(jax.nn.logsumexp(log_weights)) - np.log(10_000)
     print(
         f"closed form {closed.elbo:.3f}, autodiff {forced.elbo:.3f} +- {forced.elbo_error:.3f}, "
         f"importance sampling {sampled:.3f}"
