@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import logsumexp
 from numpyro import handlers
-from numpyro.distributions import biject_to
+from numpyro.distributions.transforms import Transform
 from numpyro.infer.util import compute_log_probs, log_density
 
 from ppmix._fitted.declaration import Declaration
@@ -18,9 +18,10 @@ from ppmix._posterior.draws import SiteDraws, Sites, tiles_of
 from ppmix._posterior.moments import Moments, of_any, of_ellipsoids
 from ppmix._posterior.scatter import FreeScatter
 from ppmix._posterior.traced import Traced, Tree
-from ppmix._reading.supports import support_of
+from ppmix._reading.angles import middle_of, nearest, transform_of
 from ppmix._util import blocks
 from ppmix.data.rows import Rows
+from ppmix.families.abilities import Differentiates
 from ppmix.families.records import Array, allowed
 from ppmix.models import Model
 
@@ -52,6 +53,7 @@ class Compiled:
         self.declaration = declaration
         self.free_scatter = free_scatter
         self.central = {n: np.asarray(v, float) for n, v in declaration.guide.values().items()}
+        self._wraps_angles = isinstance(declaration.guide.observation, Differentiates)
         self._traced: dict[object, Traced] = {}
 
     @cached_property
@@ -60,6 +62,11 @@ class Compiled:
         flat = np.concatenate([values.ravel() for values in self._unconstrained.values()])
         # A weight or a scale that the fit drove to zero has no finite coordinate.
         return np.nan_to_num(flat, posinf=30, neginf=-30)
+
+    def unwrapped(self, sites: Sites) -> Sites:
+        """With each angle within half a turn of the fit's, so that means and quantiles hold."""
+        angles = self._coordinates[1].keys() & sites.keys() if self._wraps_angles else ()
+        return sites | {name: nearest(sites[name], self.central[name]) for name in angles}
 
     def potential(self, data: Data) -> Traced:
         """(coordinates, data) -> -ln prior - ln|Jacobian| - sum of weight x ln p(row, label)."""
@@ -127,12 +134,22 @@ class Compiled:
 
     # Each of the rest is traced, for one draw. `params` are the learned hyper-parameters.
 
-    @cached_property
+    @property
     def _unconstrained(self) -> Sites:
-        def unconstrained(params: Sites, sites: Sites) -> Sites:
+        return self._coordinates[0]
+
+    def _transform(self, site: dict[str, Any], centre: Array) -> Transform:
+        return transform_of(site, centre if self._wraps_angles else None)
+
+    @cached_property
+    def _coordinates(self) -> tuple[Sites, Sites]:
+        """Those of the central values: of all the sites, and of the angles among them."""
+
+        def unconstrained(params: Sites, sites: Sites) -> tuple[Sites, Sites]:
             model = handlers.substitute(self.declaration.mixture, sites)
             trace = handlers.trace(model).get_trace(params)
-            return {n: biject_to(support_of(trace[n])).inv(v) for n, v in _latents(trace).items()}
+            free = {n: self._transform(trace[n], 0.0).inv(v) for n, v in _latents(trace).items()}
+            return free, {n: v for n, v in free.items() if middle_of(trace[n]) is not None}
 
         return self._trace(unconstrained, self.central).at(self.central)
 
@@ -147,7 +164,7 @@ class Compiled:
         def value_of(site: dict[str, Any]) -> Array:
             if (name := site["name"]) not in free:
                 return None
-            transform = biject_to(support_of(site))
+            transform = self._transform(site, self._unconstrained[name])
             sites[name] = transform(free[name])
             jacobians.append(transform.log_abs_det_jacobian(free[name], sites[name]).sum())
             return sites[name]

@@ -14,7 +14,7 @@ from ppmix._posterior.default import default_draws, has_factors, plan
 from ppmix._posterior.intervals import Intervals, intervals
 from ppmix._posterior.joint import MOST_CURVATURE_ROWS
 from ppmix._posterior.strata import by_component
-from ppmix._posterior.variables import fitted_variables, latent_sites
+from ppmix._posterior.variables import fitted_variables, latent_sites, unwrapped
 from ppmix._util.arguments import check_level
 from ppmix.data.rows import Rows
 from ppmix.guides import Guide
@@ -79,7 +79,7 @@ def _drawn(fit: Fitted, rows: Rows) -> Marginals:
     variables = fitted_variables(fit, draws, rows)
     if "covariances" in variables:
         variables["sds"] = np.sqrt(variables.pop("covariances").diagonal(axis1=2, axis2=3))
-    sites = latent_sites(fit.posterior.guide, draws)
+    sites = unwrapped(fit, draws, latent_sites(fit.posterior.guide, draws))
     if fit.group_weights is not None and "group_weights" in sites:
         variables["group_weights"] = sites["group_weights"][..., : fit.n_components]
     return Marginals.of(

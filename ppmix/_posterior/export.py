@@ -17,7 +17,7 @@ from ppmix._posterior.compiled import Data
 from ppmix._posterior.default import Drawn, Plan, default_draws
 from ppmix._posterior.draws import AnyDraws, Draws, Sites
 from ppmix._posterior.likelihood import pointwise_log_likelihood
-from ppmix._posterior.variables import fitted_variables, latent_sites
+from ppmix._posterior.variables import fitted_variables, latent_sites, unwrapped
 from ppmix._posterior.written import deterministic
 from ppmix._util.arguments import check_choice
 from ppmix._util.version import __version__
@@ -157,6 +157,8 @@ def _parameters(fit: Fitted, draws: AnyDraws, rows: Rows, of_prior: bool) -> tup
         # Conjugate draws need no model, so a loaded fit has them without it.
         warnings.warn(f"log_prior and deterministic sites are left out. {error}", stacklevel=4)
 
+    if not of_prior:
+        sites = unwrapped(fit, draws, sites)
     if _is_stock(fit):
         sites = {}
     elif isinstance(fit.declaration.function, models.Model):

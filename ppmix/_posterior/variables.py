@@ -10,6 +10,7 @@ from ppmix._posterior.draws import AnyDraws, Draws, SiteDraws, Sites
 from ppmix._posterior.moments import Moments
 from ppmix._posterior.sampling import compiled
 from ppmix._posterior.strata import by_component
+from ppmix._reading.angles import nearest
 from ppmix._util import blocks
 from ppmix.data.kinds import Kinds
 from ppmix.data.rows import Rows
@@ -52,6 +53,8 @@ def _of_sites(fit: Fitted, draws: SiteDraws, rows: Rows) -> Moments:
         found = model.moments(draws.sites, Data.of(by_component(rows, guide, _POOLED_ROWS)))
     if (kinds := guide.observation.kinds) is not None:
         return found | _of_all_kinds(kinds, found, draws.size, fit.n_components)
+    if "means" in found and getattr(guide.observation, "is_circular", False):
+        found["means"] = nearest(found["means"], guide.observation.locations(guide.components())[0])
     # A heavy-tailed component may have no moments.
     return {name: v for name, v in found.items() if name == "weights" or np.isfinite(v).all()}
 
@@ -67,6 +70,14 @@ def _of_all_kinds(kinds: Kinds, found: Moments, n: int, k: int) -> Moments:
     covariances = products.covariances(kinds, terms, means, Covariances(matrices)).dense()
     means = products.marginals(kinds, terms, means, blocks.diagonal(matrices))[0].reshape(n, k, -1)
     return {"means": means, "covariances": covariances.reshape(*means.shape, -1)}
+
+
+def unwrapped(fit: Fitted, draws: AnyDraws, sites: Sites) -> Sites:
+    """These sites of the draws, with each angle within half a turn of the fitted one."""
+    if isinstance(draws, Draws):
+        return sites
+    with compiled(fit) as model:
+        return model.unwrapped(sites)
 
 
 def latent_sites(guide: Guide, draws: AnyDraws) -> Sites:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -41,6 +41,8 @@ class Climber(Approximate, Refines):
     A sweep is taken at the centre, so `penalty` is all that this falls short of the sweep's value.
     A finished factor holds only arrays.
     """
+
+    wraps_angles: ClassVar[bool] = True
 
     space: Callable[[], Space] | None = field(compare=False)
     family: Autodiff | None = field(compare=False)
@@ -87,6 +89,7 @@ class Climber(Approximate, Refines):
 
     def _laplace(self, found: Foothold, stats: Gradients, is_point: bool) -> Self:
         space, root = self._space, found.root
+        found = found._replace(point=space.unwound(found.point))
         penalty = -space.prior(found.point[None], with_jacobian=not is_point).values[0]
         if not is_point:
             of_params = root.shared[: space.n_params]
@@ -171,7 +174,8 @@ class Climber(Approximate, Refines):
             def scores(draws: np.ndarray) -> np.ndarray:
                 """The log joint density less the guide's."""
                 log_guide = -((draws**2).sum(1) + size * LOG_2PI) / 2 - q.root.log_det()
-                return joint.values(drawn(q.centre, q.root, draws)) - log_guide
+                vectors = drawn(q.centre, q.root, draws)
+                return joint.values(vectors) + space.recentring(vectors, q.centre) - log_guide
 
             n_pairs = _n_pairs(stats.total)
             bound, error = fresh_mean(scores, size, n_pairs, most_rounds=n_pairs // 3)
@@ -180,7 +184,9 @@ class Climber(Approximate, Refines):
             q = q._replace(penalty=stats.value - bound, error=error)
             draws = _spread(newton.whitened_draws(*q.root.cross.shape, n_pairs), n_pairs)
             at = at._replace(draws=drawn(q.centre, q.root, draws)[:, space.place])
-            q = q._replace(means=space.program.site_values(at.points))
+            # The mean direction of a wrapped normal is its centre.
+            directions = {name: q.values[name] for name in space.program.outline.angles}
+            q = q._replace(means=space.program.site_values(at.points) | directions)
         assert space.program.sample is not None
         at = described(at, space.program, self._family.assignment(at, space.program.sample))
         q = q._replace(expected={"position": at._replace(owner=None)})

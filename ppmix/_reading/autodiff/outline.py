@@ -9,6 +9,7 @@ import numpyro
 from numpyro.distributions import biject_to, constraints
 from numpyro.ops.provenance import eval_provenance
 
+from ppmix._reading.angles import middle_of
 from ppmix._reading.general.division import is_flat
 from ppmix._reading.general.sites import Slot, component_axes
 from ppmix._reading.supports import support_of
@@ -24,6 +25,7 @@ class Outline(NamedTuple):
     params: dict[str, np.ndarray]  # their first values
     has_flat_prior: bool
     is_proper: bool
+    angles: dict[str, float]  # the middle of each one's range
 
 
 def outline(model: ModelFn, x: np.ndarray, k: int) -> Outline:
@@ -64,7 +66,9 @@ def outline(model: ModelFn, x: np.ndarray, k: int) -> Outline:
     is_tilted = any("latent" in parents for parents in made_from)
     is_scaled = any(site["scale"] is not None for site in priors)
     is_proper = not (has_flat_prior or is_tilted or is_scaled)
-    return Outline(observed, tuple(slots), supports, params, has_flat_prior, is_proper)
+    middles = {name: middle_of(sites[name]) for name in supports}
+    angles = {name: middle for name, middle in middles.items() if middle is not None}
+    return Outline(observed, tuple(slots), supports, params, has_flat_prior, is_proper, angles)
 
 
 def slots_with_axes(

@@ -176,7 +176,7 @@ class ModelProgram:
     # What is traced
 
     def _sites(self, point: Array, x: Array, extras: Extras) -> tuple[Placed, dict[str, Message]]:
-        placed = Placed(self.slots, point, {})
+        placed = Placed(self.slots, point, {}, centre=np.zeros(self.size))
         with numpyro.handlers.trace() as sites, placed:
             self.model(x.reshape(len(x), *self.cell_shape), self.k, **extras)
         return placed, sites

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import biject_to, constraints
 
+from ppmix._reading.angles import log_window, wrapped
 from ppmix._reading.autodiff import ascent
 from ppmix._reading.autodiff.program import ModelProgram
 from ppmix._reading.general.newton import Arrow, Evaluation
@@ -62,6 +63,7 @@ class Space:
         self._check_size(len(shared))
         self.index = np.concatenate([np.flatnonzero(is_param), shared, own])
         self.place = np.argsort(self.index)
+        self._is_angle = self._each([n in program.outline.angles for n in names])[self.index] > 0
         self.has_hyperprior = bool((~reached.any(0)).any())
 
         self._signs = rng.choice([-1.0, 1.0], (_N_SMOOTHING_PAIRS, program.size))
@@ -86,6 +88,15 @@ class Space:
     def prior(self, vectors: np.ndarray, with_jacobian: bool) -> Evaluation:
         found = self.program.prior(vectors[:, self.place], with_jacobian)
         return found._replace(gradients=found.gradients[:, self.index])
+
+    def unwound(self, vector: np.ndarray) -> np.ndarray:
+        """The same values of the sites, without the whole turns that a step may give an angle."""
+        return np.where(self._is_angle, wrapped(vector), vector)
+
+    def recentring(self, vectors: np.ndarray, centre: np.ndarray) -> np.ndarray:
+        """(n,) what `prior` gains when the angles' windows move from 0 to this centre."""
+        u = vectors[:, self._is_angle]
+        return (log_window(np, u - centre[self._is_angle]) - log_window(np, u)).sum(1)
 
     def smoothed_prior(self, vector: np.ndarray, root: Arrow) -> tuple[float, np.ndarray]:
         """ln prior of the coordinates, and its gradient, as the search for VB climbs them.
@@ -142,6 +153,8 @@ class Space:
 
     def _free(self, name: str, value: np.ndarray) -> np.ndarray:
         """The coordinates of a site's value. JAX would compile each step of a simplex's."""
+        if name in self.program.outline.angles:
+            return value - self.program.outline.angles[name]
         support = self.program.outline.supports[name]
         if base_constraint(support) is constraints.simplex:
             rest = np.cumsum(value[..., :0:-1], axis=-1)[..., ::-1]

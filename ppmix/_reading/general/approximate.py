@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -39,6 +39,8 @@ class Approximation(NamedTuple):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Approximate(Factor):
     """A factor whose `q` is an `Approximation`."""
+
+    wraps_angles: ClassVar[bool] = False
 
     roles: tuple[str, ...]  # type: ignore[misc]
     reason: str  # what has no closed form
@@ -97,7 +99,8 @@ class Approximate(Factor):
         normal = dist.Normal(jnp.zeros(len(q.centre) - self.n_learned), 1).to_event(1)
         draw: Any = numpyro.sample("_general", normal, infer={"is_auxiliary": True})
         point = drawn(q.centre, q.root, draw[None], jnp)[0]
-        placed = Placed(layout.slots, point[layout.place], layout.held)
+        centre = q.centre[layout.place] if self.wraps_angles else None
+        placed = Placed(layout.slots, point[layout.place], layout.held, centre)
         with numpyro.handlers.block(), placed:
             self.declared()
         log_jacobian = sum(placed.log_jacobians[site.name] for site in self.sites)

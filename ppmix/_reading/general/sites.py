@@ -14,7 +14,8 @@ from numpyro.distributions.util import scale_and_mask
 from numpyro.ops.provenance import eval_provenance
 from numpyro.primitives import Messenger
 
-from ppmix._reading.supports import base_constraint, support_of
+from ppmix._reading.angles import transform_of
+from ppmix._reading.supports import base_constraint
 from ppmix._reading.tracing import Message, ModelFn, Run, is_likelihood, sites_of
 from ppmix._util.isolation import scoped
 from ppmix.distributions import Mixture, as_mixture, unwrap
@@ -49,11 +50,20 @@ def split(flat: Array, shapes: Iterable[tuple[int, ...]]) -> list[Array]:
 
 
 class Placed(Messenger):
-    """Give the slots' sites the values at a point of their coordinates, and others `held` ones."""
+    """Give the slots' sites the values at a point of their coordinates, and others `held` ones.
 
-    def __init__(self, slots: tuple[Slot, ...], point: Array, held: dict[str, Any]) -> None:
-        pieces = split(point, (slot.free_shape for slot in slots))
-        self.free = {slot.site.name: piece for slot, piece in zip(slots, pieces)}
+    Angles wrap if there is a `centre`: the point around which their windows lie.
+    """
+
+    def __init__(
+        self, slots: tuple[Slot, ...], point: Array, held: dict[str, Any], centre: Array = None
+    ) -> None:
+        def by_name(flat: Array) -> dict[str, Array]:
+            pieces = split(flat, (slot.free_shape for slot in slots))
+            return {slot.site.name: piece for slot, piece in zip(slots, pieces)}
+
+        self.free = by_name(point)
+        self.centres = {} if centre is None else by_name(centre)
         self.held = held
         self.values: dict[str, Array] = {}
         self.log_jacobians: dict[str, Array] = {}
@@ -63,7 +73,7 @@ class Placed(Messenger):
         if msg["type"] not in ("sample", "param"):
             return
         if (name := msg["name"]) in self.free:
-            transform = biject_to(support_of(msg))
+            transform = transform_of(msg, self.centres.get(name))
             msg["value"] = self.values[name] = transform(self.free[name])
             self.log_jacobians[name] = jnp.sum(
                 transform.log_abs_det_jacobian(self.free[name], msg["value"])
