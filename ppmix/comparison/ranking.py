@@ -17,6 +17,7 @@ from ppmix.comparison.measures import check_measures
 from ppmix.comparison.table import Comparison, Entry
 from ppmix.data.census import difference
 from ppmix.data.extras import NAMES
+from ppmix.families.abilities import Differentiates
 from ppmix.report import family, structure
 from ppmix.result import Fit
 
@@ -151,8 +152,20 @@ def _different_data(fits: Fits) -> str | None:
         if one.columns and other.columns and one.columns != other.columns:
             return f"{first!r} and {name!r} were fitted to different columns, or in another order"
         if what := difference(one.census.of_cells, other.census.of_cells):
-            return f"{first!r} and {name!r} were fitted to different {what}"
+            hint = _on_copies({first: one, name: other})
+            return f"{first!r} and {name!r} were fitted to different {what}{hint}"
     return None
+
+
+def _on_copies(pair: Fits) -> str:
+    """Whether copies of a row are evidence depends on the likelihood, so the weights may too."""
+    discounting = [name for name, fit in pair.items() if fit.declaration.weighting.changes_weights]
+    if len(discounting) != 1 or len({fit.n_rows for fit in pair.values()}) > 1:
+        return ""
+    return (
+        f" (only {discounting[0]!r} discounts its weights or copies of rows; if x is the same, "
+        "fit both with weighting='counts')"
+    )
 
 
 def _without_evidence(fits: Fits) -> str | None:
@@ -221,6 +234,12 @@ def _own_notes(fits: Fits) -> list[str]:
     return notes
 
 
+def _is_discrete(fit: Fit) -> bool:
+    """Whether a user's likelihood gives probabilities, and so has nothing to round."""
+    family = fit.declaration.guide.observation
+    return isinstance(family, Differentiates) and family.is_discrete
+
+
 def _cautions(fits: Fits, entries: list[Entry], limit: float) -> list[str]:
     notes = []
     if stopped := [name for name, fit in fits.items() if not fit.converged]:
@@ -228,7 +247,7 @@ def _cautions(fits: Fits, entries: list[Entry], limit: float) -> list[str]:
     for what, field in (("The sampled evidence", "evidence_khat"), ("LOO", "loo_khat")):
         if rough := [e.name for e in entries if (getattr(e, field) or 0) > limit]:
             notes.append(f"{what} is unreliable for {rough}: k-hat is above {limit:.2g}.")
-    if len({entry.n_rounded for entry in entries}) > 1:
+    if len({entry.n_rounded for entry in entries if not _is_discrete(fits[entry.name])}) > 1:
         notes.append(
             "The fits treat different columns as rounded, which costs a fit some evidence. "
             "Give every model the same resolution=."

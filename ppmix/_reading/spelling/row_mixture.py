@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from math import prod
 from typing import Any
 
@@ -127,7 +128,7 @@ class RowMixture(dist.Distribution):
         def draw(part: Part) -> Array:
             shape = part.full_shape[: len(part.full_shape) - part.distribution.event_dim]
             key = jax.random.fold_in(row["key"], 1 + part.columns[0])
-            return part.distribution.expand(shape).sample(key)
+            return _with_whole_totals(part.distribution).expand(shape).sample(key)
 
         return self._cells(draw, row)
 
@@ -178,6 +179,16 @@ def log_prob(distribution: dist.Distribution, value: Array) -> Array:
     """At cells of x, which are floats where NumPyro may index with them."""
     is_discrete = distribution.support is not None and distribution.support.is_discrete
     return distribution.log_prob(value.astype(int) if is_discrete else value)
+
+
+def _with_whole_totals(distribution: Any) -> dist.Distribution:
+    """Covariates are floats, and NumPyro draws a binomial only from a total that is an integer."""
+    changed = copy(distribution)
+    if isinstance(distribution, dist.BinomialProbs | dist.BinomialLogits | dist.BetaBinomial):
+        changed.total_count = jnp.asarray(distribution.total_count).astype(int)
+    elif "base_dist" in vars(distribution):
+        changed.base_dist = _with_whole_totals(distribution.base_dist)
+    return changed
 
 
 def _log_density(part: Part, value: Array) -> Array:
