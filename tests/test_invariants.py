@@ -46,6 +46,7 @@ PAPER_CELLS = [
     ("dnw", "minibatch-byy"),
 ]
 OWN_CELLS = [*product(["own conjugate"], OBJECTIVES), ("own general", "vb"), ("own family", "vb")]
+OWN_CELLS += [("own autodiff", "vb")]
 EXTRA_CELLS = [
     ("regression", "vb"),
     ("regression", "byy"),
@@ -71,6 +72,7 @@ OVERLAPPING_CODES = np.where(
 #: Clear rows and overlapping ones, where those are not `X` and `OVERLAPPING`.
 OTHER_ROWS = {
     "own family": (COUNTS, OVERLAPPING_COUNTS),
+    "own autodiff": (COUNTS, OVERLAPPING_COUNTS),
     "counts": (COUNTS, OVERLAPPING_COUNTS),
     "categories": (CODES, OVERLAPPING_CODES),
     "mixed": (np.c_[X, FLAGS[:150, 0]], np.c_[OVERLAPPING, FLAGS[:, 0]]),
@@ -100,7 +102,15 @@ def normal_wishart(rows, is_conjugate):
     return model
 
 
+def negative_binomial(x, n_components):
+    weights = own_models.dirichlet(n_components)
+    means = numpyro.sample("means", dist.LogNormal(2, 3).expand([n_components, 2]).to_event(2))
+    own_models.observe(x, weights, dist.NegativeBinomial2(means, 100.0).to_event(1))
+
+
 def model_for(name, rows):
+    if name == "own autodiff":
+        return negative_binomial
     if name == "own family":
         return own_family.example()["model"]
     if name in ("own conjugate", "own general"):
@@ -129,8 +139,8 @@ def every_cell(but=()):
 
 
 def limit(name):
-    """The general route compiles for each K, so it is given the right one."""
-    return {"n_components": 3} if name == "own general" else {"max_components": 4}
+    """The general and autodiff routes compile for each K, so they are given the right one."""
+    return {"n_components": 3} if name in ("own general", "own autodiff") else {"max_components": 4}
 
 
 @cache
