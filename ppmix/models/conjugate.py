@@ -26,6 +26,8 @@ _GAUSSIAN_DF = 1e9
 _TAIL_RATE = 0.03
 _LEAST_NARROWING = 1e-12  # rows closer than a millionth of a typical sd are taken to coincide
 _MOST_FLOORS = 1e6
+_ROOM_FOR_MEANS = 20.0  # across K, the least volume of a mean's prior, in those of its component
+_OF_LIKENESS = ("level_rows", "rate_shape", "group_concentration")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -199,6 +201,29 @@ class DNW(Model):
                 # A full scatter shares the clusters' shape; a diagonal one has less to pay for.
                 forms = (True, "full")
         return tuple(replace(self, summary=summary, learn=form) for form in forms)
+
+    def params_across_k(
+        self, learned: dict[str, np.ndarray], starts: dict[str, np.ndarray], k: int
+    ) -> dict[str, np.ndarray]:
+        """For p(K | x), values in place of those learned with k components that suit no other K.
+
+        Few components say little of how components differ: one learns that all are copies of it.
+        So `dof` gains at most 1 for each number in which their covariances can differ. And a
+        learned `mean_precision` puts a further mean on top of the fitted ones, where no rows could
+        tell against it. Its cap costs each mean the same, whatever d is.
+        """
+        assert self.summary is not None
+        d = self.summary.n_numeric
+        params = {name: starts[name] for name in _OF_LIKENESS if k == 1 and name in learned}
+        if {"dof", "scatter"} <= learned.keys() and self.covariance != "factor":
+            free = self._structure.n_parameters
+            most = starts["dof"] + free(k, d) - free(1, d)
+            params["dof"] = np.minimum(learned["dof"], most)
+            params["scatter"] = learned["scatter"] * (params["dof"] / learned["dof"])
+        if "mean_precision" in learned:
+            most = _ROOM_FOR_MEANS ** (-2 / d)
+            params["mean_precision"] = np.minimum(learned["mean_precision"], most)
+        return params
 
     def __post_init__(self) -> None:
         super().__post_init__()
