@@ -163,6 +163,29 @@ def test_an_own_prior_with_a_hyperprior_sorted_means_and_a_prior_on_k():
     assert_near(found, enumerated(ROWS[:, 0], evidence, log_assignments))
 
 
+def test_categories_and_counts():
+    x = np.array([[0, 1], [0, 0], [1, 2], [2, 9], [2, 12]])
+    fit = ppmix.fit(x, dnw(learn=False, kinds={0: "categorical", 1: "count"}), n_components=2)
+    a = 1 + 3 * np.array([0.4, 0.2, 0.4])
+    shape = 1.1
+    rate = shape / (4.8 + 0.5 / 5)
+
+    def evidence(x):
+        levels = np.bincount(x[:, 0], minlength=3)
+        total = shape + x[:, 1].sum()
+        by_levels = (gammaln(a + levels) - gammaln(a)).sum() + gammaln(6) - gammaln(6 + len(x))
+        by_counts = gammaln(total) - gammaln(shape) + shape * np.log(rate)
+        return by_levels + by_counts - total * np.log(rate + len(x))
+
+    assert_near(fit.k_posterior(UP_TO_4, tol=0.04), enumerated(x, evidence, dirichlet(lambda k: 2)))
+
+
+def test_what_one_component_learned_does_not_make_the_others_its_copies():
+    fit = ppmix.fit(np.random.default_rng(7).normal(size=100))
+    found = fit.k_posterior(dict.fromkeys(range(1, 9), 1), tol=0.1)
+    assert found[1] > 0.7 and "dof = 2, scatter, mean_precision = 0.0025" in found.note
+
+
 def test_a_prior_that_tells_components_apart_is_sampled_at_each_k():
     model = dnw(mean=0.0, scatter=1.0, covariance="diag", weights="stick_breaking", **PRIOR)
     fit = ppmix.fit(ROWS[:, :1], model)
@@ -219,6 +242,8 @@ def test_a_ragged_path_allows_for_the_k_that_another_seed_found():
         found = replace(fit, path=path).k_posterior()
         assert max(found.values()) < 0.5 and min(found[k] for k in paths) > 0.02
         assert list(found) == list(range(12, 22))
+        keen = replace(fit, path=path).k_posterior(lambda k: 3.0**k)
+        assert keen[18] / keen[16] == pytest.approx(9 * found[18] / found[16])
 
 
 def test_bad_input_names_its_cause(tiny):

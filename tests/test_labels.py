@@ -93,9 +93,7 @@ def test_the_posterior_over_k_follows_its_prior():
     even = fit.k_posterior(method="bound")
     keen = fit.k_posterior(lambda k: 1e3**k if k < 5 else 0, method="bound")
     assert max(even, key=even.get) == 3 and sum(even.values()) == pytest.approx(1)
-    # The path of clean clusters is nearly smooth, so little is allowed for the search's luck.
-    odds = np.exp(fit.path[4] - fit.log_evidence)
-    assert keen[4] / keen[3] == pytest.approx(1e3 * odds, rel=0.2)
+    assert keen[4] / keen[3] == pytest.approx(1e3 * np.exp(fit.path[4] - fit.log_evidence))
     with pytest.raises(ValueError, match="needs the evidence"):
         ppmix.fit(X, objective="map", n_components=3).k_posterior()
 

@@ -4,7 +4,7 @@ A search ends at a local optimum, so the step in `path` from one K to the next i
 The evidence is close to concave about its peak, so a bend upwards is a sign of such errors. With D
 the second differences of the scores near the top, and independent errors of variance s^2,
 
-    s^2 = mean max(D, 0)^2        p(K | x) = E softmax(ln prior + score + the running sum of e)
+    s^2 = mean max(D - 1, 0)^2        p(K | x) ~ prior(K) E softmax(score + the running sum of e)
 
 Clean clusters have a smooth path, and then this is the plain softmax.
 """
@@ -12,7 +12,7 @@ Clean clusters have a smooth path, and then this is the plain softmax.
 from collections.abc import Mapping
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import log_softmax, logsumexp, softmax
 
 from ppmix._k_posterior.prior import KPrior, log_weights
 
@@ -21,6 +21,7 @@ _NEAR = 100.0
 _BEYOND = 2  # K's past an end of the path that still has mass
 _NO_MASS = 20.0  # nats below the best
 _PAIRS = 2000
+_OWN_BEND = 1.0  # nats; the evidence itself bends a little, as each spare component costs less
 
 
 def from_bound(
@@ -36,7 +37,8 @@ def from_bound(
     scores = np.r_[below, scores, above]
     ks = range(tried[0] - len(below), tried[-1] + len(above) + 1)
     errors = spread * rng.standard_normal((_PAIRS, len(ks))).cumsum(1)
-    chances = softmax(log_weights(prior, ks) + scores + np.r_[errors, -errors], axis=1).mean(0)
+    log_evidence = logsumexp(log_softmax(scores + np.r_[errors, -errors], axis=1), axis=0)
+    chances = softmax(log_weights(prior, ks) + log_evidence)
     return dict(zip(ks, chances.tolist())), spread
 
 
@@ -44,7 +46,8 @@ def _roughness(scores: np.ndarray) -> float:
     """s, from the scores of consecutive K's, of which the best is 0."""
     is_near = scores > -_NEAR
     bends = np.diff(scores, 2)[is_near[:-2] & is_near[1:-1] & is_near[2:]]
-    return float(np.sqrt(np.mean(np.maximum(bends, 0) ** 2))) if len(bends) else 0.0
+    excess = np.maximum(bends - _OWN_BEND, 0)
+    return float(np.sqrt(np.mean(excess**2))) if len(excess) else 0.0
 
 
 def _continued(scores: np.ndarray, room: int) -> np.ndarray:

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from ppmix._fitted.declaration import Declaration
 from ppmix._k_posterior.components import Clusters
 from ppmix._k_posterior.declared import Declared
 from ppmix._reading.tracing import accounted, run_model
@@ -130,20 +129,22 @@ def conjugate_prior(declared: Declared, most: int) -> NormalWishart | None:
         return None
     if declared.n_noise and np.isnan(declared.rows.x).any():
         return None
-    return prior if all(_holds_at(declared.declaration, prior, k) for k in (2, 3, most)) else None
+    first, *later = (_read_at(declared, k) for k in (2, 3, most))
+    if first is None or not first.is_exchangeable:
+        return None
+    for read in later:
+        if read is None or changed(read.hyper_parameters(), first.hyper_parameters(), _TOLERANCE):
+            return None
+    return replace(first, q=prior.q)  # which holds the narrowing
 
 
-def _holds_at(declaration: Declaration, prior: NormalWishart, k: int) -> bool:
-    """Whether the model, at this K and without a narrowing, has the prior that was fitted."""
-    plain = replace(prior, q=prior.q._replace(narrowing=None))
+def _read_at(declared: Declared, k: int) -> NormalWishart | None:
+    """The prior at this K and without a narrowing, if the model has nothing else but weights."""
+    declaration = declared.declaration
     with scoped():
-        run = run_model(declaration.function, declaration.x, k, 0, plain.params())
+        run = run_model(declaration.function, declaration.x, k, 0, declared.shared_params)
         weights = Dirichlet.recognise(run.trace) or EqualWeights.recognise(run.trace)
         read = NormalWishart.recognise(run.trace)
-    if (
-        weights is None
-        or read is None
-        or set(run.sites) != accounted(weights, read) | {*run.params}
-    ):
-        return False
-    return not changed(read.hyper_parameters(), plain.hyper_parameters(), _TOLERANCE)
+    if weights is None or read is None:
+        return None
+    return read if set(run.sites) == accounted(weights, read) | {*run.params} else None

@@ -39,10 +39,11 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Declared:
-    """The model with its learned params held, and the rows to score."""
+    """The model with its params held, and the rows to score."""
 
     declaration: Declaration
     rows: Rows
+    params: dict[str, np.ndarray]
     _layouts: dict[int, Layout] = field(default_factory=dict)
 
     @property
@@ -55,7 +56,7 @@ class Declared:
         The handlers give the latents their values. If a narrowing was learned, the k components
         take those of the fit's components `kind`.
         """
-        params: dict[str, Array] = self.declaration.guide.params()
+        params: dict[str, Array] = dict(self.params)
         for name in self._narrowings:
             params[name] = jnp.asarray(params[name])[kind]
         mixtures = []
@@ -104,6 +105,11 @@ class Declared:
         """How many of the fit's components a component may take its narrowing from."""
         return self.fitted_k if self._narrowings else 1
 
+    @property
+    def shared_params(self) -> dict[str, np.ndarray]:
+        """All but the narrowings."""
+        return {name: v for name, v in self.params.items() if name not in self._narrowings}
+
     @cached_property
     def _narrowings(self) -> set[str]:
         """The sites of those that were learned. Any other param must serve every K as it is."""
@@ -144,6 +150,9 @@ class Declared:
         """With the weights' concentration and the sum of the factors. Every latent is `fill`."""
 
         def filled(site: Message) -> Any:
+            if site["type"] == "param":
+                held = self.params.get(site["name"])
+                return held if np.shape(held) == np.shape(site["args"][0]) else None
             if is_latent(site):
                 shape = site["fn"].shape(site["kwargs"].get("sample_shape", ()))
                 return jnp.broadcast_to(fill, shape)

@@ -8,7 +8,8 @@ import numpy as np
 from ppmix._fitted.record import Fitted
 from ppmix._k_posterior.bound import from_bound
 from ppmix._k_posterior.declared import Declared
-from ppmix._k_posterior.prior import KPrior, log_weights, sampled_range
+from ppmix._k_posterior.held import held_params
+from ppmix._k_posterior.prior import UNIFORM_UP_TO, KPrior, log_weights, sampled_range
 from ppmix._k_posterior.record import CannotSampleError, KPosterior
 from ppmix._k_posterior.sampling import Effort, sampled
 from ppmix._posterior.sampling import fitted_rows
@@ -25,6 +26,7 @@ TOL = 0.02
 _WORK = 15.0  # roughly seconds
 _UNSETTLED = 3  # times `tol`
 _NO_MASS = 1e-6
+_AT_THE_END = 0.01
 
 
 def rows_for_k(problem: Problem) -> Rows | None:
@@ -100,18 +102,19 @@ def _by_sampling(
     n_rows = round(fit.data.total)
     ks = sampled_range(prior, fit.n_components, n_rows, None if fewest == ceiling else ceiling)
     log_prior = log_weights(prior, ks)
-    declared = Declared(fit.declaration, rows)
+    held = held_params(fit.declaration)
+    declared = Declared(fit.declaration, rows, held.params)
     # Draws from a vague prior may overflow. They then take no rows, or are rejected.
     quietly = np.errstate(all="ignore")
     with scoped(), one_blas_thread(), quietly, share_done(progress, "p(K | x)") as on_progress:
         estimate = sampled(declared, log_prior, effort, rng, on_progress)
-    note = estimate.note
-    if fit.hyper_parameters:
-        note += " The learned hyper-parameters are held at the fit's."
+    note = estimate.note + held.note
     if estimate.error > _UNSETTLED * effort.tol:
         caution = f"The runs disagree on p(K | x): its standard error is {estimate.error:.2f}."
         warnings.warn(caution, RuntimeWarning, stacklevel=4)
         note += f" {caution}"
+    if prior is None and len(ks) >= UNIFORM_UP_TO and estimate.chances[-1] > _AT_THE_END:
+        note += f" The rows do not rule out K = {ks[-1]}, where the prior ends: pass a prior=."
     last = max(np.flatnonzero(estimate.chances > _NO_MASS)[-1] + 1, max(fit.path))
     chances, errors = (dict(zip(ks[:last], part.tolist())) for part in estimate[:2])
     total = sum(chances.values())

@@ -8,14 +8,14 @@ import numpy as np
 KPrior = Callable[[int], float] | Mapping[int, float] | None
 
 # Richardson and Green's. With no end, a uniform prior would leave the posterior improper.
-_UNIFORM_UP_TO = 30
+UNIFORM_UP_TO = 30
 _ASKED_UP_TO = 100
 
 
 def sampled_range(prior: KPrior, fitted_k: int, n_rows: int, ceiling: int | None) -> range:
     """The K's that a sampler may visit: from 1 to the last that has any weight."""
     if prior is None:
-        most = max(min(_UNIFORM_UP_TO, n_rows), min(2 * fitted_k, n_rows), fitted_k)
+        most = max(min(UNIFORM_UP_TO, n_rows), min(2 * fitted_k, n_rows), fitted_k)
     else:
         most = max(_ASKED_UP_TO, 2 * fitted_k)
     ks = range(1, min(most, ceiling or most) + 1)
