@@ -23,6 +23,7 @@ class Layout(NamedTuple):
     eager_rows: int = 0  # up to this many rows of one kind are not worth a program of their own
     devices: tuple[Any, ...] = ()  # none for NumPy
     threaded: bool = True  # small NumPy operations hold the GIL, and gain nothing from threads
+    whole_cells: int = 0  # room for the arrays of one call on all the rows; see `whole`
 
     @property
     def compiled(self) -> bool:
@@ -137,6 +138,9 @@ def _stack(
         capacity = max(per_device, 1) * len(layout.devices)
     else:
         squares = width**2 if kind is Holes.MANY_PATTERNS else 0
+        if "errors" in batch.extras:
+            # Each row has several matrices of its own. Far shorter chunks would not repay a call.
+            squares = 2 * min(d, 6) ** 2
         fewest = WIDE_ROWS if layout.threaded and not squares else 8
         length = int(np.clip(2**16 // (d + 4 * squares), fewest, length))
     n_chunks = -(-len(rows) // length)
