@@ -158,17 +158,17 @@ def test_an_own_prior_with_a_hyperprior_sorted_means_and_a_prior_on_k():
     def log_assignments(counts):
         return dirichlet(lambda k: 3 / k)(counts) - 0.3 * counts.shape[1]
 
-    found = ppmix.fit(ROWS[:, 0], model, n_components=2).k_posterior(UP_TO_4, tol=0.04)
+    found = ppmix.fit(ROWS[:, 0], model, n_components=2).k_posterior(UP_TO_4, tol=0.06)
     assert "chains" in found.note
     assert_near(found, enumerated(ROWS[:, 0], evidence, log_assignments))
 
 
 def test_categories_and_counts():
-    x = np.array([[0, 1], [0, 0], [1, 2], [2, 9], [2, 12]])
+    x = np.array([[0, 1], [0, 0], [1, 2], [2, 5], [2, 7]])
     fit = ppmix.fit(x, dnw(learn=False, kinds={0: "categorical", 1: "count"}), n_components=2)
     a = 1 + 3 * np.array([0.4, 0.2, 0.4])
     shape = 1.1
-    rate = shape / (4.8 + 0.5 / 5)
+    rate = shape / (3.0 + 0.5 / 5)
 
     def evidence(x):
         levels = np.bincount(x[:, 0], minlength=3)

@@ -11,7 +11,7 @@ from ppmix._util.arguments import check_numbers
 from ppmix.data.columns import Columns
 from ppmix.data.extras import Arrays, Extras
 from ppmix.data.rows import Rows
-from ppmix.data.table import column_name
+from ppmix.data.table import Table, column_name, matched
 from ppmix.families import Family
 from ppmix.families.abilities import Projects
 from ppmix.families.records import OwnComponents
@@ -96,7 +96,7 @@ class Marginals:
 
 def cdf(density: Predictive, x: Any, columns: Chosen, extras: dict[str, Any]) -> np.ndarray:
     chosen = _chosen(density.columns, columns)
-    table = density.columns.read(x)
+    table = _table(density.columns, x, chosen)
     cells = np.asarray(table.values, dtype=float)[:, chosen]
     given = density.family.extras_for(table.values, density.extras.read(x, table, extras))
     rows = Rows(table.values, extras=given)
@@ -146,10 +146,23 @@ def _inverse(function: Callable[[np.ndarray], np.ndarray], q: np.ndarray) -> np.
     return as_float(high)
 
 
+def _table(columns: Columns, x: Any, chosen: list[int]) -> Table:
+    """x has all the fit's columns, or the chosen ones alone, as `quantile` returns them."""
+    shape = np.shape(x) if len(chosen) < len(columns) else ()
+    if (*shape, 1)[1:2] != (len(chosen),):
+        return columns.read(x)
+    names = columns.names and tuple(columns.names[j] for j in chosen)
+    values = np.full((shape[0], len(columns)), np.nan)
+    values[:, chosen] = matched(x, names, len(chosen), {}, {})
+    return Table(values, columns.names, False, columns.levels, columns.left_out)
+
+
 def _chosen(columns: Columns, chosen: Chosen) -> list[int]:
     if isinstance(chosen, str):
         raise TypeError(f"columns must be a list, such as [{chosen!r}].")
     places = list(range(len(columns)) if chosen is None else map(columns.index, chosen))
+    if not places:
+        raise ValueError("columns is empty. Name at least one, or leave it out for all.")
     if text := [j for j in places if j in columns.levels]:
         numeric = [name for j, name in enumerate(columns.labels()) if j not in columns.levels]
         raise ValueError(

@@ -2,9 +2,10 @@
 
 A search ends at a local optimum, so the step in `path` from one K to the next is off by an error e.
 The evidence is close to concave about its peak, so a bend upwards is a sign of such errors. With D
-the second differences of the scores near the top, and independent errors of variance s^2,
+the second differences of the scores near the top, or 0 where they are below a few nats, and
+independent errors of variance s^2,
 
-    s^2 = mean max(D - 1, 0)^2        p(K | x) ~ prior(K) E softmax(score + the running sum of e)
+    s^2 = mean D^2        p(K | x) ~ prior(K) E softmax(score + the running sum of e)
 
 Clean clusters have a smooth path, and then this is the plain softmax.
 """
@@ -21,7 +22,7 @@ _NEAR = 100.0
 _BEYOND = 2  # K's past an end of the path that still has mass
 _NO_MASS = 20.0  # nats below the best
 _PAIRS = 2000
-_OWN_BEND = 1.0  # nats; the evidence itself bends a little, as each spare component costs less
+_OWN_BEND = 3.0  # nats; the bound itself bends this much, where spare components fall empty
 
 
 def from_bound(
@@ -46,8 +47,8 @@ def _roughness(scores: np.ndarray) -> float:
     """s, from the scores of consecutive K's, of which the best is 0."""
     is_near = scores > -_NEAR
     bends = np.diff(scores, 2)[is_near[:-2] & is_near[1:-1] & is_near[2:]]
-    excess = np.maximum(bends - _OWN_BEND, 0)
-    return float(np.sqrt(np.mean(excess**2))) if len(excess) else 0.0
+    errors = np.where(bends > _OWN_BEND, bends, 0)
+    return float(np.sqrt(np.mean(errors**2))) if len(errors) else 0.0
 
 
 def _continued(scores: np.ndarray, room: int) -> np.ndarray:

@@ -16,6 +16,7 @@ from numpyro.primitives import Messenger
 from ppmix._fitted.declaration import Declaration
 from ppmix._k_posterior.partitions import WeightPrior
 from ppmix._k_posterior.record import CannotSampleError
+from ppmix._reading.autodiff.compiling import compiled
 from ppmix._reading.general.sites import Slot, log_densities
 from ppmix._reading.supports import support_of
 from ppmix._reading.tracing import Message, is_factor, sites_of
@@ -27,6 +28,7 @@ from ppmix.guides import Site
 # Weights that the model fixes at 1 / K are the limit of a Dirichlet.
 _EQUAL_WEIGHTS = 1e7
 _BLOCK_CELLS = 6000  # points x cells in each call: enough to outweigh its overhead
+_FEW_CELLS = 50  # on no more, compiling takes longer than running
 
 
 class Layout(NamedTuple):
@@ -76,16 +78,18 @@ class Declared:
         """Whether each row may need a matrix of its own to be factorised."""
         return "errors" in self.rows.extras or bool(np.isnan(self.rows.x).any())
 
-    def batched(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def batched(self, function: Callable[..., Any], reads_rows: bool = True) -> Callable[..., Any]:
         """The function mapped over the first axis of NumPy arrays, with one compilation."""
+        is_light = not reads_rows or self.rows.x.size <= _FEW_CELLS
         width = int(np.clip(_BLOCK_CELLS // self.rows.x.size, 16, 128))
 
-        @jax.jit
-        def block(*arrays: Array) -> Any:
+        def whole(*arrays: Array) -> Any:
             if self.factorises_rows:
                 # Factorising very many matrices in one call can deadlock XLA on a CPU.
                 return jax.lax.map(lambda one: function(*one), arrays)
             return jax.vmap(function)(*arrays)
+
+        block = lazily_compiled(whole, quick=is_light)
 
         def mapped(*arrays: np.ndarray) -> Any:
             size = len(arrays[0])
@@ -133,7 +137,7 @@ class Declared:
         def tables(fill: Array) -> list[tuple[Array, Array]]:
             return [self._read(k, fill)[1:] for k in range(1, most + 1)]
 
-        read = jax.jit(tables)
+        read = lazily_compiled(tables)
         first, second = (jax.device_get(read(fill)) for fill in (0.25, 0.5))
         if not all(map(np.allclose, jax.tree.leaves(first), jax.tree.leaves(second))):
             raise CannotSampleError("the prior of its weights depends on a latent site")
@@ -171,6 +175,18 @@ class Declared:
         factors = [n for n, site in sites.items() if site["type"] == "sample" and is_factor(site)]
         params = {n: jnp.shape(s["value"]) for n, s in sites.items() if s["type"] == "param"}
         return Layout(latents, params, weights), concentration, log_density(sites, factors)
+
+
+def lazily_compiled(function: Callable[..., Any], quick: bool = True) -> Callable[..., Any]:
+    """Compiled for the arguments of its first call, whose shapes all later ones must have."""
+    program: Callable[..., Any] | None = None
+
+    def call(*arrays: Array) -> Any:
+        nonlocal program
+        program = program or compiled(function, *arrays, quick=quick)
+        return program(*arrays)
+
+    return call
 
 
 def is_latent(site: Message) -> bool:

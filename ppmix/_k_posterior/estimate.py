@@ -130,8 +130,8 @@ def _by_bound(fit: Fitted, prior: KPrior, rng: np.random.Generator, cause: str) 
     fewest, ceiling = fit.k_limits or (min(fit.path), max(fit.path))
     chances, spread = from_bound(fit.path, prior, range(fewest, (ceiling or fit.n_rows) + 1), rng)
     note = f"From the bound, not sampled, because {cause}."
-    if len(chances) > 1:
+    if spread:
         note += f" The search's scores vary by about {spread:.1f} nats from one K to the next."
-    elif fewest != ceiling:
+    if len(chances) == 1 and fewest != ceiling:
         note += " The search tried no other K."
     return KPosterior(chances, "bound", note)

@@ -17,7 +17,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro import handlers
 
-from ppmix._k_posterior.declared import Declared, coordinates, log_density
+from ppmix._k_posterior.declared import Declared, coordinates, lazily_compiled, log_density
 from ppmix._k_posterior.partitions import WeightPrior
 from ppmix._k_posterior.record import CannotSampleError
 from ppmix._reading.general.sites import Placed
@@ -49,7 +49,7 @@ class Single:
         #: (points, kind, member, share) to the value, gradient and Hessian of `_log_joint`.
         self.derivatives = declared.batched(self._derivatives)
         #: (phi, kind, (B, 2) random bits) to theta from the prior.
-        self.draws = declared.batched(self._draw)
+        self.draws = declared.batched(self._draw, reads_rows=False)
 
     def fitted(self) -> np.ndarray:
         """(K, Q + P) the points of the fit's components."""
@@ -60,7 +60,7 @@ class Single:
             placed = handlers.substitute(data=values | own | self._even_weights(1))
             return coordinates(self.declared.run(1, kind[None], placed)[0], self.shared + self.own)
 
-        return np.asarray(jax.jit(jax.vmap(point))(np.arange(self.declared.fitted_k)))
+        return np.asarray(lazily_compiled(jax.vmap(point))(np.arange(self.declared.fitted_k)))
 
     def confirm(
         self, k: int, points: np.ndarray, prior: WeightPrior, rng: np.random.Generator
@@ -73,7 +73,7 @@ class Single:
             concentration = np.append(concentration, prior.noise_concentration[k - 1])
             log_noise = noise.log_density(np, self.declared.rows.x)[None]
 
-        @jax.jit
+        @lazily_compiled
         def whole(points: Array, kind: Array, weights: Array) -> tuple[Array, Array]:
             """The log prior of the points, and the (k, N) log densities."""
             placed, shared_jacobian, own_jacobian = jax.vmap(self._terms)(points, kind)[3]

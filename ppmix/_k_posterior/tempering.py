@@ -49,7 +49,7 @@ class _Evidence:
     def log_evidence(self, rng: np.random.Generator) -> np.ndarray:
         """(_RUNS,) estimates, whose exponentials are independent and nearly unbiased."""
         bits = rng.integers(2**32, size=(_RUNS * _PARTICLES, 2), dtype=np.uint32)
-        points, factors = self.declared.batched(self._draw)(bits)
+        points, factors = self.declared.batched(self._draw, reads_rows=False)(bits)
         points = points.reshape(_RUNS, _PARTICLES, self.size)
         densities = self._at(points)
         total = np.full(_RUNS, float(factors[0]))
