@@ -4,6 +4,7 @@ import datetime
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -108,4 +109,35 @@ NEW_IN_FORMAT_2 = {
     "rounded-byy": {"x": with_holes(X.round()), "objective": "byy"},
     "class-components": {"x": _CORNERS, "labels": _CORNER % 2},
     "own-family": {"x": np.round(X + 4).clip(0)},
+}
+
+
+def counts_by_autodiff(x, k, covariates):
+    weights = numpyro.sample("w", dist.Dirichlet(np.ones(k)))
+    levels = numpyro.sample("level", dist.Normal(1, 2).expand([k]).to_event(1))
+    slope = numpyro.sample("slope", dist.Normal(0, 1))
+    components = dist.Poisson(jnp.exp(levels + slope * covariates[:, None]))
+    with numpyro.plate("rows", len(x)):
+        numpyro.sample("x", dist.MixtureSameFamily(dist.Categorical(weights), components), obs=x)
+
+
+# Made without a generator, whose numbers might change between releases of NumPy.
+_WAVE = np.sin(np.arange(120.0) ** 2)
+_TEXT = np.array(["red", "green", "blue"])[np.where(_WAVE > 0.9, 0, Z)]
+_COUNTS = np.round(np.exp(Z + _WAVE / 2))
+_AMOUNTS = np.where(np.arange(120) % 5 < 2, 0, np.exp(_WAVE + X[:, 1] / 8))
+
+#: Those of the fits that hold what format 3 added, with `n_components=3`.
+NEW_IN_FORMAT_3 = {
+    "kinds": {
+        "x": {"size": X[:, 0], "colour": _TEXT, "visits": _COUNTS, "spent": _AMOUNTS},
+        "model": models.dnw(kinds={"visits": "count"}, noise=True),
+    },
+    "groups": {"x": X, "groups": _TEXT},
+    "lines-errors": {
+        "x": X + _WAVE[:, None],
+        "covariates": {"dose": _WAVE, "arm": np.array(["a", "b"])[np.arange(120) % 2]},
+        "errors": np.tile(0.4 + _WAVE[::-1, None] / 4, 2),
+    },
+    "autodiff": {"x": _COUNTS, "model": counts_by_autodiff, "covariates": _WAVE},
 }
