@@ -55,9 +55,23 @@ def rates(family: Family, at: OwnComponents, columns: Columns) -> dict[Hashable,
 
 def check_counts(family: Family, rows: Rows, columns: Columns) -> None:
     """Of new rows, over the fitted columns."""
-    if family.kinds is not None:
+    if family.column_kinds is not None:
         names = tuple(columns.labels()[j] for j in columns.kept.tolist())
-        sorting.check_counts(rows, family.kinds.counts.tolist(), names)
+        sorting.check_counts(rows, family.column_kinds.counts.tolist(), names)
+
+
+def choices(known: Kinds | None, columns: Columns) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each category's m fitted columns, and the (L, m) cells that show its levels."""
+    if known is None:
+        for place, j in enumerate(columns.kept.tolist()):
+            if j in columns.levels:
+                yield np.array([place]), np.arange(len(columns.levels[j]), dtype=float)[:, None]
+    elif (categories := known.categories) is not None:
+        for c, (at, category) in enumerate(categories.each()):
+            if not category.is_spikes:
+                levels = np.arange(at.start, at.stop)[:, None].repeat(len(categories.sizes), axis=1)
+                is_own = categories.category_of == c
+                yield categories.shown_by[is_own], categories.cells(np, levels)[:, is_own]
 
 
 def tiles(rows: Rows, family: Any) -> Iterator[Rows]:

@@ -95,7 +95,7 @@ class Density(ReadOnly):
     @property
     def kinds(self) -> dict[Hashable, str]:
         """Each column's: "numeric", "categorical" or "count"."""
-        return by_kinds.kinds(self.family.kinds, self.columns)
+        return by_kinds.kinds(self.family.column_kinds, self.columns)
 
     @property
     def level_probabilities(self) -> dict[Hashable, dict[Hashable, np.ndarray]]:
@@ -143,23 +143,31 @@ class Density(ReadOnly):
     def impute(self, x: Any, **extras: Any) -> Any:
         """A copy of x with each missing cell at its expected value, given the rest of its row."""
         rows = self.rows(x, **extras)
-        values = self.columns.widen(self._completed(rows))
-        if self.family.kinds is None and self.columns.levels and not self.columns.aside.size:
-            self._choose_levels(rows, values)
+        values = self._completed(rows)
+        if self.family.kinds is None:
+            self._make_valid(rows, values)
+        values = self.columns.widen(values)
         for start, given in pieces(rows.x):
             np.copyto(values[start : start + len(given)], given, where=~np.isnan(given))
         return completed(x, self.columns, values)
 
-    def _choose_levels(self, rows: Rows, values: np.ndarray) -> None:
-        """Under a user's model, the likeliest level of each gap; the mean of codes is no level."""
-        for batch in rows.batches():
-            for j, levels in self.columns.levels.items():
-                if not (gaps := np.flatnonzero(np.isnan(batch.x[:, j]))).size:
+    def _make_valid(self, rows: Rows, values: np.ndarray) -> None:
+        """Where only the model knows the kinds: whole counts, and each gap's likeliest level."""
+        known = self.family.column_kinds
+        if known is not None:
+            values[:, known.counts] = np.rint(values[:, known.counts])
+        choices = list(by_kinds.choices(known, self.columns))
+        for batch in rows.batches() if choices else ():
+            for own, cells in choices:
+                given = batch.x[:, own]
+                if not (gaps := np.flatnonzero(np.isnan(given).any(1))).size:
                     continue
-                tried = Rows(batch.x, extras=batch.extras).take(gaps.repeat(len(levels)))
-                tried.x[:, j] = np.tile(np.arange(len(levels)), len(gaps))
+                tried = Rows(batch.x, extras=batch.extras).take(gaps.repeat(len(cells)))
+                tried.x[:, own] = np.tile(cells, (len(gaps), 1))
                 scores = self.each_row(tried, bodies.log_density).reshape(len(gaps), -1)
-                values[batch.start + gaps, j] = scores.argmax(1)
+                agrees = ((given[gaps, None] == cells) | np.isnan(given[gaps, None])).all(2)
+                best = np.where(agrees, scores, -np.inf).argmax(1)
+                values[np.ix_(batch.start + gaps, own)] = cells[best]
 
     def sample(self, n: int, seed: Any = None, **extras: Any) -> np.ndarray:
         """(n, d) independent rows. The same `seed` gives the same rows; None gives new ones."""
@@ -223,7 +231,12 @@ class Density(ReadOnly):
             chances /= chances.sum()
         noise = None if self.noise is None else float(np.log(chances[k]))
         at = at._replace(weight=chances[:k], log_weight=np.log(chances[:k]), log_noise=noise)
-        return Density(family, at, self.columns.given(row))
+        if self.group_weights is None:
+            return Density(family, at, self.columns.given(row))
+        # A group's odds against the pooled weights stay as they were, by Bayes' rule.
+        offset = self.components.group_offset
+        at = at._replace(group_offset=offset - np.log(chances @ np.exp(offset)))
+        return Density(family, at, self.columns.given(row), self.extras.of_groups)
 
     def reweighted(self, weights: Any) -> Self:
         """With other weights for the components: K numbers, or "equal". Noise keeps its share."""

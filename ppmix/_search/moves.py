@@ -65,7 +65,7 @@ def _deletions(sketch: Sketch, n_classes: int) -> list[Edit]:
 def _merges(sketch: Sketch, n_classes: int) -> list[Edit]:
     """Of each component with the one that explains its rows next best, keeping their moments.
 
-    A component of n rows is worth n (ln n - ln|covariance| / 2) plus its assignments' entropy.
+    A component of n rows is worth n ln n, plus its `fitness` and its assignments' entropy.
     """
     k, weight = len(sketch.count), sketch.weight
     r = sketch.responsibility[:k]
@@ -91,7 +91,7 @@ def _merges(sketch: Sketch, n_classes: int) -> list[Edit]:
     covariance *= guard(covariance)
 
     def worth(count: np.ndarray, covariance: np.ndarray, r: np.ndarray) -> np.ndarray:
-        return count * (np.log(count) - blocks.log_det(covariance).sum(1) / 2) + entr(r) @ weight
+        return count * np.log(count) + sketch.fitness(count, covariance, r) + entr(r) @ weight
 
     apart = worth(sketch.count, sketch.covariance, r)
     merit = worth(count, covariance, r[first] + r[second]) - apart[first] - apart[second]

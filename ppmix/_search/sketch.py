@@ -4,12 +4,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import entr
 
 from ppmix._search.classes import claims, is_of_class
 from ppmix._search.starts import Start, Starts
 from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
 from ppmix._util import blocks
+from ppmix.data.categories import one_hot, totals
 from ppmix.data.cuts import Cut, best_cut, leading_axes
 from ppmix.data.lines import best_line_cut
 from ppmix.data.residuals import reliable_weights
@@ -72,6 +74,10 @@ class Sketch:
     def cut(self, members: np.ndarray) -> Cut | None:
         """The best cut of some of the rows."""
         return best_cut(self.rows.x[members], self.rows.weights[members], self.rounding)
+
+    def fitness(self, count: np.ndarray, covariance: np.ndarray, r: np.ndarray) -> np.ndarray:
+        """(m,) log likelihoods of components with (m, n) responsibilities, less a row's constant."""
+        return -count * blocks.log_det(covariance).sum(1) / 2
 
     def least_likely(self, data: DataPass, n: int) -> tuple[np.ndarray, ...]:
         """The n unlabelled rows that the components explain worst: cells, weights, -ln density."""
@@ -192,6 +198,24 @@ class EmbeddedSketch(Sketch):
         if side.min() == side.max():
             return cut
         return cut._replace(side=side, z=cut.chance_z - 1 / (1 + squares[-1]))
+
+    def fitness(self, count: np.ndarray, covariance: np.ndarray, r: np.ndarray) -> np.ndarray:
+        """Beside amounts, levels are scored as levels.
+
+        As Gaussians they would lose too little by a merge, and two clusters that differ in a level
+        would be merged before a stray row is.
+        """
+        kinds = self.starts.family.kinds
+        are_mixed = self.axes is not None
+        if kinds is None or kinds.categories is None or not kinds.numeric.size or are_mixed:
+            return super().fitness(count, covariance, r)
+        categories = kinds.categories
+        shown = one_hot(categories.levels(np, self.sample.rows.x), categories.n_levels)
+        at_levels = (r * self.weight) @ shown
+        of_levels = entr(totals(at_levels, categories.sizes)).sum(1) - entr(at_levels).sum(1)
+        # The levels' coordinates are the last.
+        m = covariance.shape[-1] - kinds.n_coordinates + len(kinds.counts)
+        return super().fitness(count, covariance[..., :m, :m], r) + of_levels
 
     def _coordinates(self, rows: Rows) -> np.ndarray:
         """A gap stays one, unless axes mix the columns. Filled, it would look like a cluster."""

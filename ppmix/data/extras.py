@@ -69,6 +69,11 @@ class Extras:
     def n_covariates(self) -> int:
         return int(np.prod(dict(self.shapes).get("covariates", 0)))
 
+    @property
+    def of_groups(self) -> "Extras":
+        """That of a fit with these groups and nothing else."""
+        return Extras((("groups", ()),), groups=self.groups, group_name=self.group_name)
+
     def read(self, x: Any, table: Table, given: Mapping[str, Any]) -> Arrays:
         """Those of new rows. Errors and groups may be left out."""
         given = _checked(x, given)

@@ -204,6 +204,11 @@ class Family(ABC):
         return replace(self, resolution=steps)  # type: ignore[type-var]
 
     @property
+    def column_kinds(self) -> Kinds | None:
+        """Its `kinds`, or those of a model whose rows it describes as a whole."""
+        return self.kinds
+
+    @property
     def of_amounts(self) -> "Family | None":
         """The family of the numeric columns: itself, unless it has `kinds`."""
         return self

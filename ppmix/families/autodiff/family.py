@@ -9,6 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 from scipy.special import softmax
 
+from ppmix.data.kinds import Kinds
 from ppmix.data.rows import Rows, flat_extras
 from ppmix.data.summary import Summary
 from ppmix.distributions import NoiseBox
@@ -42,6 +43,7 @@ class Autodiff(Family):
         is_circular, is_discrete: whether the cells are angles, and whether all lie on a grid.
         ceiling: a log density that only a spike on one value of the fitted rows can pass.
         fitted: (P,) the point of a finished fit, whose K is `first_k`.
+        column_kinds: which columns are categories and counts, where the model says.
     """
 
     roles: ClassVar[tuple[str, ...]] = ("components",)
@@ -57,6 +59,7 @@ class Autodiff(Family):
     is_discrete: bool = False
     ceiling: float = np.inf
     fitted: np.ndarray | None = None
+    column_kinds: Kinds | None = None
 
     def with_programs(self, programs: Callable[[int], Program] | None) -> Self:
         """With the function that gives the model's program at each K."""
@@ -84,13 +87,15 @@ class Autodiff(Family):
         if not hasattr(observed, "component_log_probs"):
             return None
         # ppmix's own mixtures have `weights` and `noise`, or wrap a `mixture` that has.
-        noise = getattr(getattr(observed, "mixture", observed), "noise", None)
+        mixture = getattr(observed, "mixture", observed)
+        noise = getattr(mixture, "noise", None)
         n_weights = getattr(observed, "mixture_size", None) or np.shape(observed.weights)[-1]
         family = cls(
             n_columns=int(np.prod(observed.event_shape)),
             label=_label(observed),
             noise=noise,
             is_discrete=observed.support is not None and observed.support.is_discrete,
+            column_kinds=getattr(mixture, "kinds", None),
         )
         return Likelihood(family, n_weights - bool(noise), np.full(n_weights, 1 / n_weights), {})
 

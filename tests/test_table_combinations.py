@@ -1,0 +1,61 @@
+"""Kinds of column, groups and covariates where they meet each other and the fit's methods."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import ppmix
+from ppmix.models import dnw, student_t
+
+
+def test_clusters_that_differ_in_a_level_outlast_stray_rows():
+    penguins = ppmix.datasets.penguins().dropna(subset="sex")
+    x = penguins.drop(columns=["island", "year"], errors="ignore")
+    by_species_and_sex = pd.factorize(x.species + x.sex)[0]
+    known = ppmix.fit(x, n_components=6, init=by_species_and_sex)
+    assert ppmix.fit(x).path[6] > known.log_evidence - 1
+
+
+@pytest.mark.parametrize(
+    ("model", "columns"),
+    [(dnw(), "uv"), (dnw(noise=True), "uvt"), (student_t(4), "uv")],
+    ids=["plain", "noise and text", "tails"],
+)
+def test_a_condition_keeps_each_groups_weights(model, columns):
+    rng = np.random.default_rng(0)
+    z = rng.random(200) < 0.5
+    groups = np.where(rng.random(200) < np.where(z, 0.85, 0.15), "case", "control")
+    x = pd.DataFrame(3 * z[:, None] + rng.normal(size=(200, 2)), columns=["u", "v"])
+    x = x.assign(t=rng.choice(["p", "q"], 200))[list(columns)]
+    fit = ppmix.fit(x, model, groups=groups, n_components=2)
+
+    new, of_new = x[:3].assign(u=1.5), ["case", "control", "unseen"]
+    given = fit.condition({"u": 1.5})
+    margin = fit.score_samples(new[["u"]].reindex(columns=x.columns), groups=of_new)
+    expected = fit.score_samples(new, groups=of_new) - margin
+    found = given.score_samples(new.drop(columns="u"), groups=of_new)
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_regressions_of_counts_and_flags_impute_valid_values(tmp_path):
+    rng = np.random.default_rng(0)
+    dose = rng.normal(size=200)
+    arm = np.digitize(3 * dose + rng.logistic(size=200), [-1.5, 1.5])
+    x = pd.DataFrame({f"arm {j}": 1.0 * (arm == j) for j in range(3)})
+    x["visits"] = rng.poisson(np.exp(1 + dose / 2))
+    x["well"] = np.where(3 * dose + rng.logistic(size=200) > 0, 5.0, 2.0)
+    fit = ppmix.fit(x, dnw(kinds={"visits": "count"}), covariates=dose, n_components=1)
+
+    new = pd.DataFrame(np.nan, range(3), x.columns)
+    new.loc[2, "arm 0"] = 1
+    filled = fit.impute(new, covariates=[-2.0, 2.0, 2.0])
+    assert filled.to_numpy()[:, :3].tolist() == [[1, 0, 0], [0, 0, 1], [1, 0, 0]]
+    assert filled.well.tolist() == [2, 5, 5]
+    assert filled.visits[0] == 1 and filled.visits[1] in (7, 8)
+    with pytest.raises(ValueError, match="row 0, column 'visits'"):
+        fit.score_samples(x.assign(visits=0.5), covariates=dose)
+
+    fit.save(tmp_path / "fit")
+    loaded = ppmix.load(tmp_path / "fit")
+    assert loaded.kinds == dict.fromkeys(x, "categorical") | {"visits": "count"}
+    pd.testing.assert_frame_equal(loaded.impute(new, covariates=[-2.0, 2.0, 2.0]), filled)
