@@ -76,7 +76,7 @@ class Sketch:
         return best_cut(self.rows.x[members], self.rows.weights[members], self.rounding)
 
     def fitness(self, count: np.ndarray, covariance: np.ndarray, r: np.ndarray) -> np.ndarray:
-        """(m,) log likelihoods of components with (m, n) responsibilities, less a row's constant."""
+        """(m,) log likelihoods of components with (m, n) responsibilities, up to a constant."""
         return -count * blocks.log_det(covariance).sum(1) / 2
 
     def least_likely(self, data: DataPass, n: int) -> tuple[np.ndarray, ...]:
@@ -203,7 +203,7 @@ class EmbeddedSketch(Sketch):
         """Beside amounts, levels are scored as levels.
 
         As Gaussians they would lose too little by a merge, and two clusters that differ in a level
-        would be merged before a stray row is.
+        would be merged before a stray row is. Without amounts, this would lengthen the search.
         """
         kinds = self.starts.family.kinds
         are_mixed = self.axes is not None
