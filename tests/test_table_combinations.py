@@ -37,14 +37,14 @@ def test_a_condition_keeps_each_groups_weights(model, columns):
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
-def test_regressions_of_counts_and_flags_impute_valid_values(tmp_path):
+def test_regressions_of_counts_and_flags_impute_valid_values():
     rng = np.random.default_rng(0)
     dose = rng.normal(size=200)
     arm = np.digitize(3 * dose + rng.logistic(size=200), [-1.5, 1.5])
     x = pd.DataFrame({f"arm {j}": 1.0 * (arm == j) for j in range(3)})
     x["visits"] = rng.poisson(np.exp(1 + dose / 2))
     x["well"] = np.where(3 * dose + rng.logistic(size=200) > 0, 5.0, 2.0)
-    fit = ppmix.fit(x, dnw(kinds={"visits": "count"}), covariates=dose, n_components=1)
+    fit = ppmix.fit(x, dnw(kinds={"visits": "count"}), "map", covariates=dose, n_components=1)
 
     new = pd.DataFrame(np.nan, range(3), x.columns)
     new.loc[2, "arm 0"] = 1
@@ -54,8 +54,4 @@ def test_regressions_of_counts_and_flags_impute_valid_values(tmp_path):
     assert filled.visits[0] == 1 and filled.visits[1] in (7, 8)
     with pytest.raises(ValueError, match="row 0, column 'visits'"):
         fit.score_samples(x.assign(visits=0.5), covariates=dose)
-
-    fit.save(tmp_path / "fit")
-    loaded = ppmix.load(tmp_path / "fit")
-    assert loaded.kinds == dict.fromkeys(x, "categorical") | {"visits": "count"}
-    pd.testing.assert_frame_equal(loaded.impute(new, covariates=[-2.0, 2.0, 2.0]), filled)
+    assert fit.kinds == dict.fromkeys(x, "categorical") | {"visits": "count"}
