@@ -1,6 +1,7 @@
 """p(K | x) against known answers.
 
 python benchmarks/k_posterior.py galaxies [--seeds 3]   # Richardson and Green's posterior, timed
+python benchmarks/k_posterior.py defaults [--seeds 3]   # the default model, where K is known
 python benchmarks/k_posterior.py exact [--rows 8]       # sums over every partition
 python benchmarks/k_posterior.py bound --data FOLDER    # many rows: seeds, and clean clusters
 """
@@ -96,6 +97,19 @@ def exact(seeds: range, n_rows: int) -> None:
         print(f"seed {seed}, {name}: total variation {sum(gaps) / 2:.3f}; stated {error:.3f}")
 
 
+def defaults(seeds: range) -> None:
+    for seed, (n, d, k) in product(seeds, [(100, 1, 1), (100, 2, 1), (150, 2, 3), (1000, 5, 3)]):
+        rng = np.random.default_rng(seed)
+        x = rng.standard_normal((n, d))
+        x[:, 0] += 8 * rng.integers(k, size=n)
+        fit = ppmix.fit(x)
+        start = time.process_time()
+        chance = fit.k_posterior(seed=seed)[k]
+        seconds = time.process_time() - start
+        print(f"seed {seed}, K = {k} in {n} x {d}: {chance:.2f}, in {seconds:.1f} CPU seconds")
+    print(f"the galaxies: {ppmix.fit(ppmix.datasets.galaxies()).k_posterior()}")
+
+
 def bound(seeds: range, data: Path | None) -> None:
     for seed, (n, d, k) in product(seeds, [(1500, 1, 3), (2000, 2, 6), (5000, 5, 4)]):
         rng = np.random.default_rng(seed)
@@ -109,7 +123,7 @@ def bound(seeds: range, data: Path | None) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["galaxies", "exact", "bound"])
+    parser.add_argument("what", choices=["galaxies", "defaults", "exact", "bound"])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--rows", type=int, default=8)
@@ -118,6 +132,8 @@ if __name__ == "__main__":
     chosen = range(options.first_seed, options.first_seed + options.seeds)
     if options.what == "galaxies":
         galaxies(chosen)
+    elif options.what == "defaults":
+        defaults(chosen)
     elif options.what == "exact":
         exact(chosen, options.rows)
     else:
