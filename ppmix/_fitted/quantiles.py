@@ -148,11 +148,11 @@ def _inverse(function: Callable[[np.ndarray], np.ndarray], q: np.ndarray) -> np.
 
 def _table(columns: Columns, x: Any, chosen: list[int]) -> Table:
     """x has all the fit's columns, or the chosen ones alone, as `quantile` returns them."""
-    shape = np.shape(x) if len(chosen) < len(columns) else ()
+    shape: tuple[int, ...] = np.shape(x) if len(chosen) < len(columns) else ()
     if (*shape, 1)[1:2] != (len(chosen),):
         return columns.read(x)
     names = columns.names and tuple(columns.names[j] for j in chosen)
-    values = np.full((shape[0], len(columns)), np.nan)
+    values = np.full((*shape[:1], len(columns)), np.nan)
     values[:, chosen] = matched(x, names, len(chosen), {}, {})
     return Table(values, columns.names, False, columns.levels, columns.left_out)
 

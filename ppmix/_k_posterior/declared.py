@@ -154,8 +154,8 @@ class Declared:
         """With the weights' concentration and the sum of the factors. Every latent is `fill`."""
 
         def filled(site: Message) -> Any:
-            if site["type"] == "param":
-                held = self.params.get(site["name"])
+            if site["type"] == "param" and site["name"] in self.params:
+                held = self.params[site["name"]]
                 return held if np.shape(held) == np.shape(site["args"][0]) else None
             if is_latent(site):
                 shape = site["fn"].shape(site["kwargs"].get("sample_shape", ()))
