@@ -214,6 +214,8 @@ def test_numpyro_gives_a_slightly_tighter_bound_where_clusters_overlap():
     fit = ppmix.fit(x, model, n_components=2)
     estimate, error = numpyro_elbo(fit, x, explicit=False)
     assert 2 * error < estimate - fit.elbo < 1
+    estimate, error = numpyro_elbo(fit, x, explicit=True)
+    assert abs(estimate - fit.elbo) < 4 * error
 
 
 @pytest.mark.parametrize(
@@ -258,13 +260,6 @@ def test_an_objective_that_needs_more_of_a_family_is_refused(objective):
         ppmix.fit(X, model, objective)
 
 
-UNAVAILABLE = {
-    "Conditioning": lambda fit: fit.condition({0: 3}),
-    "explicit=True": lambda fit: numpyro_elbo(fit, X, explicit=True, draws=1),
-}
-
-
-@pytest.mark.parametrize("purpose", UNAVAILABLE)
-def test_what_it_cannot_do_is_named(fit, purpose):
-    with pytest.raises(ValueError, match=f"{purpose} is not available for Poisson components"):
-        UNAVAILABLE[purpose](fit)
+def test_what_it_cannot_do_is_named(fit):
+    with pytest.raises(ValueError, match="Conditioning is not available for Poisson components"):
+        fit.condition({0: 3})
