@@ -90,20 +90,25 @@ class Sketch:
         With few rows for its columns, a covariance bends to each of its own rows, and no sweep
         lets one go.
         """
-        at, family = self.at, self.sample.family
+        family, rows = self.sample.family, self.sample.rows
+        numeric = family.of_amounts
         is_whole = self.rows.weights.sum() > 0.999 * self.total
-        if not (is_whole and isinstance(family, Ellipsoids)):
+        if not (is_whole and isinstance(numeric, Ellipsoids)):
             return []
+        at, amounts = self.stats.at, self.sample
+        if family.kinds is not None:
+            at = at.of_amounts
+            amounts = DataPass(family.kinds.numeric_rows(rows).take(slice(None)), numeric)
         nu = self.count + prior_rows if at.dof is None else at.dof + family.block_size - 1
         k, logits = len(self.count), self.logits.copy()
-        distance = self.sample.each_row(at, bodies.distances).T
+        distance = amounts.each_row(at, bodies.distances).T
         held = self.responsibility[:k] * np.minimum(self.weight, 1)
-        logits[:k] += family.left_out(at, distance, held, self.count, nu)
+        logits[:k] += numeric.left_out(at, distance, held, self.count, nu)
         label = logits.argmax(0)
         if (self.responsibility[label, np.arange(len(label))] > 0.1).all():
             return []
-        stats = DataPass(replace(self.rows, label=label), family)(at._replace(owner=None))
-        return [stats._replace(at=at)]
+        stats = DataPass(replace(rows, label=label), family)(self.stats.at._replace(owner=None))
+        return [stats._replace(at=self.stats.at)]
 
     def adopted(self) -> list[Start]:
         """With each component of no class given to one whose labelled rows it would explain."""
@@ -235,9 +240,6 @@ class EmbeddedSketch(Sketch):
             self.misfits = rows
         x = self._coordinates(rows)
         return x, rows.weights, -self._scored(x, self.at, bodies.log_density)
-
-    def reassigned(self, prior_rows: float) -> list[Start]:
-        return []
 
     def edited(self, edits: list[Edit]) -> Start:
         """A row keeps its component, unless that has gone or a new Gaussian suits the row best."""
