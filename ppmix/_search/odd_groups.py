@@ -9,7 +9,8 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import chdtri
 
-from ppmix._search.sketch import Edit, Sketch, guard, sketch
+from ppmix._search.sketch import Edit, Sketch, guard
+from ppmix._search.sketches import sketch
 from ppmix._search.starts import Start, Starts
 from ppmix._sweep.data_pass import DataPass
 from ppmix._util import blocks

@@ -8,7 +8,8 @@ import numpy as np
 from ppmix._search import births, moves, new_lines
 from ppmix._search.odd_groups import odd_groups
 from ppmix._search.settings import SETTINGS
-from ppmix._search.sketch import Edit, Sketch, sketch
+from ppmix._search.sketch import Edit, Sketch
+from ppmix._search.sketches import sketch
 from ppmix._search.soft import SoftSketch, soft_splits
 from ppmix._search.starts import Start, Starts
 from ppmix._search.trials import Bounds, Trial

@@ -10,7 +10,8 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import softmax
 
-from ppmix._search.sketch import Edit, EmbeddedSketch, Sketch
+from ppmix._search.embedded_sketch import EmbeddedSketch
+from ppmix._search.sketch import Edit, Sketch
 from ppmix._search.starts import Start
 from ppmix._sweep import bodies
 from ppmix.data.cuts import best_cut
