@@ -124,7 +124,7 @@ def counts_by_autodiff(x, k, covariates):
 # Made without a generator, whose numbers might change between releases of NumPy.
 _WAVE = np.sin(np.arange(120.0) ** 2)
 _TEXT = np.array(["red", "green", "blue"])[np.where(_WAVE > 0.9, 0, Z)]
-_COUNTS = np.round(np.exp(Z + _WAVE / 2))
+_COUNTS = np.round(np.exp(1 + 1.5 * Z + _WAVE / 2))
 _AMOUNTS = np.where(np.arange(120) % 5 < 2, 0, np.exp(_WAVE + X[:, 1] / 8))
 
 #: Those of the fits that hold what format 3 added, with `n_components=3`.
