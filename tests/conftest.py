@@ -1,8 +1,13 @@
+import os
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 from hypothesis.internal.constants_ast import Constants
+
+# Compiling is most of the suite's time. `XLA_FLAGS=""` tests the optimised programs.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 settings.register_profile(
     "seeded",
