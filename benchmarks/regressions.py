@@ -81,6 +81,8 @@ def main():
     methods = {"ppmix": ours}
     if shutil.which("Rscript") and not options.no_peer:
         methods["flexmix"] = flexmix
+    few = draw(PROBLEMS["four planes"], 100, np.random.default_rng(0))
+    ours(few, few)  # so that no import is timed, as none is in R
     rng = np.random.default_rng(options.seed)
     print("| Problem | Method | K | Seconds | Held-out log density |\n|---|---|---|---|---|")
     for name, problem in PROBLEMS.items():

@@ -60,19 +60,25 @@ def best_cut(x: np.ndarray, weight: np.ndarray, rounding: np.ndarray) -> Cut | N
 
 
 def partition(
-    x: np.ndarray, weight: np.ndarray, rounding: np.ndarray, best_cut: Cutter = best_cut
+    x: np.ndarray,
+    weight: np.ndarray,
+    rounding: np.ndarray,
+    best_cut: Cutter = best_cut,
+    patience: float = np.inf,
 ) -> np.ndarray:
     """Each row's part, when no part is clearly two; -1 where missing cells leave it open.
 
     A cut that gains nothing may open the way to some that do, as in a lattice of clusters. So the
-    tree is grown while its cuts are unlike a Gaussian's, and then pruned to those that pay.
+    tree is grown while its cuts are unlike a Gaussian's, and then pruned to those that pay. A branch
+    ends after `patience` cuts in a row that do not.
     """
     members = [np.arange(len(x))]
     worth: list[float] = []
     children: list[list[int]] = []
-    for rows in members:
+    n_unpaid = [0]
+    for rows, unpaid in zip(members, n_unpaid):
         cut = None
-        if len(rows) >= 6 and len(members) < 2 * _MOST_CUTS:
+        if len(rows) >= 6 and unpaid < patience and len(members) < 2 * _MOST_CUTS:
             cut = best_cut(x[rows], weight[rows], rounding)
         if cut is None or cut.z < cut.chance_z:
             worth.append(0.0)
@@ -84,6 +90,7 @@ def partition(
         worth.append(cut.gain - price)
         children.append([len(members), len(members) + 1])
         members += [rows[cut.side == 0], rows[cut.side == 1]]
+        n_unpaid += [0 if cut.gain > price else unpaid + 1] * 2
     for node in reversed(range(len(members))):
         worth[node] += sum(max(worth[child], 0) for child in children[node])
 

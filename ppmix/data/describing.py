@@ -49,7 +49,8 @@ def describe(rows: Rows, table: Table, rules: Rules | None, missing: bool) -> De
         names = tuple(columns.labels()[j] for j in columns.kept)
     kinds = found.kinds(columns, sample)
     if kinds is None:
-        summary = summarise(rows, names, sample)[0]
+        about_lines = rules is not None and "covariates" in rows.extras
+        summary = summarise(rows, names, sample, about_lines)[0]
         summary = summary if rules is None else of_residuals(summary, rows, sample)
         return Described(rows, sample, summary, columns)
     if not kinds.numeric.size and "errors" in rows.extras:

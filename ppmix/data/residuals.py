@@ -14,6 +14,8 @@ _PRECISE_SHARE = 0.02
 _PRECISE_ROWS = 20
 # EM is slow to widen a component that starts far narrower than the errors.
 _LEAST_OF_ERRORS = 0.1
+# Each half of a line that was cut lengthwise looks like two lines again, without end.
+_PATIENCE = 2
 _DECONVOLVING_STEPS = 12
 
 
@@ -58,7 +60,7 @@ def parts(rows: Rows, basis: Basis | None, spread: np.ndarray, rounding: np.ndar
         return partition(rows.x, weight, rounding)
     joint = np.column_stack([design_of(rows, basis)[:, 1:], rows.x])
     cut = partial(best_line_cut, n_covariates=basis.rank)
-    return partition(joint, weight, np.r_[np.zeros(basis.rank), rounding], cut)
+    return partition(joint, weight, np.r_[np.zeros(basis.rank), rounding], cut, _PATIENCE)
 
 
 def deconvolved(rows: Rows, design: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -74,7 +74,9 @@ def first_sample(rows: Rows) -> Rows:
     return rows.sample(SAMPLE_SIZE, np.random.default_rng(0)).merged()
 
 
-def summarise(rows: Rows, names: Names = None, sample: Rows | None = None) -> tuple[Summary, Rows]:
+def summarise(
+    rows: Rows, names: Names = None, sample: Rows | None = None, about_lines: bool = False
+) -> tuple[Summary, Rows]:
     """The summary of numeric rows, and their `first_sample`, unless that is given."""
     sample = first_sample(rows) if sample is None else sample
     whole = moments(rows, names)
@@ -89,7 +91,9 @@ def summarise(rows: Rows, names: Names = None, sample: Rows | None = None) -> tu
         np.sort(sample.x, axis=0)[(~np.isnan(sample.x)).sum(0) // 2, range(len(low))]
     )
     x = filled(sample.x, middle) - middle
-    spread = _within_variance(sample.x - middle, sample.weights, nominal, resolution**2 / 12)
+    spread = nominal  # about lines, `of_residuals` finds it
+    if not about_lines:
+        spread = _within_variance(sample.x - middle, sample.weights, nominal, resolution**2 / 12)
     floor = np.minimum(_FLOOR * spread, _neighbour_step(sample.x, x / np.sqrt(spread)))
     bulk = np.transpose([_bulk(*column) for column in zip(sample.x.T, low, high)])
     floor = np.minimum(floor, _FLOOR_OF_RESIDUAL * _residual_variance(sample.x))

@@ -12,7 +12,7 @@ from ppmix.data.basis import Basis
 from ppmix.data.lines import design_of, least_squares
 from ppmix.data.residuals import error_variances
 from ppmix.data.rows import Rows
-from ppmix.data.summary import Summary
+from ppmix.data.summary import Summary, plain_summary
 from ppmix.distributions import LinearMixture, unwrap
 from ppmix.distributions.linear import coloured
 from ppmix.families.base import Likelihood, register
@@ -113,6 +113,10 @@ class Linear(EllipticalBase):
         if not self.n_slopes:
             return rows.x
         return np.column_stack([design_of(rows, self.basis)[:, 1:], rows.x])
+
+    def embedded_summary(self, embedded: Rows, summary: Summary) -> Summary:
+        """Lines reach across the whole cloud, so it has no narrower scale to seek."""
+        return plain_summary(embedded, None)
 
     def guess(self, rows: Rows, k: int, summary: Summary) -> Components:
         """Least squares on each one's rows, which count as far as their errors allow."""
