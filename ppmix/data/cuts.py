@@ -69,8 +69,8 @@ def partition(
     """Each row's part, when no part is clearly two; -1 where missing cells leave it open.
 
     A cut that gains nothing may open the way to some that do, as in a lattice of clusters. So the
-    tree is grown while its cuts are unlike a Gaussian's, and then pruned to those that pay. A branch
-    ends after `patience` cuts in a row that do not.
+    tree is grown while its cuts are unlike a Gaussian's, and then pruned to those that pay.
+    A branch ends after `patience` cuts in a row that do not.
     """
     members = [np.arange(len(x))]
     worth: list[float] = []
