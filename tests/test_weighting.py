@@ -212,7 +212,8 @@ def test_a_fit_of_format_1_keeps_its_weights_in_full():
     path = Path(__file__).with_name("format_1") / "labels.ppmix"
     fit = ppmix.load(path, labels=saved_fits.LABELS, sample_weight=saved_fits.WEIGHTS)
     found = fit.to_arviz(saved_fits.X, 5).constant_data["sample_weight"]
-    np.testing.assert_array_equal(np.bincount(found.row, found), saved_fits.WEIGHTS)
+    np.testing.assert_array_equal(found, saved_fits.WEIGHTS[found.row])
+    np.testing.assert_array_equal(np.bincount(found.row), saved_fits.WEIGHTS)
 
 
 def test_the_numpyro_model_has_the_effective_weights():

@@ -88,8 +88,7 @@ def to_arviz(
         groups["prior"] = _parameters(fit, from_prior, rows, of_prior=True)[0]
     if asked.prior_predictive:
         groups["prior_predictive"] = _predicted(fit, from_prior, used, rng, of_prior=True)
-    listed = replace(replace(rows, columns=None).take(index), weight=weight)
-    groups |= _data(listed, copies[index])
+    groups |= _data(replace(rows, columns=None).take(index), copies[index])
     return _assembled(fit, groups, index, chains, drawn.plan)
 
 
