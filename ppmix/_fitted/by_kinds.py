@@ -77,10 +77,7 @@ def choices(known: Kinds | None, columns: Columns) -> Iterator[tuple[np.ndarray,
 def tiles(rows: Rows, family: Any) -> Iterator[Rows]:
     """This process's rows in memory, so few at a time that each can have all levels' chances."""
     step = max(_TILE_CELLS // sum(part.n_features for part in family.discrete), 1)
-    for batch in rows.batches():
-        whole = Rows(batch.x, extras=batch.extras)
-        for start in range(0, len(whole), step):
-            yield whole.take(slice(start, start + step))
+    return (tile for _, tile in rows.tiles(step))
 
 
 def expected_amounts(

@@ -14,7 +14,7 @@ from numpyro.distributions.transforms import Transform
 from numpyro.infer.util import compute_log_probs, log_density
 
 from ppmix._fitted.declaration import Declaration
-from ppmix._posterior.draws import SiteDraws, Sites, tiles_of
+from ppmix._posterior.draws import SiteDraws, Sites
 from ppmix._posterior.moments import Moments, of_any, of_ellipsoids
 from ppmix._posterior.scatter import FreeScatter
 from ppmix._posterior.traced import Traced, Tree
@@ -90,7 +90,7 @@ class Compiled:
         """ln p(row, its label | draw), a tile of draws x rows at a time, with its place."""
         size = min(len(rows), _TILE_ROWS)
         step = _TILE_CELLS // size
-        for where, tile in tiles_of(rows, size):
+        for where, tile in rows.tiles(size):
             data = Data.of(tile.take(np.minimum(np.arange(size), len(tile) - 1)))
             score = self._trace(self._log_likelihood, self.central, data)
             for start in range(0, SiteDraws(sites).size, step):

@@ -94,15 +94,6 @@ def log_likelihood(draws: Draws, rows: Rows, guide: Guide) -> np.ndarray:
     return total
 
 
-def tiles_of(rows: Rows, size: int) -> Iterator[tuple[slice, Rows]]:
-    """The rows in memory, at most `size` at a time, with their positions."""
-    for x, weight, label, first, extras in rows.batches():
-        for start in range(0, len(x), size):
-            part = slice(start, min(start + size, len(x)))
-            tile = Rows(x, weight, label, extras=extras).take(part)
-            yield slice(first + start, first + part.stop), tile
-
-
 def log_likelihoods(
     draws: Draws, rows: Rows, guide: Guide
 ) -> Iterator[tuple[tuple[slice, slice], np.ndarray]]:
@@ -115,7 +106,7 @@ def log_likelihoods(
     step = max(_TILE_COMPONENTS // k, 1)
     groups = [slice(start, start + step) for start in range(0, n_draws, step)]
     mixtures = [draws.components(group) for group in groups]
-    for where, part in tiles_of(rows, _TILE_ROWS):
+    for where, part in rows.tiles(_TILE_ROWS):
         data = DataPass(replace(part, label=None), family)
         for group, mixture in zip(groups, mixtures):
             joint = data.each_row(mixture, bodies.log_joint).T.copy().reshape(-1, k, len(part))

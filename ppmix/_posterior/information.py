@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ppmix._posterior.conjugate import Conjugate
-from ppmix._posterior.draws import tiles_of
 from ppmix._posterior.scatter import FreeScatter
 from ppmix._posterior.terms import Across, Outer, Term, Within
 from ppmix._sweep import bodies
@@ -37,7 +36,7 @@ class MissingInformation:
     def terms(self) -> Iterator[Term | Across | Within]:
         family = self.q.guide.observation
         cells = max(self.q.size, family.n_columns * family.block_size)
-        for _, rows in tiles_of(self.rows, int(np.clip(_CHUNK_CELLS // cells, 8, 8192))):
+        for _, rows in self.rows.tiles(int(np.clip(_CHUNK_CELLS // cells, 8, 8192))):
             yield from self._of_rows(rows)
         if self.free_scatter is not None and self.q.numeric is not None:
             yield from self.q.numeric.of_scatter(self.free_scatter)

@@ -13,7 +13,6 @@ import numpy as np
 
 from ppmix._fitted.recorded import Recorded, inverse_scales
 from ppmix._posterior.conjugate import has_known_prior
-from ppmix._posterior.draws import tiles_of
 from ppmix._search.driver import Driver, Outcome, Problem
 from ppmix._search.loop import Ascent, Loop
 from ppmix._sweep import bodies
@@ -142,7 +141,7 @@ def _cell_counts(guide: Guide, rows: Rows) -> np.ndarray:
     """(2, K, d) the weight of each component's observed cells, and of all its cells."""
     at = guide.components()
     counts = np.zeros((2, len(at.weight), rows.n_columns))
-    for _, tile in tiles_of(rows, _TILE_ROWS):
+    for _, tile in rows.tiles(_TILE_ROWS):
         chances = DataPass(tile, guide.observation).each_row(at, bodies.probabilities)
         mass = chances.T[: len(at.weight)] * tile.weights
         kinds = guide.observation.kinds

@@ -92,6 +92,14 @@ class Rows:
             label = None if self.label is None else self.label[part]
             yield Batch(self._cells(x), self.weights[part], label, start, self.extras_of(part))
 
+    def tiles(self, size: int) -> Iterator[tuple[slice, "Rows"]]:
+        """This process's rows in memory, at most `size` at a time, with their positions."""
+        for x, weight, label, first, extras in self.batches():
+            whole = Rows(x, weight, label, extras=extras)
+            for start in range(0, len(x), size):
+                part = slice(start, min(start + size, len(x)))
+                yield slice(first + start, first + part.stop), whole.take(part)
+
     def folded(self, fold: Fold[_T]) -> _T:
         """What a fold finds in this process's rows. They are read, unless it was read ahead."""
         known = self.findings
