@@ -10,30 +10,16 @@ import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from any_likelihood import each, lines
 from numpyro.infer import MCMC, NUTS, init_to_value
 
 import ppmix
 
 
-def each(name, prior, k):
-    return numpyro.sample(name, prior.expand([k]).to_event(1))
-
-
-def observe(x, k, components):
-    weights = numpyro.sample("w", dist.Dirichlet(np.ones(k)))
-    with numpyro.plate("rows", len(x)):
-        numpyro.sample("y", dist.MixtureSameFamily(dist.Categorical(weights), components), obs=x)
-
-
 def regression(rng, n):
-    def model(x, k, covariates):
-        level, slope = each("level", dist.Normal(0, 5), k), each("slope", dist.Normal(0, 5), k)
-        sd = each("sd", dist.HalfNormal(2), k)
-        observe(x, k, dist.Normal(level + slope * covariates[:, None], sd))
-
     t, z = rng.uniform(-2, 2, n), rng.integers(3, size=n)
     x = np.array([2, -2, 0])[z] * t + z + 0.4 * rng.standard_normal(n)
-    return model, model, x, 3, {"covariates": t}
+    return lines, lines, x, 3, {"covariates": t}
 
 
 def censored(rng, n):

@@ -1,3 +1,4 @@
+import io
 import os
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 from hypothesis.internal.constants_ast import Constants
+from matplotlib.figure import Figure
 
 # Compiling is most of the suite's time. `XLA_FLAGS=""` tests the optimised programs.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
@@ -25,3 +27,11 @@ providers._get_local_constants = Constants
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def ax():
+    """Axes whose figure must still render after the test."""
+    figure = Figure()
+    yield figure.add_subplot()
+    figure.savefig(io.BytesIO(), format="png", dpi=30)

@@ -1,26 +1,16 @@
 import importlib
-import io
 import pathlib
 
 import numpy as np
 import pandas as pd
 import pytest
 from matplotlib import pyplot
-from matplotlib.figure import Figure
 from matplotlib.path import Path
 from scipy import stats
 from support import blobs, with_holes
 
 import ppmix
 from ppmix import plots
-
-
-@pytest.fixture
-def ax():
-    """Axes whose figure must still render after the test."""
-    figure = Figure()
-    yield figure.add_subplot()
-    figure.savefig(io.BytesIO(), format="png", dpi=30)
 
 
 @pytest.fixture(scope="module")

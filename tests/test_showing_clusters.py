@@ -1,6 +1,5 @@
 """Clusters in the summary, the pictures, the command and the estimator."""
 
-import io
 import json
 import tracemalloc
 from dataclasses import replace
@@ -8,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from matplotlib.figure import Figure
 from sklearn.metrics import adjusted_rand_score as ari
 from sklearn.metrics import roc_auc_score
 from support import blobs
@@ -27,13 +25,6 @@ X, Z = blobs(900, [[0, 0], [3, 0], [20, 0]])
 @pytest.fixture(scope="module")
 def fit():
     return ppmix.fit(X, n_components=3)
-
-
-@pytest.fixture
-def ax():
-    figure = Figure()
-    yield figure.add_subplot()
-    figure.savefig(io.BytesIO(), format="png", dpi=30)
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """Summaries that fit on a screen, and pictures of heavy tails, levels, lines and groups."""
 
-import io
 import re
 
 import numpy as np
@@ -8,7 +7,6 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from matplotlib.figure import Figure
 from support import blobs
 
 import ppmix
@@ -23,14 +21,6 @@ TABLE = pd.DataFrame(
         "visits": RNG.poisson(2 + 5 * Z),
     }
 )
-
-
-@pytest.fixture
-def ax():
-    """Axes whose figure must still render after the test."""
-    figure = Figure()
-    yield figure.add_subplot()
-    figure.savefig(io.BytesIO(), format="png", dpi=30)
 
 
 @pytest.fixture(scope="module")
