@@ -19,6 +19,7 @@ from ppmix.guides import (
     EqualWeights,
     FixedTails,
     GammaTails,
+    GroupSticks,
     GroupWeights,
     Guide,
     LevelProbabilities,
@@ -29,7 +30,7 @@ from ppmix.guides import (
 )
 
 _CHARTED = (
-    *(Dirichlet, EqualWeights, StickBreaking, GroupWeights),
+    *(Dirichlet, EqualWeights, StickBreaking, GroupWeights, GroupSticks),
     *(NormalWishart, MatrixNormalWishart, FixedTails, GammaTails),
     *(LevelProbabilities, PoissonRates),
 )

@@ -17,6 +17,7 @@ from ppmix._reading.validity import check_arguments
 from ppmix._util.blocks import TOLERANCE
 from ppmix._util.isolation import scoped
 from ppmix.data.rows import Rows
+from ppmix.distributions import GroupDirichlet
 from ppmix.families import Family
 from ppmix.families.abilities import Differentiates, Ellipsoids
 from ppmix.guides import Factor, Guide
@@ -155,7 +156,8 @@ class Reading:
         left = sorted(_site_names(first) - accounted(*factors))
         if len(factors) == len(first.roles) and not left:
             return Guide(tuple(factors), first.observation)
-        if not isinstance(first.observation, Ellipsoids):
+        # The general route takes the pooled statistics, which do not tell the groups apart.
+        if not isinstance(first.observation, Ellipsoids) or first.trace.of_type(GroupDirichlet):
             return self._by_autodiff(first, f"no closed form for {', '.join(left) or 'the prior'}")
         first = first._replace(observation=self._moved_family(first))
         return Guide(tuple(with_general(factors, self.model, self.x, first)), first.observation)

@@ -82,6 +82,7 @@ RECORDS: dict[str, type] = {
     "fixed tails factor": guides.FixedTails,
     "gamma tails factor": guides.GammaTails,
     "general factor": General,
+    "group sticks factor": guides.GroupSticks,
     "group weights factor": guides.GroupWeights,
     "matrix normal-wishart factor": guides.MatrixNormalWishart,
     "normal-wishart factor": guides.NormalWishart,

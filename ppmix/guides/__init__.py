@@ -4,7 +4,7 @@ from ppmix.families import Elliptical as Observation
 from ppmix.families.elliptical.records import Components, Statistics
 from ppmix.guides.factor import Factor, Tilt, emit, emit_point, register
 from ppmix.guides.factor_analysers import FactorAnalysers
-from ppmix.guides.group_weights import GroupWeights
+from ppmix.guides.group_weights import GroupSticks, GroupWeights
 from ppmix.guides.guide import Guide
 from ppmix.guides.levels import LevelProbabilities
 from ppmix.guides.normal_wishart import MatrixNormalWishart, NormalWishart
@@ -21,6 +21,7 @@ __all__ = [
     "FactorAnalysers",
     "FixedTails",
     "GammaTails",
+    "GroupSticks",
     "GroupWeights",
     "Guide",
     "LevelProbabilities",

@@ -12,7 +12,7 @@ from ppmix.guides.abilities import Learns
 from ppmix.guides.factor import Factor, Learned, Tilt, emit, register
 from ppmix.guides.hierarchy import Hierarchy, Table, n_concentrations
 from ppmix.guides.trace import Trace
-from ppmix.guides.weights import Dirichlet, expected_weights
+from ppmix.guides.weights import Dirichlet, StickBreaking, by_stick, expected_weights
 
 _FIELD = "group_concentration"
 
@@ -48,15 +48,20 @@ class GroupWeights(Dirichlet, Learns):
     def recognise(cls, trace: Trace) -> Self | None:
         for latent in trace.of_type(GroupDirichlet):
             prior = latent.prior
-            base = Dirichlet.recognise(trace._replace(weights=np.asarray(prior.base)))
+            base = cls._base(trace._replace(weights=np.asarray(prior.base)))
             if base is not None and trace.close(prior.pooled(latent.value), trace.weights):
                 return cls(
-                    sites=(*base.sites, latent.site),
-                    **base.hyper_parameters(),
+                    **base | {"sites": (*base["sites"], latent.site)},
                     group_concentration=np.asarray(prior.concentration, dtype=float),
                     shares=np.asarray(prior.shares, dtype=float),
                 )
         return None
+
+    @staticmethod
+    def _base(trace: Trace) -> dict[str, Any] | None:
+        """The fields that describe the prior of the base measure, which is the trace's weights."""
+        base = Dirichlet.recognise(trace)
+        return base and {"sites": base.sites, **base.hyper_parameters()}
 
     def posterior(self, stats: OwnStatistics) -> Self:
         table = self._table(stats)
@@ -81,6 +86,16 @@ class GroupWeights(Dirichlet, Learns):
         counts[:, : swept.shape[1]] = swept * scale[:, None]
         return Table(counts, counts.sum(0), self.prior(len(counts)), self.normalised)
 
+    @property
+    def counts(self) -> np.ndarray:
+        """(K, G) the rows that the groups' guides hold besides their prior."""
+        prior = np.outer(self.q.base / self.q.base.sum(), self.group_concentration)
+        return np.maximum(self.q.concentration - prior, 0)
+
+    def worth(self, stats: OwnStatistics) -> float:
+        q = self.posterior(stats).q
+        return float(np.vdot(self._table(stats).counts, q.log)) - q.divergence
+
     def mode(self, stats: OwnStatistics, tilt: Tilt | None = None) -> Self:
         return self.posterior(stats)
 
@@ -103,8 +118,11 @@ class GroupWeights(Dirichlet, Learns):
 
     def sample(self) -> None:
         base, groups = self.sites
-        emit(base, dist.Dirichlet(self.q.base))
+        emit(base, self._base_guide())
         emit(groups, dist.Dirichlet(self.q.concentration.T))
+
+    def _base_guide(self) -> dist.Distribution:
+        return dist.Dirichlet(self.q.base)
 
     def take(self, order: np.ndarray) -> Self:
         if self.q is None:
@@ -150,3 +168,55 @@ class GroupWeights(Dirichlet, Learns):
         if not self.learned or (self.q is not None and len(self.q.base) == 1):
             return 0
         return n_concentrations(self.group_concentration)
+
+
+@register
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GroupSticks(GroupWeights):
+    """The same, with a base measure whose sticks are Beta(concentration, left).
+
+    Its guide is still a Dirichlet, whose sticks are Betas too.
+    """
+
+    left: float
+
+    @staticmethod
+    def _base(trace: Trace) -> dict[str, Any] | None:
+        base = StickBreaking.recognise(trace)
+        if base is None or base.taken.ndim or base.left.ndim:
+            return None
+        return {
+            "sites": base.sites,
+            "concentration": base.taken[None],
+            "noise_concentration": np.full(int(base.noise), base.left),
+            "normalised": True,
+            "left": float(base.left),
+        }
+
+    def prior(self, size: int) -> np.ndarray:
+        """The powers of the weights in the sticks' density."""
+        return np.append(np.full(size - 1, self.concentration), self.left)
+
+    def sticks(self, size: int) -> np.ndarray:
+        """(size - 1, 2) the prior's concentrations."""
+        return np.tile([*self.concentration, self.left], (size - 1, 1))
+
+    def _table(self, stats: OwnStatistics) -> Table:
+        return super()._table(stats)._replace(sticks=self.sticks(len(stats.share)))
+
+    def values(self) -> dict[str, np.ndarray]:
+        sticks = by_stick(self.q.base)
+        return super().values() | {self.sites[0].name: sticks[:, 0] / sticks.sum(1)}
+
+    def _base_guide(self) -> dist.Distribution:
+        return dist.Beta(*by_stick(self.q.base).T)
+
+    def arrange(self, stats: OwnStatistics) -> np.ndarray:
+        return np.argsort(-stats.count, kind="stable")
+
+    def kinds(self, k: int) -> np.ndarray:
+        return np.arange(k)
+
+    @property
+    def is_exchangeable(self) -> bool:
+        return False

@@ -2,6 +2,8 @@
 
     base ~ Dirichlet(prior)        weights_g ~ Dirichlet(alpha_g base)
 
+or with a stick-breaking base, the truncated hierarchical Dirichlet process.
+
 The guide is q(base) = Dirichlet(b) with mean m, and given n_kg rows the conjugate
 q(weights_g) = Dirichlet(alpha_g m + n_g). Arrays have the components first, and then the groups.
 """
@@ -13,7 +15,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy.special import digamma, expit, gammaln, log_expit
 
-from ppmix.guides.weights import Simplex
+from ppmix.guides.weights import Simplex, by_stick
 
 _NODES = np.linspace(-9, 9, 49)  # in standard deviations of a logit
 _MOST_STEPS = 30
@@ -34,6 +36,25 @@ class Table(NamedTuple):
     sizes: np.ndarray  # (G,) their sums
     prior: np.ndarray  # (K,) the concentration of the base measure
     normalised: bool  # whether that prior has its normaliser
+    #: (K - 1, 2) those of its Beta sticks, if it has any. `prior` is then their powers of base_k.
+    sticks: np.ndarray | None = None
+
+    def divergence(self, base: np.ndarray) -> float:
+        """The KL of Dirichlet(base) from the base measure's prior."""
+        if self.sticks is None:
+            return Simplex.dirichlet(base).penalty(self.prior, self.normalised)
+        return Simplex.dirichlet(by_stick(base)).penalty(self.sticks)
+
+    def prior_slope(self, m: np.ndarray) -> np.ndarray:
+        """(K,) of ln prior in each ln m_k, up to a multiple of m.
+
+        Sticks Beta(a_k, c_k) give the density of a Dirichlet, times the sum of the weights from k
+        on to the power c_(k-1) - a_k - c_k (Connor and Mosimann 1969).
+        """
+        if self.sticks is None:
+            return self.prior
+        powers = self.sticks[:-1, 1] - self.sticks[1:].sum(1)
+        return self.prior + m * np.cumsum(np.r_[0, powers / by_stick(m)[:-1, 1], 0])
 
 
 class _Levels(NamedTuple):
@@ -82,8 +103,7 @@ class Hierarchy:
         if len(self.mean) == 1:
             return 0.0
         doubt = self._levels.n_groups @ _jensen_gaps(self._levels.alpha, self.base).sum(1)
-        divergence = Simplex.dirichlet(self.base).penalty(self.table.prior, self.table.normalised)
-        return float(self._evidence.sum() - doubt - divergence)
+        return float(self._evidence.sum() - doubt - self.table.divergence(self.base))
 
     def fitted(self, bounds: tuple[float, float] | None) -> Self:
         """With a higher `value`, or as it is. alpha is learned within the `bounds`, if given."""
@@ -157,7 +177,7 @@ class Hierarchy:
             self._levels.n_groups * rough_trigamma(own) - rough_trigamma(self.concentration) @ level
         )
 
-        pull = slope.sum(1) + prior - 0.5
+        pull = slope.sum(1) + self.table.prior_slope(m) - 0.5
         behind = (prior + len(self.alpha)) / m
         gradient = pull - m * pull.sum() - (m * behind.sum() - behind) / (2 * self.base.sum())
         stiffness = np.maximum(bend.sum(1), 0) + prior

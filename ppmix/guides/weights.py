@@ -53,6 +53,14 @@ def _log_beta(concentration: np.ndarray) -> float:
     return gammaln(concentration).sum() - gammaln(concentration.sum(-1)).sum()
 
 
+def by_stick(values: np.ndarray) -> np.ndarray:
+    """(K - 1, 2) each of K values but the last, and the sum of the later ones.
+
+    The sticks of Dirichlet(values) are independent Betas with these concentrations.
+    """
+    return np.stack([values[:-1], np.cumsum(values[::-1])[::-1][1:]], axis=1)
+
+
 class _Weights(Factor):
     """A factor whose `q` is a `Simplex`."""
 
@@ -206,9 +214,8 @@ class StickBreaking(_Weights):
         return np.stack([np.broadcast_to(p, n_sticks) for p in (self.taken, self.left)], axis=1)
 
     def _with_rows(self, share: np.ndarray) -> np.ndarray:
-        """(n_sticks, 2) posterior concentrations: each stick's rows, and those of later ones."""
-        later = np.cumsum(share[::-1])[::-1][1:]
-        return self.prior(len(later)) + np.stack([share[:-1], later], axis=1)
+        """(n_sticks, 2) posterior concentrations."""
+        return self.prior(len(share) - 1) + by_stick(share)
 
     def posterior(self, stats: OwnStatistics) -> Self:
         return replace(self, q=Simplex.dirichlet(self._with_rows(stats.share)))

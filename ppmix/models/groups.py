@@ -30,38 +30,23 @@ def by_group(
         group_rows: (G,) the fitted rows in each group.
         groups: (n,) the group of each row, or -1. Without them, every row has the pooled `weights`.
     """
-    with _AsBase() as base:
+    with _AsBase():
         mixture = copy(declare())
-    if mixture.weights is not base.value:
-        raise ValueError(
-            "groups= needs a model that samples its weights at one Dirichlet site named 'weights', "
-            "as weights='dirichlet' does."
-        )
     total = group_rows.sum()
     # Beyond all the rows, a higher concentration makes the groups no more alike.
     bounds = constraints.interval(_LEAST_CONCENTRATION, total + 100)
     concentration = numpyro.param(
         "group_concentration", np.ones(len(group_rows)), constraint=bounds
     )
-    prior = GroupDirichlet(base.value, concentration, group_rows / total)
+    prior = GroupDirichlet(mixture.weights, concentration, group_rows / total)
     group_weights = numpyro.sample("group_weights", prior.to_event(1))
     mixture.weights = numpyro.deterministic("weights", prior.pooled(group_weights))
     return mixture if groups is None else Grouped(mixture, group_weights, groups)
 
 
 class _AsBase(Messenger):
-    """Renames the site of a model's weights, and keeps its value."""
-
-    value: Array = None
-
-    def __enter__(self) -> "_AsBase":
-        super().__enter__()
-        return self
+    """Renames the site of a model's weights."""
 
     def process_message(self, msg: dict[str, Any]) -> None:
-        if msg["type"] == "sample" and msg["name"] == "weights":
+        if msg["type"] in ("sample", "deterministic") and msg["name"] == "weights":
             msg["name"] = "base_weights"
-
-    def postprocess_message(self, msg: dict[str, Any]) -> None:
-        if msg.get("name") == "base_weights":
-            self.value = msg["value"]

@@ -45,7 +45,6 @@ class BYY(Objective):
     """
 
     needs = (Harmony,)
-    takes_groups = False
 
     def step(self, state: State, sweep: Sweep) -> State:
         # The step size, and what `attempt` keeps for itself.
@@ -69,7 +68,9 @@ class BYY(Objective):
         return max(guide.min_count, 2.0)
 
     def score(self, state: State, sweep: Sweep, n_classes: int) -> float:
-        return state.stats.value - optimism(state.guide, state.stats.count)
+        guide = state.guide
+        of_groups = 0.0 if guide.groups is None else guide.groups.penalty()
+        return state.stats.value - optimism(guide, state.stats.count) - of_groups
 
 
 def optimism(guide: Guide, count: np.ndarray) -> float:
@@ -77,6 +78,8 @@ def optimism(guide: Guide, count: np.ndarray) -> float:
     family = required(guide.observation, Harmony, "BYY")
     k = len(count)
     each = 1 + family.n_effective(count, guide.prior_rows, guide.n_parameters(k) / k)
+    if guide.groups is not None:
+        each -= 1  # the groups' weights are integrated out, and `score` has their price
     # A small component is the luckiest of many small groups of rows, so it pays for the choice.
     parameters = each @ (1 + np.log(np.maximum(count.mean() / (count + 1e-9), 1)) / 2)
     # The more rows, the more chance clumps there are to pick from, so the price grows as BIC's.
@@ -96,11 +99,20 @@ def damped(guide: Guide, stats: Statistics, size: float) -> Statistics:
     Those rows have no gradient at the current point. So the mode of the sum is a step up the
     harmony, of about `size` times a full one, under any prior and covariance structure.
     """
+    imagined = required(guide.observation, Harmony, "BYY").imagined(stats, size, _REACH)
+    if guide.groups is None:
+        return imagined._replace(share=_damped_shares(stats, size))
+    # The groups' weights have a guide, which imaginary rows would narrow. So its counts go a part
+    # of the way to the signed ones, which is a step along the natural gradient.
+    held = guide.groups.counts
+    counts = np.maximum(held + size * (stats.group_share - held), held / _REACH)
+    return imagined._replace(share=counts.sum(1), group_share=counts)
+
+
+def _damped_shares(stats: Statistics, size: float) -> np.ndarray:
     at = stats.at
     weight = at.weight if at.log_noise is None else np.append(at.weight, np.exp(at.log_noise))
     # Clipping one share would stop its weight short of the optimum, so all take the same damping.
     needed = (stats.total - _REACH * (stats.share / weight).min()) / (_REACH - 1)
     imagined = max(stats.total * (1 / size - 1), min(needed, _MOST_DAMPING * stats.total))
-    share = np.maximum(stats.share + weight * imagined, weight * (stats.total + imagined) / _REACH)
-    family = required(guide.observation, Harmony, "BYY")
-    return family.imagined(stats, size, _REACH)._replace(share=share)
+    return np.maximum(stats.share + weight * imagined, weight * (stats.total + imagined) / _REACH)

@@ -14,7 +14,7 @@ from scipy.special import digamma, gammaln, log_softmax, logsumexp, zeta
 from ppmix._posterior.charts.base import Chart, Point
 from ppmix._posterior.charts.weights import log_dirichlet
 from ppmix.data.rows import Rows
-from ppmix.guides import GroupWeights
+from ppmix.guides import GroupSticks, GroupWeights
 from ppmix.guides.hierarchy import rough_trigamma
 
 _LEAST_WEIGHT = 1e-300
@@ -86,9 +86,17 @@ class GroupsChart(Chart):
         log_rates = np.log(shapes / self.base)
         log_guide = log_dirichlet(log_base, shapes) + shapes @ log_rates
         log_guide -= shapes.sum() * logsumexp(log_base + log_rates, axis=1)
-        log_prior = log_dirichlet(log_base, self.factor.prior(len(shapes)))
-        base = np.exp(log_base)
-        return Point({"weight": base}, {self.factor.sites[0].name: base}, log_prior - log_guide)
+        if isinstance(self.factor, GroupSticks):
+            log_left = np.logaddexp.accumulate(log_base[:, ::-1], axis=1)[:, ::-1]
+            log_sticks = np.stack([log_base[:, :-1], log_left[:, 1:]], -1) - log_left[:, :-1, None]
+            log_prior = log_dirichlet(log_sticks, self.factor.sticks(len(shapes))).sum(1)
+            log_prior -= log_left[:, :-1].sum(1)  # from the sticks' density to the weights'
+            site = np.exp(log_sticks[..., 0])
+        else:
+            log_prior = log_dirichlet(log_base, self.factor.prior(len(shapes)))
+            site = np.exp(log_base)
+        sites = {self.factor.sites[0].name: site}
+        return Point({"weight": np.exp(log_base)}, sites, log_prior - log_guide)
 
     def reshaped(self, coordinates: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The groups' (S, G, K) coordinates given the base's (S, K), and the (S,) log Jacobian.

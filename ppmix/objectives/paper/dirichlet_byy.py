@@ -90,6 +90,7 @@ class DirichletBYY(BYY):
     """
 
     name = "dirichlet-byy"
+    takes_groups = False
     learn: bool = False
 
     def attempt(self, state: State, size: float | None, sweep: Sweep) -> State:

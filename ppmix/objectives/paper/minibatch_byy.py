@@ -37,6 +37,7 @@ class MinibatchBYY(BYY):
     """
 
     name = "minibatch-byy"
+    takes_groups = False
     batch_size: int = 32
     step_size: float | None = None
     seed: int = 0

@@ -47,6 +47,7 @@ class PredictiveBYY(BYY):
     """
 
     name = "predictive-byy"
+    takes_groups = False
     needs = (Ellipsoids,)  # type: ignore[assignment]
     learn: bool = True
 
