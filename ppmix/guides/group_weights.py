@@ -10,7 +10,7 @@ from ppmix.distributions import GroupDirichlet
 from ppmix.families.records import OwnStatistics, reordered
 from ppmix.guides.abilities import Learns
 from ppmix.guides.factor import Factor, Learned, Tilt, emit, register
-from ppmix.guides.hierarchy import Hierarchy, Table, n_concentrations
+from ppmix.guides.hierarchy import Climb, Hierarchy, Table, n_concentrations
 from ppmix.guides.trace import Trace
 from ppmix.guides.weights import Dirichlet, StickBreaking, by_stick, expected_weights
 
@@ -66,17 +66,26 @@ class GroupWeights(Dirichlet, Learns):
     def posterior(self, stats: OwnStatistics) -> Self:
         table = self._table(stats)
         how = self.learned.get(_FIELD)
+        bounds = how and (how.low, how.high)
+        last = vars(self).get("_climb")
+        climb = last.updated(table, bounds) if last else Climb.of(self._first(table), bounds)
+        best = climb.best
+        divergence = float(np.vdot(table.counts, best.log_weights)) - best.value
+        q = GroupBelief(best.base, best.concentration, best.log_weights, divergence)
+        updated = replace(self, group_concentration=best.alpha, q=q)
+        # It is no field, so any other change of the factor forgets it, and no file holds it.
+        vars(updated)["_climb"] = climb
+        return updated
+
+    def _first(self, table: Table) -> Hierarchy:
         alpha = self.group_concentration
         if self.q is None:
             # After a move, other groups may be the odd ones.
-            alpha = alpha if how is None else np.full(len(alpha), alpha.max())
+            alpha = np.full(len(alpha), alpha.max()) if self.learned else alpha
             base = table.prior + table.counts @ (1 / (1 + table.sizes / alpha))
         else:
             base = self.q.base
-        best = Hierarchy(table, base / base.sum(), alpha).fitted(how and (how.low, how.high))
-        divergence = float(np.vdot(table.counts, best.log_weights)) - best.value
-        q = GroupBelief(best.base, best.concentration, best.log_weights, divergence)
-        return replace(self, group_concentration=best.alpha, q=q)
+        return Hierarchy(table, base / base.sum(), alpha)
 
     def _table(self, stats: OwnStatistics) -> Table:
         """A sample may lack the last groups, and an extrapolation moves only the pooled shares."""

@@ -21,12 +21,16 @@ _NODES = np.linspace(-9, 9, 49)  # in standard deviations of a logit
 _MOST_STEPS = 30
 _LONGEST_STEP = 1.5  # in the logarithm of a concentration
 _HALVINGS = 4
+_FLATTEST = 0.1  # the least curvature that a step in ln alpha assumes
 # In nats: a step that promises less than the first is not taken, and none follows one that gains
 # less than the second, since the next sweep changes the counts by more.
 _WORTHLESS = 1e-4
 _SETTLED = 0.1
 # Where the common alpha is less than this many times an odd group's, no group is odd.
 _LEAST_RATIO = 4
+_LEFT = 0.1  # as a share of what Newton's steps gained
+_MOST_WAITED = 8  # sweeps; `promise` does not see a group become odd
+_UNCOUNTED = ("base", "_is_common", "_levels", "_prior_rows", "_log_normaliser", "_price_of_base")
 
 
 class Table(NamedTuple):
@@ -73,10 +77,16 @@ class Hierarchy:
     mean: np.ndarray  # (K,) m
     alpha: np.ndarray  # (G,)
 
+    def recounted(self, table: Table) -> Self:
+        """With other counts under the same prior. It keeps what does not depend on them."""
+        other = replace(self, table=table)
+        vars(other).update({name: vars(self)[name] for name in _UNCOUNTED if name in vars(self)})
+        return other
+
     @cached_property
     def concentration(self) -> np.ndarray:
         """(K, G) of the groups' guides."""
-        return self.mean[:, None] * self.alpha + self.table.counts
+        return self._prior_rows + self.table.counts
 
     @cached_property
     def log_weights(self) -> np.ndarray:
@@ -102,8 +112,7 @@ class Hierarchy:
         """
         if len(self.mean) == 1:
             return 0.0
-        doubt = self._levels.n_groups @ _jensen_gaps(self._levels.alpha, self.base).sum(1)
-        return float(self._evidence.sum() - doubt - self.table.divergence(self.base))
+        return float(self._evidence.sum() - self._price_of_base)
 
     def fitted(self, bounds: tuple[float, float] | None) -> Self:
         """With a higher `value`, or as it is. alpha is learned within the `bounds`, if given."""
@@ -127,15 +136,49 @@ class Hierarchy:
         return _Levels(alpha, of_groups, of_groups.sum(0))
 
     @cached_property
+    def _prior_rows(self) -> np.ndarray:
+        """(K, G) alpha_g m_k."""
+        return self.mean[:, None] * self.alpha
+
+    @cached_property
+    def _log_normaliser(self) -> np.ndarray:
+        """(G,) of Dirichlet(alpha_g m)."""
+        alpha = self._levels.alpha
+        return self._levels.of_groups @ _log_beta(self.mean[:, None] * alpha, alpha)
+
+    @cached_property
+    def _price_of_base(self) -> float:
+        """What the doubt about the base measure costs the groups, and its KL."""
+        doubt = self._levels.n_groups @ _jensen_gaps(self._levels.alpha, self.base).sum(1)
+        return doubt + self.table.divergence(self.base)
+
+    @cached_property
     def _digamma(self) -> np.ndarray:
         return digamma(self.concentration)
 
     @cached_property
     def _evidence(self) -> np.ndarray:
         """(G,) ln of each group's Dirichlet-multinomial probability, were the base measure m."""
-        own = self.mean[:, None] * self._levels.alpha
-        of_prior = self._levels.of_groups @ _log_beta(own, self._levels.alpha)
-        return _log_beta(self.concentration, self.alpha + self.table.sizes) - of_prior
+        return _log_beta(self.concentration, self.alpha + self.table.sizes) - self._log_normaliser
+
+    @cached_property
+    def _curvature(self) -> tuple[np.ndarray, float]:
+        """Minus the second derivatives, less the first, in (K,) ln m and in the common ln alpha."""
+        alpha, level, n_groups = self._levels
+        own = self.mean[:, None] * alpha
+        bend = own**2 * (n_groups * rough_trigamma(own) - rough_trigamma(self.concentration) @ level)
+        totals = alpha[-1] + self.table.sizes[self._is_common]
+        of_totals = alpha[-1] ** 2 * (rough_trigamma(alpha[-1]) - rough_trigamma(totals)).sum()
+        return np.maximum(bend.sum(1), 0) + self.table.prior, bend[:, -1].sum() - of_totals
+
+    def promise(self, summit: Self) -> float:
+        """What a step should gain, if m and alpha were the best for the counts of `summit`.
+
+        The slope in ln(alpha m_k) changes by sum_g alpha_g m_k (the change in E ln weights_kg).
+        """
+        tilt = np.vecdot(self._prior_rows, self.log_weights - summit.log_weights)
+        stiffness, curvature = summit._curvature
+        return (tilt @ (tilt / stiffness) + tilt.sum() ** 2 / max(curvature, _FLATTEST)) / 2
 
     def _climbed(self, bounds: tuple[float, float] | None) -> Self:
         """Newton's steps, each shortened until it gains."""
@@ -171,16 +214,13 @@ class Hierarchy:
         m, prior = self.mean, self.table.prior
         own = m[:, None] * self._levels.alpha
         level = self._levels.of_groups
-        # The first and second derivatives of the evidence in each ln(alpha m_k), level by level.
+        # The derivatives of the evidence in each ln(alpha m_k), level by level.
         slope = own * (self._digamma @ level - self._levels.n_groups * digamma(own))
-        bend = own**2 * (
-            self._levels.n_groups * rough_trigamma(own) - rough_trigamma(self.concentration) @ level
-        )
+        stiffness, curvature = self._curvature
 
         pull = slope.sum(1) + self.table.prior_slope(m) - 0.5
         behind = (prior + len(self.alpha)) / m
         gradient = pull - m * pull.sum() - (m * behind.sum() - behind) / (2 * self.base.sum())
-        stiffness = np.maximum(bend.sum(1), 0) + prior
         turn = (gradient - m * (m @ (gradient / stiffness)) / (m @ (m / stiffness))) / stiffness
         turn *= _LONGEST_STEP / max(np.abs(turn).max(), _LONGEST_STEP)
         if bounds is None:
@@ -189,10 +229,7 @@ class Hierarchy:
         alpha = self._levels.alpha[-1]
         totals = alpha + self.table.sizes[self._is_common]
         along = slope[:, -1].sum() - alpha * (digamma(totals) - digamma(alpha)).sum()
-        curvature = (
-            bend[:, -1].sum() - alpha**2 * (rough_trigamma(alpha) - rough_trigamma(totals)).sum()
-        )
-        curvature = max(curvature - along, abs(along), 0.1)
+        curvature = max(curvature - along, abs(along), _FLATTEST)
         along -= (len(m) - 1) / 2 * alpha * len(totals) / self.base.sum()
         rise = np.clip(along / curvature, -_LONGEST_STEP, _LONGEST_STEP)
         rise = float(np.clip(rise, *np.log(np.array(bounds) / alpha)))
@@ -230,6 +267,32 @@ class Hierarchy:
         trial = replace(self, alpha=alpha)
         is_simpler = n_concentrations(alpha) < n_concentrations(self.alpha)
         return trial if is_simpler or trial.value > self.value else self
+
+
+class Climb(NamedTuple):
+    """A hierarchy from sweep to sweep.
+
+    Newton's steps cost several times what the groups' conjugate update does. So they wait until
+    they promise as much as that gains, and at most for a few sweeps.
+    """
+
+    best: Hierarchy
+    summit: Hierarchy  # where the last steps ended
+    left: float  # about what those left to gain
+    n_waited: int = 0
+
+    @classmethod
+    def of(cls, first: Hierarchy, bounds: tuple[float, float] | None) -> "Climb":
+        best = first.fitted(bounds)
+        return cls(best, best, _LEFT * (best.value - first.value))
+
+    def updated(self, table: Table, bounds: tuple[float, float] | None) -> "Climb":
+        last, first = self.best, self.best.recounted(table)
+        gain = np.vdot(table.counts - last.table.counts, first.log_weights - last.log_weights) / 2
+        is_due = self.left + first.promise(self.summit) > max(gain, _WORTHLESS)
+        if is_due or self.n_waited == _MOST_WAITED:
+            return self.of(first, bounds)
+        return self._replace(best=first, n_waited=self.n_waited + 1)
 
 
 def n_concentrations(alpha: np.ndarray) -> int:
