@@ -81,8 +81,12 @@ def _parts(plan: Plan, terms: Terms, chunks: Chunk, scratch_cells: int) -> int:
 @partial(
     jax.jit,
     static_argnames=("plan", "layout", "summed"),
-    # Every core has a slab of its own, so handing part of one step to another only delays it.
-    compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"},
+    compiler_options={
+        # Every core has a slab of its own, so handing part of one step to another only delays it.
+        "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+        # XLA stops at 256 bits, even where the processor has more.
+        "xla_cpu_prefer_vector_width": 512,
+    },
 )
 def _program(
     plan: Plan, layout: Layout, summed: bool, terms: Terms, chunks: Chunk, n_chunks: int
