@@ -25,7 +25,7 @@ from ppmix.data.kinds import Kinds, Power
 from ppmix.data.profile import Profile
 from ppmix.data.summary import Summary
 from ppmix.distributions import NoiseBox, ProductNoise
-from ppmix.families import Autodiff, Expectations, Linear, LowRank, Product
+from ppmix.families import Autodiff, Expectations, Linear, LinearLowRank, LowRank, Product
 from ppmix.families.autodiff.records import Moments, Position
 from ppmix.families.covariances import Covariances
 from ppmix.families.low_rank.records import Analysers
@@ -52,6 +52,7 @@ RECORDS: dict[str, type] = {
     "design": Design,
     "extras": Extras,
     "linear": Linear,
+    "linear low rank": LinearLowRank,
     "low rank": LowRank,
     "marginals": Marginals,
     "noise box": NoiseBox,
@@ -84,6 +85,7 @@ RECORDS: dict[str, type] = {
     "general factor": General,
     "group sticks factor": guides.GroupSticks,
     "group weights factor": guides.GroupWeights,
+    "linear analysers factor": guides.LinearAnalysers,
     "matrix normal-wishart factor": guides.MatrixNormalWishart,
     "normal-wishart factor": guides.NormalWishart,
     "stick-breaking factor": guides.StickBreaking,

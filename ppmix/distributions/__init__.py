@@ -3,7 +3,7 @@
 from ppmix.distributions.groups import GroupDirichlet, Grouped
 from ppmix.distributions.linear import LinearMixture, Slopes
 from ppmix.distributions.log_linear import LogLinearMixture
-from ppmix.distributions.low_rank import LowRankMixture
+from ppmix.distributions.low_rank import LinearLowRankMixture, LowRankMixture
 from ppmix.distributions.mixture import Mixture, as_mixture, unwrap
 from ppmix.distributions.noise import NoiseBox
 from ppmix.distributions.priors import (
@@ -23,6 +23,7 @@ __all__ = [
     "ImproperDirichlet",
     "ImproperNormal",
     "ImproperWishart",
+    "LinearLowRankMixture",
     "LinearMixture",
     "LogLinearMixture",
     "LowRankMixture",

@@ -9,6 +9,8 @@ import numpyro.distributions as dist
 from jax.scipy.special import logsumexp
 from numpyro.distributions import constraints
 
+from ppmix.data.basis import Basis
+from ppmix.distributions.linear import coloured
 from ppmix.distributions.noise import NoiseBox
 
 # Of its variance, a column that is no wider than its dither keeps this share.
@@ -54,10 +56,7 @@ class LowRankMixture(dist.Distribution):
         """ln p(row, component) of (..., d) rows, as (..., K), or (..., K + 1) with noise."""
         rows = jnp.reshape(value, (-1, *self.event_shape))
         is_traced = isinstance(value, jax.core.Tracer)
-        if self.missing if is_traced else np.isnan(value).any():
-            density = jax.lax.map(lambda row: self._log_density(row, ~jnp.isnan(row)), rows)
-        else:
-            density = jax.vmap(lambda row: self._log_density(row, True))(rows)
+        density = self._log_densities(rows, self.missing if is_traced else np.isnan(value).any())
         if self.resolution is not None:
             density -= self.precisions @ (self.resolution**2 / 12) / 2
         if self.noise is not None:
@@ -70,6 +69,7 @@ class LowRankMixture(dist.Distribution):
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
         keys = jax.random.split(key, 4)
         k, rank, d = jnp.shape(self.loadings)
+        sample_shape = (*sample_shape, *self.batch_shape)
         drawn = jax.random.categorical(keys[0], jnp.log(self.weights), shape=sample_shape)
         z = jnp.minimum(drawn, k - 1)
         factors = jax.random.normal(keys[1], (*sample_shape, 1, rank))
@@ -77,21 +77,105 @@ class LowRankMixture(dist.Distribution):
         variance = recorded_variance(jnp, 1 / self.precisions, self.resolution)
         rows = jnp.asarray(self.means)[z] + jnp.tensordot(factors, self.loadings, 2)
         rows += jnp.sqrt(variance) * jax.random.normal(keys[2], (*sample_shape, d))
+        rows += self._shifts(z, jax.random.fold_in(key, 4))
         if self.noise is None:
             return rows
         background = self.noise.quantile(jnp, jax.random.uniform(keys[3], rows.shape))
         return jnp.where((drawn == z)[..., None], rows, background)
 
-    def _log_density(self, row: Any, seen: Any) -> Any:
-        """(K,) of the cells that are `seen`, by Woodbury's identity."""
-        offset = jnp.where(seen, jnp.nan_to_num(row) - self.means, 0)
-        weighted = self.loadings * jnp.where(seen, self.precisions, 0)
+    def _shifts(self, z: Any, key: Any) -> Any:
+        """What their extras add to new rows of the components z."""
+        return 0.0
+
+    def _log_densities(self, rows: Any, has_missing: Any) -> Any:
+        """(n, K) of (n, d) rows."""
+
+        def one(row: Any) -> Any:
+            seen = ~jnp.isnan(row) if has_missing else True
+            return self._log_density(jnp.nan_to_num(row) - self.means, seen, self.precisions)
+
+        return jax.lax.map(one, rows) if has_missing else jax.vmap(one)(rows)
+
+    def _log_density(self, offset: Any, seen: Any, precisions: Any) -> Any:
+        """(K,) of the cells that are `seen`, from (K, d) offsets, by Woodbury's identity."""
+        offset = jnp.where(seen, offset, 0)
+        weighted = self.loadings * jnp.where(seen, precisions, 0)
         inner = jnp.eye(jnp.shape(self.loadings)[1]) + weighted @ self.loadings.mT
         pull = weighted @ offset[..., None]
         explained = (pull * jnp.linalg.solve(inner, pull)).sum((1, 2))
-        distance = offset**2 @ self.precisions - explained
-        log_det = jnp.where(seen, jnp.log(self.precisions / (2 * np.pi)), 0).sum()
+        distance = offset**2 @ precisions - explained
+        log_det = jnp.where(seen, jnp.log(precisions / (2 * np.pi)), 0).sum()
         return (log_det - jnp.linalg.slogdet(inner)[1] - distance) / 2
+
+
+class LinearLowRankMixture(LowRankMixture):
+    """A `LowRankMixture` of n rows that each have covariates, a known error, or both.
+
+    The arguments, and what they mean, are those of `LinearMixture`.
+    """
+
+    pytree_data_fields = ("coefficients", "covariates", "errors")  # type: ignore[assignment]
+    pytree_aux_fields = ("basis",)
+
+    def __init__(
+        self,
+        mixture: LowRankMixture,
+        coefficients: Any = None,
+        basis: Basis | None = None,
+        covariates: Any = None,
+        errors: Any = None,
+    ) -> None:
+        vars(self).update(vars(mixture))
+        self.coefficients = coefficients
+        self.basis = basis
+        self.covariates = covariates
+        self.errors = errors
+        given = errors if covariates is None else covariates
+        batch_shape = () if given is None else jnp.shape(given)[:1]
+        dist.Distribution.__init__(self, batch_shape, mixture.event_shape)
+
+    def component_log_probs(self, value: Any) -> Any:
+        shape = jnp.broadcast_shapes(jnp.shape(value), self.shape())
+        xp = jnp if isinstance(value, jax.Array) else np
+        return super().component_log_probs(xp.broadcast_to(value, shape))
+
+    def _regression(self) -> tuple[Any, Any]:
+        """The (K, d, r) slopes, and the (n, r) whitened covariates."""
+        if self.basis is None or self.covariates is None:
+            return jnp.zeros((*jnp.shape(self.means), 0)), jnp.zeros((*(self.batch_shape or (1,)), 0))
+        return self.basis.slopes(self.coefficients), jnp.asarray(self.basis.whitened(self.covariates))
+
+    def _shifts(self, z: Any, key: Any) -> Any:
+        slopes, whitened = self._regression()
+        shifts = jnp.einsum("...k,kdr,...r->...d", jax.nn.one_hot(z, len(slopes)), slopes, whitened)
+        shifts = shifts.reshape(*z.shape, -1)
+        if self.errors is None:
+            return shifts
+        return shifts + coloured(jnp, self.errors, jax.random.normal(key, shifts.shape))
+
+    def _log_densities(self, rows: Any, has_missing: Any) -> Any:
+        slopes, whitened = self._regression()
+
+        def one(row: Any, i: Any) -> Any:
+            seen = ~jnp.isnan(row) if has_missing else True
+            offset = jnp.nan_to_num(row) - self.means - slopes @ whitened[i]
+            if self.errors is None:
+                return self._log_density(offset, seen, self.precisions)
+            error = jnp.asarray(self.errors)[i]
+            if error.ndim == 1:
+                return self._log_density(offset, seen, 1 / (1 / self.precisions + error**2))
+            return self._log_dense(offset, ~jnp.isnan(row), error)
+
+        each = rows, jnp.arange(len(rows)) % len(whitened)
+        if has_missing or self.errors is not None:
+            return jax.lax.map(lambda pair: one(*pair), each)
+        return jax.vmap(one)(*each)
+
+    def _log_dense(self, offset: Any, seen: Any, error: Any) -> Any:
+        """The same for a (d, d) error. A missing cell is 0, under a normal whose peak is 1."""
+        covariance = self.loadings.mT @ self.loadings + jnp.diag(1 / self.precisions) + error
+        covariance = jnp.where(seen & seen[:, None], covariance, jnp.eye(len(seen)) / (2 * np.pi))
+        return dist.MultivariateNormal(0.0, covariance).log_prob(jnp.where(seen, offset, 0))
 
 
 def recorded_variance(xp: Any, variance: Any, resolution: Any) -> Any:

@@ -4,6 +4,7 @@ from ppmix.families.autodiff.family import Autodiff
 from ppmix.families.base import Family, register
 from ppmix.families.elliptical.family import Elliptical
 from ppmix.families.low_rank.family import LowRank
+from ppmix.families.low_rank.linear import LinearLowRank
 from ppmix.families.plain import PlainFamily
 from ppmix.families.product.family import Product
 from ppmix.families.records import Chunk, Expectations, Totals
@@ -16,6 +17,7 @@ __all__ = [
     "Expectations",
     "Family",
     "Linear",
+    "LinearLowRank",
     "LowRank",
     "PlainFamily",
     "Product",

@@ -6,6 +6,7 @@ from ppmix.guides.factor import Factor, Tilt, emit, emit_point, register
 from ppmix.guides.factor_analysers import FactorAnalysers
 from ppmix.guides.group_weights import GroupSticks, GroupWeights
 from ppmix.guides.guide import Guide
+from ppmix.guides.linear_analysers import LinearAnalysers
 from ppmix.guides.levels import LevelProbabilities
 from ppmix.guides.normal_wishart import MatrixNormalWishart, NormalWishart
 from ppmix.guides.rates import PoissonRates
@@ -25,6 +26,7 @@ __all__ = [
     "GroupWeights",
     "Guide",
     "LevelProbabilities",
+    "LinearAnalysers",
     "MatrixNormalWishart",
     "NormalWishart",
     "Observation",

@@ -14,7 +14,7 @@ from ppmix.families.records import OwnStatistics
 from ppmix.guides.abilities import Learns
 from ppmix.guides.factor import Factor, Learned, Tilt, emit, register
 from ppmix.guides.regressions import Regressions
-from ppmix.guides.trace import Latent, Trace
+from ppmix.guides.trace import Latent, Site, Trace
 
 # A factor that adds fewer nats than this is on its way out.
 _LEAST_WORTH = 1e-3
@@ -50,10 +50,19 @@ class FactorAnalysers(Learns):
         """The prior precision of c over tau."""
         return self.centre_precision * self.scatter
 
+    @property
+    def _slope_precisions(self) -> np.ndarray:
+        """(r,) over tau, of the loadings of known factors. Those come first, and always stay."""
+        return np.zeros(0)
+
     # Reading a model
 
     @classmethod
     def recognise(cls, trace: Trace) -> Self | None:
+        return None if "coefficients" in trace.parameters else cls._read(trace)
+
+    @classmethod
+    def _read(cls, trace: Trace, *more_sites: Site, **more: Any) -> Self | None:
         loadings, precision = trace.parameters["loadings"], trace.parameters["precisions"]
         normals = trace.of_type(dist.Normal)
         scales = _of_shape(trace.of_type(dist.Gamma), precision.shape)
@@ -83,7 +92,7 @@ class FactorAnalysers(Learns):
         if not all(np.allclose(*pair, rtol=trace.tolerance, atol=0) for pair in expected):
             return None
         return cls(
-            sites=(scales.site, centre.site, means.site, unit.site),
+            sites=(scales.site, centre.site, means.site, unit.site, *more_sites),
             dof=2 * float(shape),
             scatter=2 * float(rate),
             unit=scales.value / precision,
@@ -91,6 +100,7 @@ class FactorAnalysers(Learns):
             centre_precision=float(ratio(centre).flat[0] / (2 * rate)),
             mean_precision=float(ratio(means).flat[0]),
             relevance=relevance,
+            **more,
         )
 
     def hyper_parameters(self) -> dict[str, Any]:
@@ -133,9 +143,10 @@ class FactorAnalysers(Learns):
         at: Analysers = stats.at
         doubt = at.doubt.diagonal(axis1=1, axis2=2)[:, 1:]
         relevance = (np.vecdot(at.loadings**2, at.precision[:, None]) + doubt) / len(self.unit)
+        relevance[:, : len(self._slope_precisions)] = 1 / self._slope_precisions
         beta = self._best_mean_precision(stats, relevance)
         q = self._regressed(stats, np.column_stack([np.full(len(doubt), 1 / beta), relevance]))
-        q = q.reparametrised(stats.sums["design"], beta)
+        q = q.reparametrised(stats.sums["design"], np.r_[beta, self._slope_precisions])
         return replace(self, mean_precision=beta)._with(q.only(q.in_use[:, 1:]))
 
     def _regressed(self, stats: OwnStatistics, variance: np.ndarray) -> Regressions:
@@ -185,6 +196,7 @@ class FactorAnalysers(Learns):
     def _with(self, q: Regressions) -> Self:
         """With this guide, and the relevances that suit it best."""
         found = q.squares().diagonal(axis1=1, axis2=2)[:, 1:] / len(self.unit)
+        found = found[:, len(self._slope_precisions) :]
         relevance = np.zeros((len(found), self.relevance.shape[1]))
         relevance[:, : found.shape[1]] = found
         return replace(self, q=q, relevance=relevance)
@@ -217,6 +229,7 @@ class FactorAnalysers(Learns):
         if np.abs(np.log(self.q.precision / stats.at.precision[0])).mean() > _STEADY:
             return factors
         kept = self.q.worth(stats.mass) > _LEAST_WORTH
+        kept[:, : len(self._slope_precisions)] = True
         if np.array_equal(kept, self.q.in_use[:, 1:]):
             return factors
         return tuple(self._with(self.q.only(kept)) if f is self else f for f in factors)
@@ -266,7 +279,8 @@ class FactorAnalysers(Learns):
     def _variance(self) -> np.ndarray:
         """(K, 1 + R) the prior variances of A in units of psi, with 1 for an unused factor."""
         k, size = self.q.slope.shape
-        variance = np.c_[np.full(k, 1 / self.mean_precision), self.relevance[:, : size - 1]]
+        known = np.tile(1 / np.r_[self.mean_precision, self._slope_precisions], (k, 1))
+        variance = np.c_[known, self.relevance][:, :size]
         return np.where(self.q.in_use, variance, 1)
 
     def _unit_covariance(self) -> np.ndarray:
@@ -276,8 +290,9 @@ class FactorAnalysers(Learns):
         return self.q.covariance / (sd[:, :, None] * sd[:, None]) + unused
 
     def values(self) -> dict[str, np.ndarray]:
-        scales, centre, means, unit = self.sites
-        loadings = self.q.coefficients[:, 1:] / np.sqrt(self._variance[:, 1:, None])
+        scales, centre, means, unit = self.sites[:4]
+        m = 1 + len(self._slope_precisions)
+        loadings = self.q.coefficients[:, m:] / np.sqrt(self._variance[:, m:, None])
         unused = self.relevance.shape[1] - loadings.shape[1]
         return {
             scales.name: self.q.precision * self.unit,
@@ -288,7 +303,7 @@ class FactorAnalysers(Learns):
 
     def sample(self) -> None:
         """The sites in turn, each given those before it."""
-        q, (scales_site, centre_site, means_site, unit_site) = self.q, self.sites
+        q, (scales_site, centre_site, means_site, unit_site) = self.q, self.sites[:4]
         sd = (emit(scales_site, dist.Gamma(q.shape, q.rate / self.unit)) / self.unit) ** -0.5
         centre = emit(centre_site, dist.Normal(q.centre, sd * np.sqrt(q.centre_variance)))
         expected = q.coefficients + q.slope[..., None] * (centre - q.centre)
@@ -299,11 +314,16 @@ class FactorAnalysers(Learns):
         root = np.linalg.cholesky(self._unit_covariance())
         loadings = expected[:, 1:] / np.sqrt(self._variance[:, 1:, None])
         loadings += root[:, 1:, :1] * (sd * (means - expected[:, 0]) / mean_sd)[:, None]
+        loadings, root = self._after_slopes(loadings, root[:, 1:, 1:], sd)
         (k, rank), used = self.relevance.shape, loadings.shape[1]
         tril = np.tile(np.eye(rank), (k, 1, 1))
-        tril[:, :used, :used] = root[:, 1:, 1:]
+        tril[:, :used, :used] = root
         loadings = jnp.pad(loadings, [(0, 0), (0, rank - used), (0, 0)])
         emit(unit_site, _ScaledColumns(loadings, tril, sd))
+
+    def _after_slopes(self, loadings: Any, root: np.ndarray, sd: Any) -> tuple[Any, np.ndarray]:
+        """Emit any slopes. Returns the mean and the Cholesky factor of the rest, given those."""
+        return loadings, root
 
 
 class _ScaledColumns(dist.Distribution):

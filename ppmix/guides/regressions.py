@@ -68,7 +68,7 @@ class Regressions(NamedTuple):
         order = np.argsort(~kept, axis=1, kind="stable")[:, : kept.sum(1).max()]
         return self.mapped(np.eye(kept.shape[1])[order] * kept[:, None])
 
-    def reparametrised(self, design: np.ndarray, mean_precision: float) -> "Regressions":
+    def reparametrised(self, design: np.ndarray, prior: np.ndarray) -> "Regressions":
         """With the shift and the linear map of the factors that raise the bound most.
 
         They change no fitted value, and plain updates would take hundreds of sweeps to make them.
@@ -76,27 +76,32 @@ class Regressions(NamedTuple):
 
         Args:
             design: (K, 1 + R, 1 + R) sum E u u'.
+            prior: (m,) the prior precisions over tau of the mean, and of any slopes after it.
         """
-        k, size, _ = design.shape
-        used = self.in_use[:, 1:]
-        identity, both = np.eye(size - 1), used[:, :, None] & used[:, None]
-        n = design[:, :1, :1] + 1e-12
-        sums = design[:, 1:, :1] * used[..., None]
+        (k, size, _), m = design.shape, len(prior)
+        used = self.in_use[:, m:]
+        identity, both = np.eye(size - m), used[:, :, None] & used[:, None]
+        known = design[:, :m, :m] + 1e-12 * np.eye(m)
+        n = known[:, :1, :1]
+        sums = design[:, m:, :m] * used[..., None]
         squares = self.squares()
-        gram = squares[:, 1:, 1:]
+        gram = squares[:, m:, m:]
         # A shift b gives mean + W b and s - b, so it weighs one's prior against the other's.
-        shift = np.linalg.solve(
-            n * identity + mean_precision * gram, sums - mean_precision * squares[:, 1:, :1]
-        )
-        scatter = design[:, 1:, 1:] + 1e-12 * identity - sums @ shift.mT - shift @ sums.mT
-        root = np.linalg.cholesky(np.where(both, scatter / n + shift @ shift.mT, identity))
+        # That is b known + gram b diag(prior) = pull, which parts along the axes of the gram.
+        sizes, axes = np.linalg.eigh(gram)
+        pull = axes.mT @ (sums - prior * squares[:, m:, :m])
+        stiffness = known[:, None] + np.maximum(sizes, 0)[..., None, None] * np.diag(prior)
+        shift = axes @ np.linalg.solve(stiffness, pull[..., None])[..., 0] * used[..., None]
+        scatter = design[:, m:, m:] + 1e-12 * identity - sums @ shift.mT - shift @ sums.mT
+        scatter += shift @ known @ shift.mT
+        root = np.linalg.cholesky(np.where(both, scatter / n, identity))
         # A negative eigenvalue keeps each unused factor apart, and last.
         sizes, axes = np.linalg.eigh(np.where(both, root.mT @ gram @ root, -identity))
         axes = (axes * (sizes > 0)[:, None])[..., ::-1]
         maps = np.zeros((k, size, size))
-        maps[:, 0, 0] = 1
-        maps[:, :1, 1:] = shift.mT
-        maps[:, 1:, 1:] = (root @ axes).mT
+        maps[:, :m, :m] = np.eye(m)
+        maps[:, :m, m:] = shift.mT
+        maps[:, m:, m:] = (root @ axes).mT
         return self.mapped(maps)
 
     def worth(self, count: np.ndarray) -> np.ndarray:

@@ -148,11 +148,13 @@ class DNW(Model):
         if is_option(self.mean, "free"):
             return None
         most = _most_mean_precision(summary.total, len(summary.centre))
+        if self.covariance == "factor":
+            most = max(summary.total, 1.0)  # as for its means
         precision = min(super()._slope_precision(summary, k), most / 2)
         if self.learn and summary.basis is not None and summary.basis.rank:
             bounds = constraints.interval(0.0, most)
             precision = numpyro.param("slope_precision", precision, constraint=bounds)
-        return precision * self._narrowing(k)
+        return precision if self.covariance == "factor" else precision * self._narrowing(k)
 
     def _sample_tails(self, k: int) -> dict[str, Any]:
         return {}

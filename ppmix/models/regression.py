@@ -9,7 +9,7 @@ import numpyro
 import numpyro.distributions as dist
 
 from ppmix.data.summary import Summary
-from ppmix.distributions import LinearMixture, Mixture, Slopes
+from ppmix.distributions import LinearLowRankMixture, LinearMixture, LowRankMixture, Slopes
 from ppmix.families.records import Array
 
 _LOG_MEAN_SD = 2.0
@@ -31,7 +31,8 @@ def with_extras(
     """The mixture of rows that have the summary's covariates and errors; itself if it has neither.
 
     With covariates c, component k's mean becomes means_k + coefficients_k (c - their centre). On
-    the whitened covariates, each column of slopes is Normal(0, (slope_precision T_k)^-1).
+    the whitened covariates, each column of slopes is Normal(0, (slope_precision T_k)^-1). For factor
+    analysers, T_k is that of what the factors leave, 1 / psi.
 
     Args:
         slope_precision: gives one number or K, or None for a flat prior.
@@ -41,14 +42,12 @@ def with_extras(
     basis = summary.basis
     if basis is None and not summary.has_errors:
         return mixture
-    if not isinstance(mixture, Mixture):
-        raise ValueError(
-            "covariance='factor' takes no covariates= or errors=. Use 'diag' or 'full'."
-        )
+    has_factors = isinstance(mixture, LowRankMixture)
     k, d = np.shape(mixture.means)
     coefficients = None
     if basis is not None:
-        precision, precisions = slope_precision(), mixture.precisions
+        precision = slope_precision()
+        precisions = mixture.precisions[None] if has_factors else mixture.precisions
         if precision is not None:
             precision = precision * np.ones(k)
         elif len(precisions) < k:
@@ -58,7 +57,8 @@ def with_extras(
         numpyro.deterministic("intercepts", mixture.means - coefficients @ basis.centre)
     if summary.has_errors and errors is None:
         errors = np.zeros((1 if covariates is None else len(covariates), d))
-    return LinearMixture(mixture, coefficients, basis, covariates, errors)
+    linear = LinearLowRankMixture if has_factors else LinearMixture
+    return linear(mixture, coefficients, basis, covariates, errors)
 
 
 def sample_predictors(summary: Summary, k: int, covariates: Array = None) -> tuple[Array, Array]:

@@ -51,14 +51,17 @@ class LowRank(Family):
 
     @classmethod
     def read(cls, observed: dist.Distribution) -> Likelihood | None:
-        if type(observed) is not LowRankMixture:
-            return None
+        return cls._of(observed) if type(observed) is LowRankMixture else None
+
+    @classmethod
+    def _of(cls, observed: LowRankMixture, **more: Any) -> Likelihood:
         names = ("means", "loadings", "precisions")
         parameters = {name: np.asarray(getattr(observed, name), dtype=float) for name in names}
         k, rank, d = parameters["loadings"].shape
         noise = None if observed.noise is None else observed.noise.in_columns(d)
         steps = None if observed.resolution is None else np.full(d, observed.resolution, float)
-        return Likelihood(cls(d, rank, noise, steps), k, np.asarray(observed.weights), parameters)
+        family = cls(d, rank, noise, steps, **more)
+        return Likelihood(family, k, np.asarray(observed.weights), parameters)
 
     def declared(self, observed: dist.Distribution, missing: bool) -> LowRankMixture:
         mixture = unwrap(observed)
@@ -80,6 +83,9 @@ class LowRank(Family):
         if self.cell is not None:
             variance = np.maximum(1 / at.precision, CELL_VARIANCE * self.cell**2)
             at = at._replace(precision=1 / variance)
+        return self._arithmetic(at, request)
+
+    def _arithmetic(self, at: Analysers, request: Request) -> tuple[kernel.Complete, kernel.Terms]:
         return kernel.prepare(at, self._rounding, request.holes)
 
     def statistics(
@@ -143,7 +149,7 @@ class LowRank(Family):
 
     def cdf(
         self, at: Analysers, direction: np.ndarray, values: np.ndarray, extras: dict[str, Any]
-    ) -> np.ndarray:
+    ) -> np.ndarray | None:
         variance = (1 / at.precision) @ direction**2 + ((at.loadings @ direction) ** 2).sum(1)
         return ndtr((values - (at.mean @ direction)[:, None]) / np.sqrt(variance)[:, None])
 

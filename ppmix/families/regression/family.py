@@ -52,13 +52,7 @@ class Linear(EllipticalBase):
         return super().n_parameters(k) + k * self.n_columns * self.n_slopes
 
     def check_rows(self, rows: Rows, missing: bool) -> None:
-        errors = rows.extras.get("errors")
-        has_matrices = errors is not None and (errors.ndim == 3 or self.block_size > 1)
-        if has_matrices and self.n_columns > MOST_COLUMNS_WITH_ERRORS:
-            raise ValueError(
-                f"With errors=, matrices are limited to {MOST_COLUMNS_WITH_ERRORS} columns, but x "
-                f"has {self.n_columns}. Use covariance='diag', with standard deviations as errors."
-            )
+        check_error_matrices(rows, self.n_columns, self.block_size)
 
     # Reading a model
 
@@ -244,12 +238,25 @@ class Linear(EllipticalBase):
         return ndtr(standard) if at.shape is None else stdtr(2 * at.shape[:, None], standard)
 
     def condition(self, at: Components, row: np.ndarray) -> tuple[Self, Components]:
-        if self.basis is not None:
-            raise ValueError(
-                "A regression cannot be conditioned on cells alone. Use impute(x, covariates=), "
-                "with NaN in the cells to predict."
-            )
+        refuse_conditioning(self.basis)
         return super().condition(at, row)
+
+
+def check_error_matrices(rows: Rows, d: int, block_size: int) -> None:
+    errors = rows.extras.get("errors")
+    if errors is not None and (errors.ndim == 3 or block_size > 1) and d > MOST_COLUMNS_WITH_ERRORS:
+        raise ValueError(
+            f"With errors=, matrices are limited to {MOST_COLUMNS_WITH_ERRORS} columns, but x "
+            f"has {d}. Use covariance='diag' or 'factor', with standard deviations as errors."
+        )
+
+
+def refuse_conditioning(basis: Basis | None) -> None:
+    if basis is not None:
+        raise ValueError(
+            "A regression cannot be conditioned on cells alone. Use impute(x, covariates=), "
+            "with NaN in the cells to predict."
+        )
 
 
 def _raised(matrices: np.ndarray, least: np.ndarray) -> np.ndarray:
