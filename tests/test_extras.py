@@ -88,6 +88,20 @@ def test_text_needs_no_errors():
         assert fitted(x, errors=errors)[1]["errors"].tolist() == [[0, 1]] * 4
 
 
+def test_an_error_for_text_is_refused_unless_it_is_one_number_for_all():
+    x = pd.DataFrame({"site": list("abab"), "size": np.arange(4.0)})
+    for errors in ({"site": [0, 2, 0, 0]}, np.ones((4, 2)), np.tile(np.eye(2), (4, 1, 1))):
+        with pytest.raises(ValueError, match=r"in row \d, column 'site', but text"):
+            fitted(x, errors=errors)
+    assert fitted(x, errors=0.5)[1]["errors"].tolist() == [[0, 0.5]] * 4
+
+
+def test_groups_may_be_a_frame_of_one_column():
+    record, arrays = fitted(groups=pd.DataFrame({"site": list("bab")}, FRAME.index))
+    assert (record.groups, record.group_name) == (("a", "b"), "site")
+    assert arrays["groups"].tolist() == [1, 0, 1]
+
+
 def test_errors_follow_their_columns():
     sds = np.array([[1.0, 2.0], [3.0, 4.0], [np.nan, 6.0]])
     record, arrays = fitted(errors=sds)

@@ -162,7 +162,9 @@ class Declaration:
             raise ValueError("groups= must be the groups' names as an array, outside any jit.")
         given |= {name: np.zeros(values.shape) for name, values in traced.items()}
         blank = np.broadcast_to(0.0, (n, len(self.columns)))
-        table = Table(blank if cells is None else cells, self.columns.names, False)
+        table = Table(
+            blank if cells is None else cells, self.columns.names, False, self.columns.levels
+        )
         arrays = self.extras.read(None if cells is None else x, table, given)
         arrays |= {name: values.reshape(arrays[name].shape) for name, values in traced.items()}
         if isinstance(self.function, OwnModel):

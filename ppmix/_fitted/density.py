@@ -185,7 +185,8 @@ class Density(ReadOnly):
 
     def given(self, n: int, extras: dict[str, Any]) -> Arrays:
         """The checked extras of n rows that are yet to be drawn."""
-        table = Table(np.broadcast_to(0.0, (n, len(self.columns))), self.columns.names, False)
+        blank = np.broadcast_to(0.0, (n, len(self.columns)))
+        table = Table(blank, self.columns.names, False, self.columns.levels)
         given = self.family.extras_for(None, self.extras.read(None, table, extras))
         rows = Rows(table.values, extras=given)
         return rows.with_columns(self.columns).extras_of(slice(None))

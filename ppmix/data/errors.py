@@ -35,6 +35,8 @@ def as_errors(given: Any, x: Any, table: Table, wanted: Names) -> Table:
             f"deviations, or ({n}, {d}, {d}) covariances; 0 marks an exact value."
         )
     names = errors.names
+    if not isinstance(given, Real):  # one number is for the columns that can have an error
+        _refuse_on_levels(values, table)
     values = _without_gaps(values, table)
     _check_values(values, table.names)
     return Table(values, names, errors.is_vector)
@@ -79,6 +81,16 @@ def _in_order(errors: Table, x: Any, table: Table) -> np.ndarray:
     if places == list(range(len(given))):
         return values
     return values[:, places] if values.ndim == 2 else values[:, places][:, :, places]
+
+
+def _refuse_on_levels(values: np.ndarray, table: Table) -> None:
+    for j in table.levels:
+        own = values[:, j] if values.ndim == 2 else values[:, j, j]
+        if (rows := np.flatnonzero(np.abs(own) > 0)).size:
+            raise ValueError(
+                f"errors is {own[rows[0]]:g} in row {rows[0]}, {column_name(table.names, j)}, but "
+                "text and categories are exact. Leave that column out of errors, or set it to 0."
+            )
 
 
 def _without_gaps(values: np.ndarray, table: Table) -> np.ndarray:

@@ -15,7 +15,7 @@ import numpy as np
 
 from ppmix.data.covariates import Design
 from ppmix.data.errors import as_errors
-from ppmix.data.frames import check_index
+from ppmix.data.frames import check_index, only_column
 from ppmix.data.table import Names, Table, as_labels
 
 NAMES = ("covariates", "errors", "groups")
@@ -114,6 +114,8 @@ def _checked(x: Any, given: Mapping[str, Any]) -> dict[str, Any]:
             )
     if given:
         check_index({"x": x} | given)
+    if "groups" in given:
+        given["groups"] = only_column(given["groups"])
     return given
 
 

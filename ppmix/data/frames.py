@@ -37,6 +37,13 @@ def is_series(x: Any) -> bool:
     return isinstance(as_frame(x), nw.Series)
 
 
+def only_column(x: Any) -> Any:
+    """The series of a frame with one column; anything else as it is."""
+    frame = as_frame(x)
+    columns = named_columns(x, None) if isinstance(frame, nw.DataFrame) else None
+    return next(iter(columns.values())) if columns and len(columns) == 1 else x
+
+
 def named_columns(x: Any, wanted: Sequence[Hashable] | None) -> dict[Hashable, Any] | None:
     """The columns of a frame, a named series or a mapping, under x's names; otherwise None.
 

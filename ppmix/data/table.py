@@ -14,7 +14,7 @@ from scipy.sparse import issparse
 from ppmix._util.frozen import FrozenDict
 from ppmix.data.cells import NotNumericError, as_numbers, is_missing, unmasked
 from ppmix.data.files import SUFFIXES, Files
-from ppmix.data.frames import as_frame, cells_of, is_series, named_columns
+from ppmix.data.frames import as_frame, cells_of, is_series, named_columns, only_column
 from ppmix.data.levels import Levels, Seen, as_codes, has_levels, is_category, levels_of, seen_in
 from ppmix.data.processes import own_rows
 from ppmix.data.sources import Source, Stream
@@ -311,6 +311,7 @@ def _plain(values: np.ndarray) -> list[Hashable]:
 
 def one_per_row(values: Any, n_rows: int, what: str) -> np.ndarray:
     """An array of n_rows values. Those of a list keep their own types, unless they are weights."""
+    values = only_column(values)
     if what == "sample_weight" and np.ma.isMaskedArray(values) and values.mask.any():
         raise ValueError("sample_weight has masked entries; fill them, with 0 to drop the rows.")
     if isinstance(values, list | tuple) and what != "sample_weight":
