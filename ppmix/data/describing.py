@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ppmix.data.columns import Columns
 from ppmix.data.kinds import CATEGORICAL
+from ppmix.data.recodings import find_recodings, with_recodings
 from ppmix.data.redundancy import find_redundant
 from ppmix.data.rows import Rows
 from ppmix.data.sorting import Sorted, check_counts, sort_columns
@@ -38,10 +39,16 @@ def describe(rows: Rows, table: Table, rules: Rules | None, missing: bool) -> De
         given = given_kinds(rules.kinds, columns)
         found = sort_columns(rows, sample, columns, given, by_values=rules.by_values)
         check_counts(rows, found.counts, names)
+        recodings = (
+            find_recodings(rows, sample, columns, found.categories) if rules.sets_aside else []
+        )
         # A column that follows from others would still have errors and slopes of its own.
         if rules.sets_aside and not rows.extras.keys() & {"covariates", "errors"}:
-            columns = find_redundant(rows, sample.x, names, found.nominal)
+            columns = find_redundant(
+                rows, sample.x, names, [*found.nominal, *(one.column for one in recodings)]
+            )
             columns = found.with_exact_copies(columns).coded_as(table)
+        columns = with_recodings(columns, recodings)
     if columns.aside.size:
         rows = rows.with_columns(columns)
         rows = rows.without_empty() if missing else rows

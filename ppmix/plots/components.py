@@ -58,7 +58,7 @@ def categories(fit: Fit) -> dict[int, Category]:
     found = {j: Category(np.arange(len(levels)), levels) for j, levels in coded.items()}
     probabilities = fit.level_probabilities
     for j, (label, kind) in enumerate(fit.kinds.items()):
-        if kind == CATEGORICAL and j not in coded:
+        if kind == CATEGORICAL and j not in coded and label in probabilities:
             values = tuple(probabilities[label])
             found[j] = Category(np.array(values, float), values)
     return found
