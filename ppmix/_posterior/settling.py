@@ -24,6 +24,7 @@ from ppmix.data.summary import SAMPLE_SIZE
 from ppmix.distributions.dither import CELL_VARIANCE
 from ppmix.families.abilities import Structured
 from ppmix.guides import Guide
+from ppmix.guides.discrete import LearnsWeight
 from ppmix.objectives import VB
 from ppmix.objectives.base import Objective, State
 
@@ -58,9 +59,19 @@ def settle(outcome: Outcome, driver: Driver) -> Settled:
         if type(driver.objective) is not VB:
             # Under an improper prior, there may be no posterior near the estimate.
             with suppress(np.linalg.LinAlgError):
-                nearest = _recorded(_ascended(state.guide, VB(), outcome, driver), found.observed)
+                held = _holding_likeness(state.guide)
+                nearest = _recorded(_ascended(held, VB(), outcome, driver), found.observed)
                 posterior = _without_spare_dither(nearest, VB(), outcome, driver)
     return Settled(estimate, posterior)
+
+
+def _holding_likeness(guide: Guide) -> Guide:
+    """With the priors of levels and rates as a point estimate had them.
+
+    Learned now, they could draw its components together, and their intervals away from it.
+    """
+    factors = (replace(f, learned={}) if isinstance(f, LearnsWeight) else f for f in guide.factors)
+    return replace(guide, factors=tuple(factors)) if guide.is_point else guide
 
 
 def _without_spare_dither(
