@@ -55,3 +55,22 @@ def test_regressions_of_counts_and_flags_impute_valid_values():
     with pytest.raises(ValueError, match="row 0, column 'visits'"):
         fit.score_samples(x.assign(visits=0.5), covariates=dose)
     assert fit.kinds == dict.fromkeys(x, "categorical") | {"visits": "count"}
+    assert fit.rates["visits"] == pytest.approx(np.exp(1 + dose.mean() / 2), rel=0.1)
+    at_centre = [fit.level_probabilities[f"arm {j}"][1] for j in range(3)]
+    np.testing.assert_allclose(np.transpose(at_centre), fit.means[:, :3])
+    assert 2 + 3 * fit.level_probabilities["well"][5] == pytest.approx(fit.means[:, 4])
+
+
+def test_new_rows_take_errors_that_skip_the_text():
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame({"t": rng.choice(["p", "q"], 50), "u": rng.normal(size=50)})
+    fit = ppmix.fit(x, errors=np.full(50, 0.1), n_components=1)
+    assert fit.sample(400, seed=0, errors=np.full(400, 9.0))[:, 1].std() == pytest.approx(9, abs=1)
+
+
+def test_the_rates_of_a_point_estimate_lie_in_their_intervals():
+    rng = np.random.default_rng(7)
+    x = rng.poisson(np.where(rng.random(300) < 0.5, 3, 4.5))
+    fit = ppmix.fit(x, dnw(kinds="count"), "map", n_components=2)
+    low, high = fit.intervals().means.T
+    assert ((low < fit.means.T) & (high > fit.means.T)).all()

@@ -4,13 +4,15 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from scipy.special import softmax
 
 from ppmix.data import sorting
 from ppmix.data.columns import Columns
 from ppmix.data.kinds import CATEGORICAL, NUMERIC, Kinds
 from ppmix.data.rows import Rows
-from ppmix.families import Family
+from ppmix.families import Family, Product
 from ppmix.families.product import completing, moments
+from ppmix.families.product.records import Parts
 from ppmix.families.records import OwnComponents
 
 _TILE_CELLS = 2**21
@@ -40,6 +42,17 @@ def level_probabilities(
         levels = columns.levels.get(column) or [_plain(value) for value in values.tolist()]
         found[labels[column]] = dict(zip(levels, probabilities.T.copy()))
     return found
+
+
+def at_centre(known: Kinds, log_means: np.ndarray) -> tuple[Product, Parts]:
+    """Log-linear regressions with these (K, m) `log_means`, at the covariates' centre."""
+    log_rates, log_odds = np.split(log_means, [len(known.counts)], axis=1)
+    terms = {"rates": np.exp(log_rates)}
+    if known.categories is not None:
+        each = np.split(log_odds, np.cumsum(known.categories.sizes - 1)[:-1], axis=1)
+        terms["probabilities"] = np.hstack([softmax(np.insert(a, 0, 0, 1), 1) for a in each])
+    k = len(log_means)
+    return Product(None, None, known), Parts(np.ones(k), np.zeros(k), None, terms)
 
 
 def _plain(value: float) -> float:

@@ -15,8 +15,9 @@ from ppmix._util.frozen import ReadOnly
 from ppmix.data.census import Census
 from ppmix.data.profile import Profile
 from ppmix.data.summary import Summary
+from ppmix.families import Family
 from ppmix.families.covariances import Covariances
-from ppmix.families.records import owners
+from ppmix.families.records import OwnComponents, owners
 from ppmix.guides import Factor
 from ppmix.models import Model
 
@@ -77,12 +78,23 @@ class Fitted(ReadOnly):
     @property
     def level_probabilities(self) -> dict[Hashable, dict[Hashable, np.ndarray]]:
         """`{column: {level: (K,)}}` of the categorical columns, and of numeric ones' spikes."""
-        return self.density.level_probabilities
+        return by_kinds.level_probabilities(*self._by_kinds, self.density.columns)
 
     @property
     def rates(self) -> dict[Hashable, np.ndarray]:
         """`{column: (K,)}` of the counts."""
-        return self.density.rates
+        return by_kinds.rates(*self._by_kinds, self.density.columns)
+
+    @property
+    def _is_log_linear(self) -> bool:
+        """Whether its counts and categories are regressed on covariates."""
+        return self.data.kinds is not None and self.data.basis is not None
+
+    @property
+    def _by_kinds(self) -> tuple[Family, OwnComponents]:
+        if self.data.kinds is None or not self._is_log_linear:
+            return self.density.family, self.density.components
+        return by_kinds.at_centre(self.data.kinds, self.parameters["log_means"])
 
     @property
     def n_components(self) -> int:

@@ -77,7 +77,8 @@ def _of_columns(fit: Fitted, ends: Intervals | None) -> Iterator[tuple[int, Topi
     """Each topic, after the column that it is about."""
     names = column_names(fit)
     places = places_in_means(fit)
-    probabilities = fit.level_probabilities
+    # A log-linear regression's levels are among its sites, which have intervals.
+    probabilities = {} if fit._is_log_linear else fit.level_probabilities
     level_ends = _level_ends(fit, ends)
     sds = np.empty(0) if fit.variances is None else np.sqrt(fit.variances)
     for j, (label, kind) in enumerate(fit.kinds.items()):
@@ -153,7 +154,7 @@ def _shares(values: np.ndarray) -> list[str]:
 def _level_ends(fit: Fitted, ends: Intervals | None) -> dict[int, np.ndarray]:
     """By column, (K, L, 2) for the levels that it shows. Categories of one size share a site."""
     categories = fit.data.kinds and fit.data.kinds.categories
-    if not (categories and (sites := _site_ends(ends))):
+    if fit._is_log_linear or not (categories and (sites := _site_ends(ends))):
         return {}
     each = (sites[f"probabilities_{size}"] for size in np.unique(categories.sizes))
     joined = np.concatenate([own.reshape(len(own), -1, 2) for own in each], axis=1)
@@ -179,8 +180,7 @@ def _site_ends(ends: Intervals | None) -> dict[str, np.ndarray]:
 
 def own_sites(fit: Fitted, ends: Intervals | None) -> list[Entry]:
     """The latent sites of a user's own model, each in its own shape."""
-    is_log_linear = fit.data.kinds is not None and fit.data.basis is not None
-    if is_built_in(fit) and not is_log_linear:
+    if is_built_in(fit) and not fit._is_log_linear:
         return []
     known = _site_ends(ends)
     return [Entry(printable(site), v, known.get(site)) for site, v in fit.parameters.items()]
