@@ -56,10 +56,11 @@ def in_groups(rng, weights, size):
     return z, groups, {"weights": weights.mean(0), "group_weights": weights.T}
 
 
-def groups(rng, n_groups=2, size=400, concentration=8):
+def groups(rng, n_groups=2, size=400, concentration=8, means=MEANS, sds=((1, 1), (1, 1))):
     z, group, truth = in_groups(rng, rng.dirichlet(concentration * WEIGHTS, n_groups), size)
-    truth |= {"means": MEANS, "sds": np.ones((2, 2))}
-    return Case(MEANS[z] + residuals(rng, (len(z), 2)), z, truth, extras={"groups": group})
+    truth |= {"means": np.array(means), "sds": np.array(sds)}
+    x = truth["means"][z] + truth["sds"][z] * residuals(rng, (len(z), 2))
+    return Case(x, z, truth, extras={"groups": group})
 
 
 def categories(rng):
@@ -125,6 +126,9 @@ def everything(rng):
 CASES = {
     "2 groups": groups,
     "2 alike groups": lambda rng: groups(rng, concentration=1e6),
+    "2 groups, unequal": lambda rng: groups(
+        rng, means=((0, 0), (2.3, 0.5)), sds=((1, 0.6), (0.6, 1.5))
+    ),
     "20 groups": lambda rng: groups(rng, 20, 50),
     "100 groups": lambda rng: groups(rng, 100, 10),
     "100 near groups": lambda rng: groups(rng, 100, 20, concentration=40),
@@ -189,7 +193,7 @@ def main():
                         covered[method][quantity].append(np.mean((low < truth) & (truth < high)))
         for method, each in covered.items():
             shares = ", ".join(f"{what} {np.mean(hits):.1%}" for what, hits in each.items())
-            print(f"{name:17}{method:12}{shares}", flush=True)
+            print(f"{name:19}{method:12}{shares}", flush=True)
 
 
 if __name__ == "__main__":

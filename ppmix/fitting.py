@@ -131,7 +131,8 @@ def fit(
     if groups is not None and not objective.takes_groups:
         raise ValueError(
             f"objective={objective.name!r} cannot fit groups=: it holds the weights as one point, "
-            "and those of groups are integrated out. Use 'vb', 'map' or 'byy'.")
+            "and those of groups are integrated out. Use 'vb', 'map' or 'byy'."
+        )
     if model is not None and getattr(model, "kinds", None) is None:
         _memory_limit(
             max(rows.n_columns - len(table.levels), 1), n_components or 2, _has_matrices(model)

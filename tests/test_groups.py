@@ -1,12 +1,17 @@
 """Components that groups share, with weights for each group."""
 
+from functools import partial
+
 import jax
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 from numpyro import handlers
 from numpyro.infer import Trace_ELBO
 from scipy.integrate import quad
-from scipy.special import digamma, gammaln
+from scipy.optimize import approx_fprime
+from scipy.special import digamma, gammaln, softmax
 from scipy.stats import beta
 from support import MANY, TRIANGLE, exact_evidence, with_holes
 
@@ -14,8 +19,9 @@ import ppmix
 from ppmix._sweep import slabs
 from ppmix._sweep.data_pass import DataPass
 from ppmix.data.rows import Rows
+from ppmix.guides import hierarchy
 from ppmix.guides.hierarchy import Hierarchy, Table
-from ppmix.models import dnw, flat, student_t
+from ppmix.models import DNW, dnw, flat, student_t
 
 
 def grouped(weights, sizes, centres=TRIANGLE, seed=0):
@@ -87,8 +93,15 @@ def test_one_component_has_the_exact_evidence():
     assert fit.log_evidence == pytest.approx(exact_evidence(X, **prior), abs=1e-8)
 
 
-def test_the_elbo_is_numpyros():
-    model = student_t(4, noise=True, covariance="diag")
+@pytest.mark.parametrize(
+    "model",
+    [
+        student_t(4, noise=True, covariance="diag"),
+        dnw(weights="stick_breaking", concentration=3.0, noise=True, covariance="diag"),
+    ],
+    ids=["dirichlet", "sticks"],
+)
+def test_the_elbo_is_numpyros(model):
     weights = np.random.default_rng(0).dirichlet([4, 4], 5)
     x, groups, _ = grouped(weights, 20, [[0, 0], [3, 1]])
     fit = ppmix.fit(x, model, groups=groups, n_components=2, labels=["a"] + [None] * 99)
@@ -163,12 +176,64 @@ def test_the_compiled_pass_sums_as_numpy_does():
 
 @pytest.mark.parametrize(
     ("model", "objective"),
-    [(dnw(), "map"), (flat(), "vb"), (dnw(covariance="factor"), "vb"), (dnw(noise=True), "vb")],
+    [
+        (dnw(), "map"),
+        (flat(), "vb"),
+        (dnw(covariance="factor"), "vb"),
+        (dnw(noise=True), "vb"),
+        (dnw(noise=True), "byy"),
+    ],
 )
 def test_other_models_and_objectives_with_missing_cells(model, objective):
     x = with_holes(X, 0.02)
     fit = ppmix.fit(x, model, objective, groups=GROUPS, max_components=4)
     np.testing.assert_allclose(fit.group_weights["=case"], COUNTED[1], atol=0.03)
+
+
+def test_a_stick_breaking_base(tmp_path):
+    fit = ppmix.fit(X, dnw(weights="stick_breaking"), groups=GROUPS, max_components=4)
+    assert fit.routes["weights"] == "closed form (GroupSticks)"
+    largest_first = np.argsort(-np.bincount(Z))
+    np.testing.assert_allclose(fit.group_weights["=case"], COUNTED[1, largest_first], atol=0.005)
+    fit.save(tmp_path / "fit")
+    low, high = ppmix.load(tmp_path / "fit").intervals().parameters["sticks"].T
+    assert ((low < fit.parameters["sticks"]) & (fit.parameters["sticks"] < high)).all()
+
+
+def test_the_slope_of_a_stick_breaking_prior_is_scipys():
+    table = Table(None, None, np.array([1.0, 1, 1, 2.5]), True, np.tile([1, 2.5], (3, 1)))
+
+    def log_prior(log):
+        m = softmax(log)
+        v = (m / np.cumsum(m[::-1])[::-1])[:-1]
+        return (beta.logpdf(v, 1, 2.5) + np.log(v * (1 - v))).sum()
+
+    m = np.array([0.5, 0.1, 0.3, 0.1])
+    slope = table.prior_slope(m)
+    expected = approx_fprime(np.log(m), log_prior)
+    np.testing.assert_allclose(slope - m * slope.sum(), expected, atol=1e-6)
+
+
+def test_any_other_prior_on_the_weights_goes_by_autodiff():
+    class LogisticNormal(DNW):
+        def _sample_weights(self, size):
+            logits = numpyro.sample("logits", dist.Normal(0.0, 1.0).expand((size,)).to_event(1))
+            return jax.nn.softmax(logits)
+
+    model = LogisticNormal(covariance="spherical", learn=False)
+    fit = ppmix.fit(X, model, groups=GROUPS, n_components=3, init=Z)
+    assert fit.routes["weights"].startswith("autodiff")
+    found = fit.group_weights["=case"][np.argsort(fit.means[:, 0])]
+    np.testing.assert_allclose(found, COUNTED[1], atol=0.02)
+
+
+def test_steps_that_wait_end_where_eager_ones_do(monkeypatch):
+    weights = np.random.default_rng(4).dirichlet([8, 5, 3], 60)
+    x, groups, _ = grouped(weights, 30, TRIANGLE / 2.5)
+    fit = partial(ppmix.fit, x, groups=groups, n_components=3, init=TRIANGLE / 2.5, tol=1e-5)
+    waited = fit()
+    monkeypatch.setattr(hierarchy, "_MOST_WAITED", 0)
+    assert waited.elbo == pytest.approx(fit().elbo, abs=0.01)
 
 
 def test_streamed_rows_give_the_same_fit(fit):
@@ -180,8 +245,7 @@ def test_streamed_rows_give_the_same_fit(fit):
     ("options", "message"),
     [
         ({"objective": "mml"}, "'mml' cannot fit groups="),
-        ({"objective": "byy"}, "'byy' cannot fit groups="),
-        ({"model": dnw(weights="stick_breaking")}, "one Dirichlet site"),
+        ({"objective": "dirichlet-byy"}, "'dirichlet-byy' cannot fit groups="),
     ],
 )
 def test_what_has_no_weights_by_group_is_refused(options, message):

@@ -35,6 +35,7 @@ MODELS = {
 }
 OF_KINDS = {"counts": dnw(kinds="count"), "categories": dnw(kinds="categorical"), "mixed": dnw()}
 WITH_EXTRAS = {"regression": dnw(), "t regression": student_t(), "errors": dnw(), "groups": dnw()}
+WITH_EXTRAS["groups, sticks"] = dnw(weights="stick_breaking")
 OBJECTIVES = ["vb", "map", "mml", "byy"]
 # The paper's own forms, each with models that it is derived for.
 PAPER_CELLS = [
@@ -55,6 +56,8 @@ EXTRA_CELLS = [
     ("errors", "mml"),
     ("groups", "vb"),
     ("groups", "map"),
+    ("groups", "byy"),
+    ("groups, sticks", "vb"),
 ]
 CELLS = [*product(MODELS, OBJECTIVES), *PAPER_CELLS, *OWN_CELLS, *EXTRA_CELLS]
 CELLS += [*product(OF_KINDS, ["vb"]), ("counts", "byy"), ("categories", "mml"), ("mixed", "map")]
@@ -121,7 +124,7 @@ def model_for(name, rows):
 def extras(name, x, unit=1.0):
     """Extras that follow from each row, so that they repeat and move with it."""
     unrelated = np.sin(1000 * x)
-    if name == "groups":
+    if name.startswith("groups"):
         return {"groups": unrelated[:, 0] > 0}
     if name == "errors":
         return {"errors": (0.3 + 0.3 * unrelated) * unit}

@@ -125,7 +125,8 @@ class LinearLowRankMixture(LowRankMixture):
         covariates: Any = None,
         errors: Any = None,
     ) -> None:
-        vars(self).update(vars(mixture))
+        for name, value in vars(mixture).items():
+            setattr(self, name, value)
         self.coefficients = coefficients
         self.basis = basis
         self.covariates = covariates
@@ -142,8 +143,12 @@ class LinearLowRankMixture(LowRankMixture):
     def _regression(self) -> tuple[Any, Any]:
         """The (K, d, r) slopes, and the (n, r) whitened covariates."""
         if self.basis is None or self.covariates is None:
-            return jnp.zeros((*jnp.shape(self.means), 0)), jnp.zeros((*(self.batch_shape or (1,)), 0))
-        return self.basis.slopes(self.coefficients), jnp.asarray(self.basis.whitened(self.covariates))
+            return jnp.zeros((*jnp.shape(self.means), 0)), jnp.zeros(
+                (*(self.batch_shape or (1,)), 0)
+            )
+        return self.basis.slopes(self.coefficients), jnp.asarray(
+            self.basis.whitened(self.covariates)
+        )
 
     def _shifts(self, z: Any, key: Any) -> Any:
         slopes, whitened = self._regression()

@@ -50,8 +50,9 @@ class GroupWeights(Dirichlet, Learns):
             prior = latent.prior
             base = cls._base(trace._replace(weights=np.asarray(prior.base)))
             if base is not None and trace.close(prior.pooled(latent.value), trace.weights):
+                base["sites"] += (latent.site,)
                 return cls(
-                    **base | {"sites": (*base["sites"], latent.site)},
+                    **base,
                     group_concentration=np.asarray(prior.concentration, dtype=float),
                     shares=np.asarray(prior.shares, dtype=float),
                 )
@@ -61,7 +62,7 @@ class GroupWeights(Dirichlet, Learns):
     def _base(trace: Trace) -> dict[str, Any] | None:
         """The fields that describe the prior of the base measure, which is the trace's weights."""
         base = Dirichlet.recognise(trace)
-        return base and {"sites": base.sites, **base.hyper_parameters()}
+        return None if base is None else {"sites": base.sites, **base.hyper_parameters()}
 
     def posterior(self, stats: OwnStatistics) -> Self:
         table = self._table(stats)

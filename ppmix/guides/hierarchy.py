@@ -166,7 +166,9 @@ class Hierarchy:
         """Minus the second derivatives, less the first, in (K,) ln m and in the common ln alpha."""
         alpha, level, n_groups = self._levels
         own = self.mean[:, None] * alpha
-        bend = own**2 * (n_groups * rough_trigamma(own) - rough_trigamma(self.concentration) @ level)
+        bend = own**2 * (
+            n_groups * rough_trigamma(own) - rough_trigamma(self.concentration) @ level
+        )
         totals = alpha[-1] + self.table.sizes[self._is_common]
         of_totals = alpha[-1] ** 2 * (rough_trigamma(alpha[-1]) - rough_trigamma(totals)).sum()
         return np.maximum(bend.sum(1), 0) + self.table.prior, bend[:, -1].sum() - of_totals

@@ -31,8 +31,8 @@ def with_extras(
     """The mixture of rows that have the summary's covariates and errors; itself if it has neither.
 
     With covariates c, component k's mean becomes means_k + coefficients_k (c - their centre). On
-    the whitened covariates, each column of slopes is Normal(0, (slope_precision T_k)^-1). For factor
-    analysers, T_k is that of what the factors leave, 1 / psi.
+    the whitened covariates, each column of slopes is Normal(0, (slope_precision T_k)^-1). For
+    factor analysers, T_k is that of what the factors leave, 1 / psi.
 
     Args:
         slope_precision: gives one number or K, or None for a flat prior.

@@ -21,7 +21,7 @@ from ppmix._reading.general.sites import Placed, Slot, log_densities, split
 from ppmix._reading.tracing import Message, ModelFn
 from ppmix._util.isolation import jax_settings
 from ppmix.data.rows import Rows
-from ppmix.distributions import Grouped, unwrap
+from ppmix.distributions import Grouped, Mixture, unwrap
 from ppmix.families.autodiff.records import NO_DENSITY, Extras
 from ppmix.families.records import Array
 
@@ -256,6 +256,9 @@ class ModelProgram:
             "variances": lambda: moment(mixture.component_variance),
             "covariances": matrices,
         }
+        if type(mixture) is Mixture and mixture.df is None:
+            root = mixture.recorded_tril
+            return {"means": moment(mixture.means), "covariances": (root @ root.mT)[None]}
         found = {}
         for name, way in ways.items():
             with suppress(AttributeError, NotImplementedError):

@@ -44,7 +44,9 @@ class WithErrors(Incomplete):
             flat = spread.reshape(k, -1, size * size)
             once, twice = ((p.mT @ flat).reshape(k, d, size, size) for p in (lost, lost * lost))
             cross = xp.einsum("kjab,kbj->kaj", once, terms.coefficients)
-            squares = (xp.einsum("kjab,kbj->kaj", twice, terms.coefficients) * terms.coefficients).sum(1)
+            squares = (
+                xp.einsum("kjab,kbj->kaj", twice, terms.coefficients) * terms.coefficients
+            ).sum(1)
         else:
             value = fitted + (gain @ (scored.y - fitted)[..., None])[..., 0]
             lost = 1 - xp.diagonal(gain, axis1=2, axis2=3)

@@ -57,7 +57,9 @@ class Measured(NamedTuple):
     gain: Array = None
 
 
-def prepare(at: Analysers, rounding: np.ndarray, holes: Holes, basis: Basis | None = None) -> tuple["Complete", Terms]:
+def prepare(
+    at: Analysers, rounding: np.ndarray, holes: Holes, basis: Basis | None = None
+) -> tuple["Complete", Terms]:
     """`rounding` is the (d,) variance of the dither."""
     coefficients = moved(at.coefficients, -at.origin)
     weighted = coefficients * at.precision[:, None]
@@ -92,7 +94,11 @@ class Complete:
         known = _known(xp, terms, chunk)
         distance = terms.precision @ (y * y).T
         regressors, explained = _explained(
-            xp, known, _projected(terms, y), terms.gram @ known, lambda pull: terms.covariance @ pull
+            xp,
+            known,
+            _projected(terms, y),
+            terms.gram @ known,
+            lambda pull: terms.covariance @ pull,
         )
         bound = (terms.constant - distance + explained) / 2
         return offset + bound, Scored(terms, y, regressors, terms.covariance)
@@ -143,7 +149,9 @@ class Incomplete(Complete):
     def sums(self, xp: Namespace, scored: Scored, chunk: Chunk, weight: Array) -> dict[str, Array]:
         terms, regressors = scored.terms, scored.regressors.mT
         k, size, d = terms.coefficients.shape
-        design = regressors[..., None] * regressors[..., None, :] + bordered(size, scored.covariance)
+        design = regressors[..., None] * regressors[..., None, :] + bordered(
+            size, scored.covariance
+        )
         design = design * weight[..., None, None]
         # Each column's design, over the rows that lack it.
         holes = xp.where(xp.isnan(chunk.x), 1.0, 0.0)

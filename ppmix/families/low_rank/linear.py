@@ -64,7 +64,9 @@ class LinearLowRank(LowRank):
     def _at_centre(self, at: Analysers) -> Analysers:
         """Without the slopes: the components of a row at the covariates' centre."""
         kept = np.r_[0, 1 + self.n_slopes : at.coefficients.shape[1]]
-        return at._replace(coefficients=at.coefficients[:, kept], doubt=at.doubt[:, kept][..., kept])
+        return at._replace(
+            coefficients=at.coefficients[:, kept], doubt=at.doubt[:, kept][..., kept]
+        )
 
     def _shifts(self, at: Analysers, extras: dict[str, Any]) -> np.ndarray:
         """(K, n or 1, d) what the covariates add to the means."""
