@@ -69,7 +69,7 @@ def fit(
     init: Any = None,
     seed: Any = 0,
     max_iter: int = 2000,
-    tol: float = 1e-3,
+    tol: float | None = None,
     search: str = "moves",
     progress: bool | None = None,
     distributed: bool = False,
@@ -102,7 +102,8 @@ def fit(
         seed: of the starts.
         max_iter: the most sweeps at the final K.
         tol: stop when three sweeps gain less than this many nats. 0 runs exactly `max_iter` plain
-            sweeps, and with a fixed K skips the search for a good start.
+            sweeps, and with a fixed K skips the search for a good start. By default it is 0.001,
+            or up to 0.02 for each parameter where over 25 components are slow to settle.
         search: "moves" descends through K and tries splits, merges and births. "prune" starts
             from `max_components` (or 25) and only drops the components that starve.
         progress: None shows it for a slow fit, on a terminal or in a notebook.
@@ -112,6 +113,8 @@ def fit(
     _check_model(model)
     objective = as_objective(objective)
     check_count("max_iter", max_iter)
+    may_slide = tol is None
+    tol = SETTINGS.tol if tol is None else tol
     check_numbers("tol", tol, low=0, inclusive=True)
     if np.ndim(tol):
         raise ValueError(f"tol must be one number, not {tol!r}.")
@@ -176,7 +179,9 @@ def fit(
             bounds = bounds._replace(most=max(min(bounds.most, SETTINGS.first_k), bounds.fewest))
         rng = np.random.default_rng(seed)
         escapes = search == "moves" and tol > 0
-        driver = Driver(problem, objective, bounds, tol, max_iter, moves, rng, on_step, escapes)
+        driver = Driver(
+            problem, objective, bounds, tol, max_iter, moves, rng, on_step, escapes, may_slide
+        )
         outcome = _run(driver, readings, start)
         result = _result(
             outcome, driver, columns, classes, rows, weighed, missing, max_components, k_limits
@@ -381,7 +386,7 @@ def _result(
         kept_rows=rows_for_intervals(state.guide, problem.rows) or rows_for_k(problem),
     )
     if converged:
-        reason = f"converged: three sweeps gained less than {driver.tol:g} nats"
+        reason = f"converged: three sweeps gained less than {outcome.tol:.3g} nats"
     elif driver.tol:
         reason = f"did not converge in max_iter={driver.max_iter} sweeps; raise max_iter or tol"
     else:

@@ -32,7 +32,7 @@ class _Mixture(BaseEstimator):
     objective: str | Objective = "vb"
     weighting: str | None = None
     max_iter: int = 2000
-    tol: float = 1e-3
+    tol: float | None = None
     random_state: Any = 0
 
     def score_samples(self, X: Any) -> np.ndarray:

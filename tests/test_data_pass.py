@@ -116,7 +116,7 @@ def test_wide_rows_with_signed_weights(gap, rng, monkeypatch):
 
 
 def test_a_long_search_moves_to_the_compiled_pass(monkeypatch):
-    monkeypatch.setattr(data_pass, "_MOST_EAGER_WORK", 4000)
+    monkeypatch.setattr(data_pass, "_MOST_EAGER_WORK", 1500)
     at = Components.gaussian(np.ones(1), np.zeros((1, 2)), np.eye(2)[None, None])
     data = DataPass(Rows(blobs(3000)[0]), Observation(2, 2, (), None, None))
     first = data(at)

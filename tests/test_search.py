@@ -9,6 +9,7 @@ from sklearn.metrics import adjusted_rand_score
 from support import blobs, exact_evidence, numpyro_elbo, with_holes
 
 import ppmix
+from ppmix._search.settings import SETTINGS
 from ppmix.data.cuts import best_cut, partition
 from ppmix.distributions import NoiseBox
 from ppmix.models import dnw, student_t
@@ -168,3 +169,16 @@ def test_rows_without_weight_take_no_part_in_a_cut(rng):
 def test_the_seed_hardly_matters_where_components_tile_skewed_lumps(rng):
     x = rng.gamma(2, 1, (1200, 2)) + 10 * rng.integers(2, size=(1200, 1))
     assert np.ptp([ppmix.fit(x, seed=seed).log_evidence for seed in range(3)]) < 10
+
+
+def test_components_that_tile_a_shape_stop_sliding_unless_tol_is_given(rng, monkeypatch):
+    monkeypatch.setattr(SETTINGS, "slide", 8)  # so few rows settle in under 30 sweeps
+    centres = 30 * np.array([[0, 0], [0, 1], [1, 0], [1, 1]])
+    x, new = (rng.gamma(2, size=(n, 2)) + centres[np.arange(n) % 4] for n in (14_000, 40_000))
+    quick = ppmix.fit(x)
+    exact = ppmix.fit(x, n_components=quick.n_components, init=quick, tol=1e-3)
+    assert quick.n_components > 25 and quick.converged and exact.converged
+    assert "0.001 nats" in exact.stop_reason and "0.001 nats" not in quick.stop_reason
+    assert quick.score_samples(new).mean() > exact.score_samples(new).mean() - 0.002
+    # The rows' own density has an entropy of 2 (1 + Euler's constant) + ln 4.
+    assert quick.score_samples(new).mean() > -2 * (1 + np.euler_gamma) - np.log(4) - 0.05

@@ -113,7 +113,7 @@ def _ascended(guide: Guide, objective: Objective, outcome: Outcome, driver: Driv
         outcome.reading, objective, sweep, problem.n_classes, len(at.weight), lambda _: None
     )
     first = objective.step(State(guide, sweep(at)), sweep)
-    return loop.run(Ascent(first), driver.tol, driver.max_iter).state
+    return loop.run(Ascent(first), outcome.tol, driver.max_iter).state
 
 
 def _recorded(state: State, observed: np.ndarray | None) -> Recorded:

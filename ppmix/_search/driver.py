@@ -8,7 +8,7 @@ import numpy as np
 
 from ppmix._reading.reading import Reading
 from ppmix._search.growth import grow
-from ppmix._search.loop import Ascent, Loop
+from ppmix._search.loop import Ascent, Loop, tolerance
 from ppmix._search.search import Search
 from ppmix._search.settings import SETTINGS
 from ppmix._search.starts import Start, Starts
@@ -39,6 +39,7 @@ class Outcome(NamedTuple):
     ascent: Ascent
     reading: Reading
     path: dict[int, float]
+    tol: float  # that the ascent was held to
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Driver:
     rng: np.random.Generator
     on_step: Callable[[State], None]
     escapes: bool = False  # whether to search after all, if a start leads to a saddle
+    may_slide: bool = False  # whether the last ascent may, as every trial does
 
     def fit(self, readings: list[Reading], init: Init | None = None) -> Outcome:
         problem, guide = self.problem, readings[0].any_guide
@@ -63,14 +65,14 @@ class Driver:
         start = None if init is None else init(starts)
         if self.moves:
             search = self._searched(readings, starts, start)
-            search.finish(self.tol, self.max_iter)
+            search.finish(self.tol, self.max_iter, self.may_slide)
             best = search.refine(self.tol, self.max_iter)
             loop, ascent = search.trials.loops[best.form], best.ascent
         else:
             search = self._search(readings, self._all_rows(), starts)
             loop, k = search.trials.loops[0], min(self.bounds.most, len(problem.sample))
             start = starts.by_kmeans(max(k, self.bounds.fewest)) if start is None else start
-            ascent = loop.run(loop.enter(start), self.tol, self.max_iter)
+            ascent = loop.run(loop.enter(start), self.tol, self.max_iter, may_slide=self.may_slide)
             if self.escapes and loop.reading.one_fits_all and self._is_saddle(ascent):
                 return replace(self, moves=True).fit(readings, _like(ascent.state))
             ascent = loop.refined(ascent, self.tol, self.max_iter)
@@ -80,7 +82,8 @@ class Driver:
         state = _finished(ascent.state._replace(guide=confirmed))
         path = search.trials.path | {state.n_components: float(loop.score(state))}
         state = _in_canonical_order(state, problem.n_classes)
-        return Outcome(ascent._replace(state=state), loop.reading, dict(sorted(path.items())))
+        tol = tolerance(state, ascent.history, self.tol) if self.may_slide else self.tol
+        return Outcome(ascent._replace(state=state), loop.reading, dict(sorted(path.items())), tol)
 
     def _is_saddle(self, ascent: Ascent) -> bool:
         """Whether it has settled with clusters on top of each other."""
@@ -146,7 +149,7 @@ class Driver:
             )
             for reading in readings
         ]
-        return Search(Trials(loops, self.bounds), data, sample, starts)
+        return Search(Trials(loops, self.bounds), data, sample, starts, rows is self._all_rows())
 
 
 def _like(state: State) -> Init:

@@ -1,6 +1,6 @@
 """The one loop: step an objective to convergence, dropping components that starve."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -26,6 +26,11 @@ class Ascent(NamedTuple):
     state: State
     history: tuple[float, ...] = ()  # the objective after each step at this K
     converged: bool = False
+
+    @property
+    def pace(self) -> float:
+        """What its last window gained."""
+        return float(np.ptp(self.history[-1 - SETTINGS.window :])) if self.history else 0.0
 
 
 @dataclass(frozen=True)
@@ -85,18 +90,27 @@ class Loop:
             stats = arranged(stats, guide, compare=not self.reading.one_fits_all)
         return Ascent(self._step(State(guide, stats)))
 
-    def run(self, ascent: Ascent, tol: float, max_iter: int, rival: float | None = None) -> Ascent:
+    def run(
+        self,
+        ascent: Ascent,
+        tol: float,
+        max_iter: int,
+        rival: float | None = None,
+        may_slide: bool = False,
+    ) -> Ascent:
         """Step until a window gains less than `tol`, or the score cannot reach `rival`.
 
-        A `tol` of 0 takes plain steps until the history holds `max_iter`.
+        A `tol` of 0 takes plain steps until the history holds `max_iter`. With `may_slide`, an
+        ascent that is slow to settle has a wider `tolerance`.
         """
+        afresh = partial(self.run, tol=tol, max_iter=max_iter, rival=rival, may_slide=may_slide)
         state, history = ascent.state, list(ascent.history)
         family = state.guide.observation
         crawl = SETTINGS.crawl_alone if self.is_alone else SETTINGS.crawl
         accepted, secants, target = [state.value], None, None
         while len(history) < max_iter:
             if self._starved(state.stats, state.guide) is not None:
-                return self.run(self.enter(state.stats, state.guide), tol, max_iter, rival)
+                return afresh(self.enter(state.stats, state.guide))
             crawls = len(accepted) > 1 and np.ptp(accepted[-2:]) < crawl * state.stats.total
             if secants and secants.n_seen >= SETTINGS.frame_steps:
                 secants = None
@@ -110,12 +124,12 @@ class Loop:
             has_fallen = state.value < before.value and gave_up(before, state.guide)
             if has_fallen or (state.pending and self.objective.extrapolates):
                 # The objective has changed its terms, so a new ascent begins.
-                return self.run(Ascent(state._replace(pending=False)), tol, max_iter, rival)
+                return afresh(Ascent(state._replace(pending=False)))
             history.append(state.value)
             if state.pending or not tol:
                 continue
             accepted.append(state.value)
-            if _settled(accepted, tol):
+            if _settled(accepted, tolerance(state, history, tol) if may_slide else tol):
                 return Ascent(state, tuple(history), True)
             if len(accepted) > 2 and rival is not None and rival > -np.inf:
                 target = rival - self.score(state) + state.value if target is None else target
@@ -178,6 +192,20 @@ class Loop:
         trial = self._step(state)
         secants.observe(state.stats, trial)
         return trial
+
+
+def tolerance(state: State, history: Sequence[float], tol: float = 0.0) -> float:
+    """`tol`, or more for an ascent that slides."""
+    return max(tol, negligible(state)) if len(history) >= SETTINGS.slide else tol
+
+
+def negligible(state: State) -> float:
+    """The gain in a window that is not worth its sweeps to many components. It is 0 to few."""
+    k = state.n_components
+    if k <= SETTINGS.first_k:
+        return 0.0
+    by_rows = SETTINGS.negligible_per_row * state.stats.total * (k / SETTINGS.first_k - 1)
+    return min(by_rows, SETTINGS.negligible_per_parameter * state.guide.n_parameters(k))
 
 
 def _settled(values: list[float], tol: float) -> bool:

@@ -101,9 +101,10 @@ class Proposals:
         edits = self._splits[:how_many] if self.has_room else []
         return self._each([edit for edit in edits if edit.merit > least_merit])
 
-    def strides(self, least: int) -> list[Start]:
+    def strides(self, least: int, most: int | None = None) -> list[Start]:
         """Several components cut at once: all that are clearly two, or the `least` likeliest."""
         room = self.bounds.most - self.trial.k
+        room = room if most is None else min(room, most)
         if room <= 1 or (self._is_soft and least < SETTINGS.soft_stride):
             return []
         if self._is_soft:

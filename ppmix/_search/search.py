@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ppmix._search.loop import tolerance
 from ppmix._search.moves import least_gap
 from ppmix._search.proposals import Proposals
 from ppmix._search.settings import SETTINGS
@@ -26,6 +27,8 @@ class Search:
     data: DataPass
     sample: DataPass  # on which moves are worked out
     starts: Starts
+    is_last: bool = True  # no search on more rows follows
+    overshot: int = 0  # the K of the last stride that lost, or that hardly paid
 
     def explore(self) -> None:
         """Search from nothing."""
@@ -52,7 +55,10 @@ class Search:
 
     def resume(self, start: Start, like: Trial | None) -> None:
         """Search from a user's start, or from the best fit to a smaller sample."""
-        self._try(start, like)
+        if self.data is self.sample:
+            self._try(start, like)
+        else:
+            self._ascend(self.trials.attempt(start, SETTINGS.passing, like))
         self.improve(thorough=self.data is self.sample)
 
     def improve(self, thorough: bool) -> None:
@@ -81,7 +87,7 @@ class Search:
             first = kinds.index("strides" if stride >= 3 and "strides" in kinds else kind)
             kinds = kinds[first:] + kinds[:first]
 
-    def finish(self, tol: float, max_iter: int) -> Trial:
+    def finish(self, tol: float, max_iter: int, may_slide: bool) -> Trial:
         """The best trial, run to the end. If its score falls on the way, so is the next."""
         trials = self.trials
         finished: list[Trial] = []
@@ -91,10 +97,11 @@ class Search:
             # The search's steps count as the start if max_iter leaves no room.
             if not tol or len(ascent.history) >= max_iter:
                 ascent = ascent._replace(history=())
-            ascent = trials.loops[best.form].run(ascent, tol, max_iter)
+            ascent = trials.loops[best.form].run(ascent, tol, max_iter, may_slide=may_slide)
             finished.append(trials.record(ascent, best.form, careful=True))
             # Beyond a plateau lies another fit, with moves of its own.
-            if finished[-1].score > best.score + SETTINGS.other_optimum:
+            free = SETTINGS.patience * tolerance(ascent.state, ascent.history)
+            if finished[-1].score > best.score + SETTINGS.other_optimum + free:
                 self.improve(thorough=self.data is self.sample)
         return trials.best
 
@@ -146,23 +153,34 @@ class Search:
             others = (form for form in range(len(self.trials.loops)) if form != best.form)
             return (self._try(best.stats.at, best, form) for form in others if thorough)
         if kind == "strides":
-            starts = proposals.strides(stride)
-        elif kind == "shrinks":
+            return self._strides(proposals, stride)
+        if kind == "shrinks":
             affordable = 20 * best.n_own_parameters * np.log(best.stats.total + 1)
             starts = proposals.joint_shrinks(best.k // 12, best.n_own_parameters, fewest=2)
             starts += proposals.shrinks(2) if thorough else proposals.shrinks(1, affordable)
         elif kind == "splits" and thorough:
-            n_clear = min(proposals.n_clear_splits, SETTINGS.clear_splits)
+            n_clear = min(proposals.n_clear_splits, SETTINGS.clear_splits if self.is_last else 0)
             starts = proposals.splits(max(n_clear, SETTINGS.blind_splits))
         elif kind == "splits":
             starts = proposals.splits(1, SETTINGS.likely_split)
         elif kind == "relocations":
             starts = proposals.relocations() if thorough else []
         elif kind == "swaps":
-            starts = self._swaps(best) if thorough and proposals.n_clear_splits else []
+            is_worth = thorough and self.is_last and proposals.n_clear_splits
+            starts = self._swaps(best) if is_worth else []
         else:
             starts = getattr(proposals, kind)()
         return (self._try(start, best) for start in starts)
+
+    def _strides(self, proposals: Proposals, stride: int) -> Iterator[Trial]:
+        """On many rows, a stride goes at most half way to a K that has proved too high."""
+        best = proposals.trial
+        is_short = self.overshot >= best.k and self.data is not self.sample
+        for start in proposals.strides(stride, (self.overshot - best.k) // 2 if is_short else None):
+            trial = self._try(start, best)
+            if trial.score < best.score:
+                self.overshot = trial.k
+            yield trial
 
     def _swaps(self, best: Trial) -> list[Start]:
         """Moves back to the best K from the close trials beside it, and on from one that ties."""
@@ -197,7 +215,26 @@ class Search:
     def _has_beaten(self, earlier: Trial) -> bool:
         best = self.trials.settled_best()
         least = SETTINGS.other_optimum if best.k == earlier.k else SETTINGS.real_gain
-        return best.score > earlier.score + least
+        return best.score > earlier.score + least + SETTINGS.patience * earlier.drift
+
+    def _ascend(self, trial: Trial) -> None:
+        """More rows may want many more components. No K on the way is worth converging at."""
+        trials = self.trials
+        if trial.k > trials.bounds.most:
+            return self._descend(trial, short=True)
+        proposals, stride = self.proposals(trial), 0
+        if proposals.n_clear_splits < max(trial.k // 4, 3):
+            return None
+        while starts := proposals.strides(stride):
+            more = trials.attempt(starts[0], SETTINGS.passing, like=trial)
+            # The gain for each new component falls fast with K, so a small one is the last.
+            price = trial.n_own_parameters * np.log(trial.stats.total + 1) / 2
+            if more.score - trial.score < max(more.k - trial.k, 1) * price / 2:
+                self.overshot = more.k
+                break
+            trial, stride = more, more.k // 2
+            proposals = self.proposals(trial)
+        return None
 
     def _descend(self, trial: Trial, short: bool = False) -> None:
         """Remove components down to the fewest. A short descent ends at its first clear peak.

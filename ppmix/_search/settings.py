@@ -33,6 +33,8 @@ class Settings:
     rough: Effort = Effort(12, 0.5, 1e-3)  # noqa: RUF009
     #: Enough to compare moves.
     careful: Effort = Effort(150, 0.02, 1e-5)  # noqa: RUF009
+    #: Enough to go on from, when a stride has many more to follow.
+    passing: Effort = Effort(25, 0.02, 1e-5)  # noqa: RUF009
     #: A trial stops once so many windows at its present pace would not reach the best score.
     patience: float = 8
     #: A trial this far below another will not overtake it by converging.
@@ -41,6 +43,13 @@ class Settings:
     real_gain: float = 0.05
     #: At the same K it must gain this much, or it may be the same optimum, a little more converged.
     other_optimum: float = 2.0
+    #: Components that tile a shape slide against each other for thousands of sweeps. An ascent with
+    #: more than `first_k` of them is taken to slide if it has not settled in so many steps.
+    slide: int = 30
+    #: It then stops when a window gains less than this a row for each `first_k` components more,
+    negligible_per_row: float = 5e-5
+    #: and less than this for each parameter, whose posterior spread is worth half a nat.
+    negligible_per_parameter: float = 0.02
 
     # Moves
     #: In the order in which they are first tried. `Proposals` makes them.
@@ -80,6 +89,8 @@ class Settings:
     look_ahead: int = 2
 
     # The loop
+    #: The default of `fit`.
+    tol: float = 1e-3
     #: Progress is judged over this many accepted steps.
     window: int = 3
     #: Extrapolating steps that gain more than this a row may jump to another optimum.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppmix._search.loop import Ascent, Loop
+from ppmix._search.loop import Ascent, Loop, negligible
 from ppmix._search.settings import SETTINGS, Effort
 from ppmix._search.starts import Start
 from ppmix.families.records import OwnStatistics
@@ -47,6 +47,11 @@ class Trial(NamedTuple):
         return self.ascent.state.stats
 
     @property
+    def drift(self) -> float:
+        """The pace at which it still slides. Any move from it gains as much for free."""
+        return min(self.ascent.pace, negligible(self.ascent.state))
+
+    @property
     def n_own_parameters(self) -> int:
         """How many one more component brings."""
         return self.guide.n_parameters(2) - self.guide.n_parameters(1)
@@ -78,9 +83,15 @@ class Trials:
         return self.go_on(self.loops[form].enter(start, guide), form, effort)
 
     def go_on(self, ascent: Ascent, form: int, effort: Effort) -> Trial:
-        rival = self.best.score if self.path else -np.inf
+        rival = -np.inf
         tol = effort.tol + effort.tol_per_row * ascent.state.stats.total
-        ascent = self.loops[form].run(ascent, tol, len(ascent.history) + effort.steps, rival)
+        if self.path:
+            best = self.best
+            rival = best.score
+            # No trial need be more converged than its rival.
+            tol = max(tol, best.drift if best.careful else 0.0)
+        most = len(ascent.history) + effort.steps
+        ascent = self.loops[form].run(ascent, tol, most, rival, may_slide=True)
         return self.record(ascent, form, careful=effort is SETTINGS.careful)
 
     def record(self, ascent: Ascent, form: int, careful: bool) -> Trial:

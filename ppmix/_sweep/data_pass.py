@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from itertools import chain
 from operator import call
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppmix._sweep import bodies, programs, slabs, whole
+from ppmix._sweep import bodies, programs, regions, slabs, whole
 from ppmix._sweep.assignment import Assign, soft_assign
 from ppmix._sweep.bodies import Body
 from ppmix._sweep.job import Job
@@ -20,7 +20,7 @@ from ppmix._util.isolation import one_blas_thread
 from ppmix.data.rows import Rows
 from ppmix.data.sources import PIECE_CELLS, Distributed, Source, is_small
 from ppmix.families import Family
-from ppmix.families.abilities import Differentiates
+from ppmix.families.abilities import Differentiates, Ellipsoids
 from ppmix.families.records import (
     MOST_COMPILED_BLOCK,
     WIDE_BLOCK,
@@ -31,9 +31,13 @@ from ppmix.families.records import (
 
 #: Up to here, NumPy adds less to a usual fit than compiling the pass would.
 MOST_EAGER_ROWS = 2**15
-# A long search compiles after all, once rows x K has added up to about the cost of doing so.
-_MOST_EAGER_WORK = 3 * 10**7
+# A long search compiles after all, once it has lost about the time that its programs would take.
+_MOST_EAGER_WORK = 3 * 10**8
 _FEWEST_COMPILED_ROWS = 2048
+# Sorting the rows into regions costs a few sweeps, so it waits for this many that it could shorten.
+_SWEEPS_BEFORE_REGIONS = 12
+# Regions are given up if they leave more than this share of the work.
+_MOST_IN_REACH = 0.7
 
 #: Some rows' -ln density, cells, weights and extras.
 _Misfits = tuple[np.ndarray, np.ndarray, np.ndarray, dict[str, np.ndarray]]
@@ -63,29 +67,66 @@ class DataPass:
             layout = slabs.for_own_programs(len(rows))
         self.layout = layout or _layout(len(rows), family.block_size)
         self._memo: dict[str, Any] = {}
-        may_compile = layout is None and few and len(rows) >= _FEWEST_COMPILED_ROWS
+        may_compile = layout is None and few and len(rows) > _FEWEST_COMPILED_ROWS
         self._eager_work_left = _MOST_EAGER_WORK if may_compile else np.inf
+        self._regions: regions.Regions | None = None
+        self._sweeps_left = _SWEEPS_BEFORE_REGIONS if layout is None and not one_k else np.inf
 
     def __call__(
         self, components: AnyComponents, assign: Assign = soft_assign, parameter: Any = None
     ) -> OwnStatistics:
         """One sweep."""
+        if assign is soft_assign and (by_region := self._by_region(components)):
+            return reduce(_added, by_region)
         self._spend(len(components.weight))
         parts = self.rows.everywhere(lambda: self._local_statistics(components, assign, parameter))
         stats = reduce(_added, chain.from_iterable(parts))
         return stats if stats.at is components else stats._replace(at=components)
 
+    def _by_region(self, at: Any) -> list[OwnStatistics]:
+        """Each region's statistics, where those cost less than a sweep of all the rows."""
+        n = regions.n_regions(len(self.rows), len(at.weight), self.family.block_size)
+        if n < 3:
+            return []
+        self._sweeps_left -= 1
+        if self._sweeps_left == 0 and self._may_have_regions:
+            self._regions = self._sorted(at, n)
+        if self._regions is None:
+            return []
+        parts = self._regions(at)
+        if self._sweeps_left == 0 and self._regions.share > _MOST_IN_REACH:
+            self._regions = None
+        return parts
+
+    @property
+    def _may_have_regions(self) -> bool:
+        rows = self.rows
+        is_plain = rows.label is None and not rows.extras and not rows.streamed
+        on_cpu = all(device.platform == "cpu" for device in self.layout.devices)
+        return is_plain and on_cpu and isinstance(self.family, Ellipsoids)
+
+    def _sorted(self, at: Any, n: int) -> regions.Regions:
+        nearest = self.each_row(at._replace(log_noise=None), bodies.most_probable)
+        region = regions.grouped(at, n)[nearest]
+        parts = [self.rows.take(np.flatnonzero(region == one)) for one in np.unique(region)]
+        return regions.Regions(
+            [DataPass(part, self.family, self.layout) for part in parts],
+            np.array([len(part) for part in parts]),
+            partial(programs.map_on, self.layout),
+        )
+
     def _spend(self, k: int) -> None:
         """Charge a sweep on NumPy to the budget, and compile once that has run out.
 
-        A sweep costs K N. NumPy is far slower at completing rows, so with missing cells each row
-        beyond those that are too few for programs of their own costs K d^2 / 40 more.
+        A program gains nothing on the first few rows. NumPy is far slower at completing rows, so
+        with missing cells each beyond those that are too few for their own programs costs more.
         """
         if self._eager_work_left == np.inf:
             return
-        work = len(self.rows)
+        n = len(self.rows)
+        work = (n - _FEWEST_COMPILED_ROWS) * slabs.pair_cost(self.family.block_size)
         if self.has_missing:
-            work += max(work - slabs.CPU.eager_rows, 0) * self.rows.n_columns**2 // 40
+            work += max(n - slabs.CPU.eager_rows, 0) * self.rows.n_columns**2 / 4
         self._eager_work_left -= k * work
         if self._eager_work_left < 0:
             self.layout = _layout(MOST_EAGER_ROWS + 1, self.family.block_size)

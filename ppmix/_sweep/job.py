@@ -55,7 +55,7 @@ class Job:
     def n_slots(self) -> int:
         if self.one_k or not self.layout.compiled or self.family.block_size > _MOST_PADDED_COLUMNS:
             return self.k
-        step = 4 if self.k <= 24 else 8 if self.k <= 64 else 16
+        step = 4 if self.k <= 16 else 8 if self.k <= 32 else 16 if self.k <= 64 else 32
         return -(-self.k // step) * step
 
     def run(

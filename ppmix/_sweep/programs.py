@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from os import getpid
+from threading import current_thread
 from typing import Any, TypeVar
 
 import jax
@@ -23,6 +24,7 @@ _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 
 _AXIS = "chunks"
+_WORKER = "ppmix-sweep"
 _SHARDED = PartitionSpec(_AXIS)
 _WHOLE = PartitionSpec()
 _FEWEST_ROWS = 16
@@ -148,12 +150,13 @@ def place(slab: Slab, layout: Layout) -> Slab:
 @cache
 def _threads(process: int) -> ThreadPoolExecutor:
     """Keyed by process, because threads do not survive a fork."""
-    return ThreadPoolExecutor(N_CORES, thread_name_prefix="ppmix")
+    return ThreadPoolExecutor(N_CORES, thread_name_prefix=_WORKER)
 
 
 def map_on(layout: Layout, work: Callable[[_In], _Out], items: Iterable[_In]) -> Iterator[_Out]:
-    """`map`, on every core where the layout gains from it."""
-    return _in_parallel(work, items) if layout.threaded else map(work, items)
+    """`map`, on every core where the layout gains from it. A worker hands nothing on."""
+    is_serial = not layout.threaded or current_thread().name.startswith(_WORKER)
+    return map(work, items) if is_serial else _in_parallel(work, items)
 
 
 def _in_parallel(work: Callable[[_In], _Out], items: Iterable[_In]) -> Iterator[_Out]:

@@ -43,6 +43,11 @@ ACCELERATOR = Layout(
 )
 
 
+def pair_cost(block_size: int) -> float:
+    """Of one row under one component, in units of a pair in few columns."""
+    return 1 + block_size**2 / 40
+
+
 def for_own_programs(n_rows: int) -> Layout:
     """NumPy, for a kernel that calls compiled programs. Those leave the GIL to other threads."""
     return EAGER._replace(chunk_rows=8192 if n_rows > 2**15 else 4096, threaded=n_rows > 4096)
