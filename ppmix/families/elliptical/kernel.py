@@ -82,7 +82,9 @@ class EllipticalKernel:
         if measured.seen is not None:
             constant = constant + measured.log_volume
         if tables.shape is None:
-            return (constant - tables.excess / 2) - measured.distance * 0.5, Scored(terms, measured)
+            logits = measured.distance * -0.5
+            logits += constant - tables.excess / 2  # in place, for NumPy's sake
+            return logits, Scored(terms, measured)
         if self.independent_tails:
             stretch = 1 + measured.basis**2 * terms.geometry[1] / (2 * tables.rate[:, None])
             return constant - (tables.shape + 0.5) * xp.log(stretch).sum(1), Scored(terms, measured)
