@@ -1,6 +1,7 @@
 """The posterior predictive distribution of a new row."""
 
 from collections.abc import Hashable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
 from ppmix._util.arguments import as_proportions, check_count
 from ppmix._util.frozen import ReadOnly
+from ppmix._util.isolation import one_blas_thread
 from ppmix.data.columns import Columns
 from ppmix.data.completing import completed
 from ppmix.data.extras import NO_EXTRAS, Arrays, Extras
@@ -24,6 +26,9 @@ from ppmix.families.abilities import Conditions, Differentiates, required
 from ppmix.families.product.completing import likeliest
 from ppmix.families.records import OwnComponents
 from ppmix.guides import GroupWeights
+
+# Rows x K x d^2. Less work than this takes about as long as setting the limit on BLAS does.
+_FEWEST_LIMITED = 10**6
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -261,7 +266,9 @@ class Density(ReadOnly):
 
     def each_row(self, rows: Rows, body: bodies.Body) -> np.ndarray:
         data = DataPass(rows, self.family, one_k=True)
-        return data.each_row(self.components, body, predictive=True)
+        is_small = len(rows) * self.n_components * rows.n_columns**2 < _FEWEST_LIMITED
+        with nullcontext() if is_small else one_blas_thread():
+            return data.each_row(self.components, body, predictive=True)
 
     def alone(self, k: int) -> Self:
         """One component, whose regressions are those of the values as recorded, however narrow."""
