@@ -23,7 +23,10 @@ from ppmix._posterior.intervals import Intervals
 from ppmix._posterior.plausible import plausible
 from ppmix._posterior.settling import Settled
 from ppmix._reading.tracing import ModelFn
+from ppmix._sweep import bodies
 from ppmix._util.arguments import as_proportions, check_count, check_level, check_numbers
+from ppmix._util.isolation import one_blas_thread
+from ppmix.data.rows import Rows
 from ppmix.data.summary import Summary
 from ppmix.families.abilities import Differentiates
 from ppmix.families.records import owners
@@ -111,7 +114,10 @@ class Fit(Fitted):
 
     def predict_proba(self, x: Any, weights: Any = None, **extras: Any) -> np.ndarray:
         """(N, K) probabilities of the components, or of `classes`. Any noise has a last column."""
-        chances = self._reweighted(weights).predict_proba(x, **extras)
+        return self._by_class(self._reweighted(weights).predict_proba(x, **extras))
+
+    def _by_class(self, chances: np.ndarray) -> np.ndarray:
+        """(N, K) probabilities of components, added up within any classes."""
         index = self.component_classes
         if index is None or self.declaration.guide.owner is None:
             return chances
@@ -124,7 +130,8 @@ class Fit(Fitted):
         class_of = owners(
             self.declaration.guide.owner, self.n_components, len(self.census.labelled)
         )
-        return find_clusters(self.density, self.counts, class_of, self.classes, n_clusters)
+        with one_blas_thread():
+            return find_clusters(self.density, self.counts, class_of, self.classes, n_clusters)
 
     def score_samples(self, x: Any, **extras: Any) -> np.ndarray:
         """(N,) log posterior predictive densities, over the columns that were not set aside."""
@@ -156,7 +163,8 @@ class Fit(Fitted):
             return self.density.impute(x, **extras)
         check_count("draws", draws)
         rng = np.random.default_rng(seed)
-        return imputations(self.density, plausible(self, draws, rng), x, extras, rng)
+        with one_blas_thread():
+            return imputations(self.density, plausible(self, draws, rng), x, extras, rng)
 
     def condition(self, given: Mapping[Hashable, float]) -> Density:
         """The mixture over the other columns, given `{column: value}` by name or position."""
@@ -170,22 +178,25 @@ class Fit(Fitted):
         With a `level` such as 0.9, their (K, 2) central intervals instead.
         """
         check_numbers("concentration", concentration, low=0)
-        likelihood = self._likelihood(x, extras)
-        k = likelihood.shape[1] - (self.density.noise is not None)
-        weights = proportions.estimate(likelihood, concentration)
-        if level is None:
-            return weights[:k]
-        check_level(level)
-        # The components are uncertain too, and the estimate moves with them.
-        others = plausible(self, proportions.N_PLAUSIBLE, np.random.default_rng(0))
-        moved = (replace(self, density=other)._likelihood(x, extras) for other in others)
-        variance = np.var([proportions.estimate(each, concentration) for each in moved], axis=0)
-        variance += proportions.variance(likelihood, concentration, weights)
-        return proportions.intervals(weights, variance, level)[:k]
+        if level is not None:
+            check_level(level)
+        rows = self.density.rows(x, **extras)
+        with one_blas_thread():
+            likelihood = self._likelihood(rows)
+            k = likelihood.shape[1] - (self.density.noise is not None)
+            weights = proportions.estimate(likelihood, concentration)
+            if level is None:
+                return weights[:k]
+            # The components are uncertain too, and the estimate moves with them.
+            others = plausible(self, proportions.N_PLAUSIBLE, np.random.default_rng(0))
+            moved = (replace(self, density=other)._likelihood(rows) for other in others)
+            variance = np.var([proportions.estimate(each, concentration) for each in moved], axis=0)
+            variance += proportions.variance(likelihood, concentration, weights)
+            return proportions.intervals(weights, variance, level)[:k]
 
-    def _likelihood(self, x: Any, extras: dict[str, Any]) -> np.ndarray:
+    def _likelihood(self, rows: Rows) -> np.ndarray:
         """(N, K) of the components or classes, up to a factor for each row. Any noise is last."""
-        likelihood = self.predict_proba(x, "equal", **extras)
+        likelihood = self._by_class(self._reweighted("equal").each_row(rows, bodies.probabilities))
         k = likelihood.shape[1] - (self.density.noise is not None)
         likelihood[:, k:] *= (1 - self.noise_weight) / k / max(self.noise_weight, 1e-300)
         return likelihood
@@ -224,11 +235,15 @@ class Fit(Fitted):
         One that would not fit on a screen has a line for each component, unless it is `full`.
         """
         is_shown = n_clusters is not None or is_quick(self)
-        return report.summary(self, self.clusters(n_clusters) if is_shown else None, level, full)
+        with one_blas_thread():
+            return report.summary(
+                self, self.clusters(n_clusters) if is_shown else None, level, full
+            )
 
     def intervals(self, level: float = 0.9) -> Intervals:
         """Central intervals, corrected for overlap, missing cells and a learned scatter."""
-        return central_intervals(self, level)
+        with one_blas_thread():
+            return central_intervals(self, level)
 
     def to_arviz(
         self,
@@ -256,7 +271,8 @@ class Fit(Fitted):
             prior, prior_predictive, posterior_predictive: whether to add these groups.
         """
         asked = export.Asked(log_likelihood, prior, prior_predictive, posterior_predictive)
-        return export.to_arviz(self, x, draws, posterior, chains, asked, seed, extras)
+        with one_blas_thread():
+            return export.to_arviz(self, x, draws, posterior, chains, asked, seed, extras)
 
     def diagnose(
         self,
@@ -268,11 +284,13 @@ class Fit(Fitted):
         **extras: Any,
     ) -> Diagnosis:
         """Check the draws of `to_arviz` against the model, on the fitted rows x."""
-        return diagnose(self, x, posterior, draws, seed, extras)
+        with one_blas_thread():
+            return diagnose(self, x, posterior, draws, seed, extras)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one file for `ppmix.load`. It holds no code and none of the rows."""
-        _storage.save(self, path)
+        with one_blas_thread():
+            _storage.save(self, path)
 
     def _reweighted(self, weights: Any) -> Density:
         """A class's weight is shared among its components as it was in the fit."""

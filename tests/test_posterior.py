@@ -1,11 +1,15 @@
 """The draws and the intervals, against closed forms, importance sampling and NUTS."""
 
+import tracemalloc
+
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from arviz_stats.base import array_stats
 from scipy import stats
 from support import blobs, with_holes
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import ppmix
 from ppmix import models
@@ -14,6 +18,7 @@ from ppmix._posterior.alignment import aligned
 from ppmix._posterior.conjugate import Conjugate
 from ppmix._posterior.draws import SiteDraws, log_likelihood
 from ppmix._posterior.information import MissingInformation
+from ppmix._posterior.pareto import smoothed
 from ppmix._posterior.scatter import free_scatter
 from ppmix._posterior.stretch import stretch
 from ppmix._posterior.variables import fitted_variables
@@ -49,9 +54,7 @@ def weighted(fit, x, how="linear_response", n=3000):
     """The draws as `to_arviz` names them, and their normalised importance weights."""
     rows = sampling.fitted_rows(fit, x)
     draws, log_weights = importance.weighted_draws(fit, rows, how, n, np.random.default_rng(0))
-    return draws.sites | fitted_variables(fit, draws, rows), np.exp(
-        importance.smoothed(log_weights)[0]
-    )
+    return draws.sites | fitted_variables(fit, draws, rows), np.exp(smoothed(log_weights)[0])
 
 
 def sd(values, weights=None):
@@ -147,9 +150,56 @@ def test_the_likelihood_of_many_draws_at_once_is_that_of_each():
     x, model, _ = KINDS["noise"]
     fit = ppmix.fit(x, model, n_components=2)
     rows, seen = sampling.fitted_rows(fit, x), fit.declaration.guide.observation
-    draws = sampling.independent_draws(fit, rows, "mean_field", 70, np.random.default_rng(0))
-    each = [DataPass(rows, seen)(draws.components(s)).value for s in range(70)]
+    draws = sampling.independent_draws(fit, rows, "mean_field", 150, np.random.default_rng(0))
+    each = [DataPass(rows, seen)(draws.components(s)).value for s in range(150)]
     np.testing.assert_allclose(log_likelihood(draws, rows, ppmix.guides.Guide((), seen)), each)
+
+
+@pytest.mark.parametrize("n", [100, 400, 4000])
+def test_pareto_smoothing_is_arvizs(n):
+    log_weights = np.random.default_rng(n).standard_t(5, (4, n)) * [[0.01], [0.3], [1], [3]]
+    ours, khats = smoothed(log_weights)
+    for row, found, khat in zip(log_weights, ours, khats):
+        expected, expected_khat = array_stats.psislw(-row)
+        np.testing.assert_allclose(found, expected)
+        assert khat == pytest.approx(expected_khat)
+
+
+def test_equal_weights_have_no_tail_and_a_lone_weight_has_no_finite_one():
+    log_weights = np.zeros((2, 500))
+    log_weights[1, 1:] = -1e300
+    found, khats = smoothed(log_weights)
+    assert khats.tolist() == [0, np.inf]
+    np.testing.assert_allclose(np.exp(found), [np.full(500, 1 / 500), np.eye(500)[0]])
+
+
+def test_diagnose_holds_a_few_draws_at_a_time(monkeypatch):
+    x = np.random.default_rng(0).standard_normal((100, 20))
+    fit = ppmix.fit(x, models.dnw(), n_components=1)
+    monkeypatch.setattr(sampling, "_BATCH_ENTRIES", 20_000)
+    tracemalloc.start()
+    fit.diagnose(x, 4000, "mean_field")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4000 * fit.covariances.nbytes / 2
+
+
+def test_work_on_a_fit_runs_on_one_blas_thread(monkeypatch):
+    fit = ppmix.fit(X, n_components=2)
+    each_row, seen = DataPass.each_row, set()
+
+    def watched(*arguments, **options):
+        seen.update(lib["num_threads"] for lib in threadpool_info() if lib["user_api"] == "blas")
+        return each_row(*arguments, **options)
+
+    monkeypatch.setattr(DataPass, "each_row", watched)
+    with threadpool_limits(2, "blas"):
+        fit.intervals()
+        fit.to_arviz(X, 100, "linear_response")
+        fit.diagnose(X, 100, "linear_response")
+        fit.proportions(X)
+        ppmix.compare([fit], X, draws=100)
+    assert seen == {1 for lib in threadpool_info() if lib["user_api"] == "blas"}
 
 
 def hierarchical(x, k):

@@ -9,8 +9,9 @@ from ppmix._fitted.record import Fitted
 from ppmix._posterior import sampling
 from ppmix._posterior.chains import CHAIN_LENGTH, CHAINS, Chains, run_chains, unasked_chains, work
 from ppmix._posterior.draws import AnyDraws
-from ppmix._posterior.importance import Check, smoothed, weighted_draws
+from ppmix._posterior.importance import Check, weighted_batches, weighted_draws
 from ppmix._posterior.joint import MOST_PARAMETERS
+from ppmix._posterior.pareto import smoothed
 from ppmix.data.rows import Rows
 
 # The `work` at which the check takes some tens of seconds.
@@ -85,7 +86,7 @@ def _checked(fit: Fitted, rows: Rows, is_whole: bool) -> Plan:
     how = sampling.method(fit, "corrected")
     if not is_whole or work(fit, rows) > _MOST_CHECKED:
         return Plan(how)
-    check = Check.of(weighted_draws(fit, rows, how, None, np.random.default_rng(0)).log_weights)
+    check = Check.of(weighted_batches(fit, rows, how, None, np.random.default_rng(0)))
     if check.passes and check.efficiency > _EVEN_EFFICIENCY[how]:
         return Plan(how, False, check)
     if check.passes and check.efficiency > _LEAST_EFFICIENCY:

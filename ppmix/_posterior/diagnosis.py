@@ -11,7 +11,7 @@ from ppmix._fitted.record import Fitted
 from ppmix._posterior import sampling
 from ppmix._posterior.chains import CHAIN_LENGTH, RHAT_LIMIT, run_chains
 from ppmix._posterior.default import Plan, plan
-from ppmix._posterior.importance import Check, weighted_draws
+from ppmix._posterior.importance import Check, weighted_batches
 from ppmix._posterior.response import standing_for
 from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
@@ -106,7 +106,7 @@ def diagnose(
     else:
         # By default, the check is the one that chose the draws.
         if check is None or draws is not None or seed != 0:
-            check = Check.of(weighted_draws(fit, rows, how, draws, rng).log_weights)
+            check = Check.of(weighted_batches(fit, rows, how, draws, rng))
         passed = check.passes
     if check is not None:
         figures |= {"khat": check.khat, "khat_limit": check.limit, "efficiency": check.efficiency}

@@ -1,23 +1,24 @@
 """Draws of a mixture's parameters, and the likelihood of rows under them."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from ppmix._fitted.recorded import Recorded
-from ppmix._sweep import bodies
+from ppmix._sweep import bodies, programs, slabs
 from ppmix._sweep.data_pass import MOST_EAGER_ROWS, DataPass
 from ppmix.data.rows import Rows
 from ppmix.distributions import dither
-from ppmix.families.records import Array, allowed
+from ppmix.families.records import Array, Chunk, Namespace, allowed
 from ppmix.guides import Components, Guide
 
-# A tile of rows x components that stays in cache.
-_TILE_ROWS = 512
-_TILE_COMPONENTS = 128
+# A tile is one thread's work. It is scored in chunks of rows x components that stay in cache.
+_TILE_ROWS = 4096
+_TILE_DRAWS = 128
+_TILE_COMPONENTS = 192
 
 #: By name, the value of each site; or its draws, along a first axis.
 Sites = dict[str, Array]
@@ -79,6 +80,13 @@ class Draws(NamedTuple):
 
 
 AnyDraws = Draws | SiteDraws
+#: Makes so many independent draws.
+Sampler = Callable[[int, np.random.Generator], AnyDraws]
+
+
+def joined(batches: list[AnyDraws]) -> AnyDraws:
+    """End to end."""
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
 
 
 def log_likelihood(draws: Draws, rows: Rows, guide: Guide) -> np.ndarray:
@@ -101,23 +109,47 @@ def log_likelihoods(
 
     Many draws go through the data pass at once, as the components of one large mixture.
     """
-    n_draws, k = draws.means.shape[:2]
-    family = guide.observation
+    k = draws.means.shape[1]
     step = max(_TILE_COMPONENTS // k, 1)
-    groups = [slice(start, start + step) for start in range(0, n_draws, step)]
-    mixtures = [draws.components(group) for group in groups]
-    for where, part in rows.tiles(_TILE_ROWS):
-        data = DataPass(replace(part, label=None), family)
-        for group, mixture in zip(groups, mixtures):
-            joint = data.each_row(mixture, bodies.log_joint).T.copy().reshape(-1, k, len(part))
-            if family.noise is not None:
-                log_noise = np.log(np.maximum(draws.weights[group, k:], 1e-300))
-                background = log_noise + family.noise.log_density(np, part.x)
-                joint = np.concatenate([joint, background[:, None]], axis=1)
-            if part.label is not None:
-                possible = allowed(part.label, guide.owner, joint.shape[1])
-                joint = np.where(possible.T, joint, bodies.IMPOSSIBLE)
-            top = joint.max(1)
-            joint -= top[:, None]
-            np.exp(np.maximum(joint, -300.0, out=joint), out=joint)
-            yield (group, where), top + np.log(joint.sum(1))
+
+    def scored(tile: tuple[slice, slice, Rows]) -> tuple[tuple[slice, slice], np.ndarray]:
+        some, where, part = tile
+        data = DataPass(part, guide.observation, slabs.EAGER)
+        values = []
+        for start in range(some.start, some.stop, step):
+            group = slice(start, min(start + step, some.stop))
+            body = partial(_of_each_draw, draws.weights[group], k, guide)
+            values.append(data.each_row(draws.components(group), body).T)
+        return (some, where), np.concatenate(values)
+
+    tiles = (
+        (slice(start, min(start + _TILE_DRAWS, draws.size)), where, part)
+        for where, part in rows.tiles(_TILE_ROWS)
+        for start in range(0, draws.size, _TILE_DRAWS)
+    )
+    return programs.map_on(slabs.WIDE, scored, tiles)
+
+
+def _of_each_draw(
+    weights: np.ndarray,
+    k: int,
+    guide: Guide,
+    xp: Namespace,
+    plan: bodies.Plan,
+    terms: bodies.Terms,
+    chunk: Chunk,
+) -> np.ndarray:
+    """(rows, S): a body of the pass, for S draws of K components that lie end to end."""
+    joint = bodies.log_joint(xp, plan, terms, chunk._replace(label=None)).T
+    joint = joint.reshape(len(weights), k, -1)
+    if (noise := guide.observation.noise) is not None:
+        background = np.log(np.maximum(weights[:, k:], 1e-300)) + noise.log_density(np, chunk.x)
+        joint = np.concatenate([joint, background[:, None]], axis=1)
+    if chunk.label is not None:
+        possible = allowed(chunk.label, guide.owner, joint.shape[1])
+        joint = np.where(possible.T, joint, bodies.IMPOSSIBLE)
+    top = joint.max(1)
+    joint -= top[:, None]
+    # An exponential that underflows takes ten times as long.
+    np.exp(joint.clip(-300.0, 0.0, out=joint), out=joint)
+    return (top + np.log(joint.sum(1))).T

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from importlib.metadata import version
 from math import prod
 from typing import Any, NamedTuple
 
@@ -243,7 +244,6 @@ def _by_row(x: np.ndarray) -> Variable:
 def _assembled(
     fit: Fitted, groups: dict[str, Group], index: np.ndarray, chains: int, plan: Plan
 ) -> Any:
-    import arviz
     import xarray
     from arviz_base import dict_to_dataset
 
@@ -272,12 +272,12 @@ def _assembled(
                 check_conventions=False,
             )
     if _has_inference_data():
+        import arviz
+
         return arviz.InferenceData(**datasets)
     return xarray.DataTree.from_dict(datasets)
 
 
 def _has_inference_data() -> bool:
     """ArviZ's own functions take a DataTree from 1.0, and refuse one before it."""
-    import arviz
-
-    return bool(arviz.__version__.startswith("0."))
+    return version("arviz").startswith("0.")

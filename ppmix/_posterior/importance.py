@@ -1,20 +1,23 @@
-"""Pareto-smoothed importance sampling (Vehtari et al. 2024): k-hat and the evidence."""
+"""Draws weighed against the model: their check by k-hat, and the evidence."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import logsumexp
 
 from ppmix._fitted.record import Fitted
-from ppmix._posterior.draws import AnyDraws
+from ppmix._posterior.draws import AnyDraws, joined
 from ppmix._posterior.likelihood import total_log_likelihood
-from ppmix._posterior.sampling import independent_draws, method, most_draws
+from ppmix._posterior.pareto import smoothed
+from ppmix._posterior.sampling import batches, check_draws, method, n_entries
 from ppmix._util.arguments import check_count
 from ppmix.data.rows import Rows
 
 _MOST_DRAWS = 4000
 _FEWEST_DRAWS = 400
-_MOST_CELLS = 10**9
+_MOST_CELLS = 10**9  # draws x rows x components
+_ENTRIES_IN_A_CELL = 50  # a wide component counts as one for each so many of its parameters
 # Weights this even move no estimate, whatever the shape of their tail.
 _EVEN_EFFICIENCY = 0.95
 
@@ -34,10 +37,11 @@ class Check(NamedTuple):
     efficiency: float  # the share of the draws that their weights leave in effect
 
     @classmethod
-    def of(cls, log_weights: np.ndarray) -> "Check":
+    def of(cls, weighted: Iterator[Weighted]) -> "Check":
+        log_weights = _weights_alone(weighted)
         normalised, khat = smoothed(log_weights)
         n = len(log_weights)
-        return cls(khat, khat_limit(n), float(1 / np.exp(2 * normalised).sum() / n))
+        return cls(float(khat), khat_limit(n), float(1 / np.exp(2 * normalised).sum() / n))
 
     @property
     def passes(self) -> bool:
@@ -50,41 +54,37 @@ def khat_limit(n_draws: int) -> float:
 
 
 def affordable_draws(fit: Fitted) -> int:
-    n = min(_MOST_CELLS // (fit.n_rows * fit.n_components), most_draws(fit))
-    return int(np.clip(n, _FEWEST_DRAWS, _MOST_DRAWS))
+    width = max(fit.n_components, n_entries(fit) // _ENTRIES_IN_A_CELL)
+    return int(np.clip(_MOST_CELLS // (fit.n_rows * width), _FEWEST_DRAWS, _MOST_DRAWS))
 
 
-def weighted_draws(
+def weighted_batches(
     fit: Fitted,
     rows: Rows,
     how: str,
     n: int | None,
     rng: np.random.Generator,
     hold_scatter: bool = False,
-) -> Weighted:
+) -> Iterator[Weighted]:
     """n draws by the method `how`; by default as many as the rows leave time for."""
     n = affordable_draws(fit) if n is None else n
     check_count("draws", n, least=100)
-    draws = independent_draws(fit, rows, how, n, rng, hold_scatter)
-    log_weights = draws.log_ratio + total_log_likelihood(fit, draws, rows)
-    # A draw at which the model has no density has no weight.
-    return Weighted(draws, np.nan_to_num(log_weights, nan=-1e300, neginf=-1e300, posinf=-1e300))
+    for draws in batches(fit, rows, how, n, rng, hold_scatter):
+        found = draws.log_ratio + total_log_likelihood(fit, draws, rows)
+        # A draw at which the model has no density has no weight.
+        yield Weighted(draws, np.nan_to_num(found, nan=-1e300, neginf=-1e300, posinf=-1e300))
 
 
-def smoothed(log_weights: np.ndarray) -> tuple[np.ndarray, float]:
-    """Normalised log weights, and their k-hat: 0 if they are equal, as for exact draws."""
-    from arviz_stats.base import array_stats
+def weighted_draws(fit: Fitted, rows: Rows, how: str, n: int, rng: np.random.Generator) -> Weighted:
+    """`weighted_batches`, all at once."""
+    check_draws(fit, n)
+    draws, found = zip(*weighted_batches(fit, rows, how, n, rng))
+    return Weighted(joined(list(draws)), np.concatenate(found))
 
-    centred = log_weights - log_weights.max()
-    tail = np.sort(centred)[-int(3 * np.sqrt(len(centred))) :]
-    if tail[0] > -1e-4:
-        return centred - logsumexp(centred), 0.0
-    with np.errstate(all="ignore"):
-        # ArviZ takes a log likelihood, and weights by its negative.
-        result, khat = array_stats.psislw(-centred)
-    if np.isfinite(khat) and np.isfinite(result.max()):
-        return result, float(khat)
-    return centred - logsumexp(centred), np.inf
+
+def _weights_alone(weighted: Iterator[Weighted]) -> np.ndarray:
+    """The (S,) log weights. Each batch of draws is dropped once it is weighed."""
+    return np.concatenate([batch.log_weights for batch in weighted])
 
 
 def evidence(
@@ -93,6 +93,6 @@ def evidence(
     """`log_evidence` with the bound replaced by an importance-sampled estimate, and its k-hat."""
     assert fit.log_evidence is not None and fit.elbo is not None
     how = method(fit, "corrected")
-    log_weights = weighted_draws(fit, rows, how, n, rng, hold_scatter=True).log_weights
+    log_weights = _weights_alone(weighted_batches(fit, rows, how, n, rng, hold_scatter=True))
     sampled = float(logsumexp(log_weights) - np.log(len(log_weights)))
-    return sampled + fit.log_evidence - fit.elbo, smoothed(log_weights)[1]
+    return sampled + fit.log_evidence - fit.elbo, float(smoothed(log_weights)[1])

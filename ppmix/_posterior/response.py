@@ -6,16 +6,17 @@ their skew, and leaves an exact guide exact.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from ppmix._fitted.record import Fitted
 from ppmix._posterior.conjugate import Conjugate
-from ppmix._posterior.draws import AnyDraws
+from ppmix._posterior.draws import AnyDraws, Sampler
 from ppmix._posterior.information import MissingInformation, with_counts
-from ppmix._posterior.scatter import free_scatter, honest_guide
+from ppmix._posterior.scatter import FreeScatter, free_scatter, honest_guide
 from ppmix._posterior.skew import skewed
-from ppmix._posterior.stretch import stretch
+from ppmix._posterior.stretch import Stretch, stretch
 from ppmix._sweep.data_pass import DataPass
 from ppmix.data.rows import Rows
 from ppmix.guides import Guide
@@ -29,10 +30,8 @@ _FEWEST_ROWS = 2000
 _MOST_CELLS = 10**8
 
 
-def corrected_draws(
-    fit: Fitted, rows: Rows, hold_scatter: bool, n: int, rng: np.random.Generator
-) -> AnyDraws:
-    """n draws, with their log ratios. `hold_scatter` takes a learned scatter as given."""
+def corrected_sampler(fit: Fitted, rows: Rows, hold_scatter: bool) -> Sampler:
+    """Of draws with their log ratios. `hold_scatter` takes a learned scatter as given."""
     posterior = fit.posterior
     guide = posterior.guide if hold_scatter else honest_guide(fit)
     counts = posterior.counts
@@ -50,6 +49,12 @@ def corrected_draws(
         if q.numeric is not None:
             fewest_rows = q.numeric.mean_prior_rows + counts * posterior.of_amounts.shares.min(1)
     widen = stretch(MissingInformation(q, at, sample, free), _MOST_COUPLED, fewest_rows)
+    return partial(_stretched_draws, q, widen, free)
+
+
+def _stretched_draws(
+    q: Conjugate, widen: Stretch, free: FreeScatter | None, n: int, rng: np.random.Generator
+) -> AnyDraws:
     mean_field = q.sample(n, rng)
     stretched, log_jacobian = skewed(q, widen, widen(mean_field))
     if q.groups is not None:

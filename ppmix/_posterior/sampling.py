@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import cast
 from weakref import WeakKeyDictionary
 
@@ -12,9 +13,9 @@ from ppmix._fitted.record import Fitted
 from ppmix._posterior.alignment import aligned
 from ppmix._posterior.compiled import Compiled
 from ppmix._posterior.conjugate import Conjugate, is_conjugate
-from ppmix._posterior.draws import AnyDraws, Draws, SiteDraws
+from ppmix._posterior.draws import AnyDraws, Draws, Sampler, SiteDraws, joined
 from ppmix._posterior.joint import Joint, Tuning, normal
-from ppmix._posterior.response import corrected_draws
+from ppmix._posterior.response import corrected_sampler
 from ppmix._posterior.scatter import freeing
 from ppmix._util.arguments import check_choice, check_count
 from ppmix._util.isolation import scoped
@@ -26,6 +27,8 @@ from ppmix.families.abilities import Ellipsoids
 POSTERIORS = ("corrected", "linear_response", "laplace", "mean_field", "nuts")
 # The most entries in the drawn covariances. Several copies are held: about 4 GB.
 _MOST_DRAWN = 10**8
+# The entries that are drawn at once. Their making holds about a dozen copies.
+_BATCH_ENTRIES = 2 * 10**6
 
 _models: WeakKeyDictionary[Fitted, dict[bool, Compiled]] = WeakKeyDictionary()
 _normals: WeakKeyDictionary[Compiled, dict[bool, tuple[np.ndarray, np.ndarray]]] = (
@@ -94,17 +97,37 @@ def independent_draws(
 ) -> AnyDraws:
     """Draws by any method but NUTS, with any dither. `hold_scatter` leaves the prior as it is."""
     check_draws(fit, n)
-    guide = fit.posterior.guide
-    counts = fit.posterior.counts
+    return joined(list(batches(fit, rows, how, n, rng, hold_scatter)))
+
+
+def batches(
+    fit: Fitted, rows: Rows, how: str, n: int, rng: np.random.Generator, hold_scatter: bool = False
+) -> Iterator[AnyDraws]:
+    """`independent_draws`, a few at a time, so that memory does not grow with n."""
+    sample: Sampler
     if how == "linear_response":
-        return corrected_draws(fit, rows, hold_scatter, n, rng)
-    if how == "mean_field" and _has_response(fit) and is_elliptical(fit):
-        q = Conjugate.of(guide, counts, fit.data.total)
-        free = freeing(fit)
-        draws = cast(Draws, q.draws(q.point(q.sample(n, rng))))
-        if free is None or hold_scatter:
-            return draws
-        return draws._replace(log_ratio=draws.log_ratio + free.log_factor(np, draws.precisions))
+        sample = corrected_sampler(fit, rows, hold_scatter)
+    elif how == "mean_field" and _has_response(fit) and is_elliptical(fit):
+        sample = partial(_from_charts, fit, hold_scatter)
+    else:
+        sample = partial(_from_model, fit, rows, how, hold_scatter)
+    size = max(most_draws(fit) * _BATCH_ENTRIES // _MOST_DRAWN, 1)
+    for start in range(0, n, size):
+        yield sample(min(size, n - start), rng)
+
+
+def _from_charts(fit: Fitted, hold_scatter: bool, n: int, rng: np.random.Generator) -> AnyDraws:
+    q = Conjugate.of(fit.posterior.guide, fit.posterior.counts, fit.data.total)
+    free = freeing(fit)
+    draws = cast(Draws, q.draws(q.point(q.sample(n, rng))))
+    if free is None or hold_scatter:
+        return draws
+    return draws._replace(log_ratio=draws.log_ratio + free.log_factor(np, draws.precisions))
+
+
+def _from_model(
+    fit: Fitted, rows: Rows, how: str, hold_scatter: bool, n: int, rng: np.random.Generator
+) -> AnyDraws:
     with compiled(fit, hold_scatter) as model:
         if how == "laplace":
             return _in_own_form(fit, model, _joint(fit, model, rows).laplace(n, rng))

@@ -12,6 +12,7 @@ from ppmix._posterior import importance
 from ppmix._posterior.loo import leave_one_out
 from ppmix._posterior.sampling import fitted_rows
 from ppmix._util.arguments import check_choice
+from ppmix._util.isolation import one_blas_thread
 from ppmix._util.text import printable
 from ppmix.comparison.measures import check_measures
 from ppmix.comparison.table import Comparison, Entry
@@ -191,6 +192,7 @@ def _held_out(fits: Fits, rows: Any, extras: Mapping[str, Any]) -> list[dict[str
     return [{"held_out": m, "held_out_se": e} for m, e in zip(means.tolist(), errors.tolist())]
 
 
+@one_blas_thread()
 def _sampled(
     fit: Fit, x: Any, extras: Mapping[str, Any], evidence: bool, draws: int | None, seed: Any
 ) -> dict[str, float]:
