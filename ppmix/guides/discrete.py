@@ -15,7 +15,7 @@ from ppmix.guides.abilities import Learns
 from ppmix.guides.factor import Factor, Learned, Tilt
 
 # The evidence is flat in the weight, so a ladder of values serves, and an ascent ends exactly.
-_RUNGS = 1.5 ** np.array([0.0, 1.0, -1.0])[:, None]
+_RUNG = 1.5
 
 
 class LearnsWeight(Learns):
@@ -52,15 +52,19 @@ class LearnsWeight(Learns):
         return sum(np.size(getattr(self, name)) for name in self.learned)
 
     def best_weight(self, log_evidence: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """(C,) the nearest peaks of a function from (m, C) weights to each one's evidence."""
+        """(C,) the nearest peaks of a function from (C,) weights to each one's evidence."""
         weight = getattr(self, self.weight_field)
         how = self.learned.get(self.weight_field)
-        while how is not None:
-            tried = np.clip(weight * _RUNGS, how.low, how.high)
-            gain = log_evidence(tried)
-            gain[0] += 1e-6  # so that rounding moves nothing
-            best = gain.argmax(0)
-            if not best.any():
-                break
-            weight = tried[best, np.arange(len(weight))]
-        return weight
+        if how is None:
+            return weight
+        height, rung = log_evidence(weight), np.full(len(weight), _RUNG)
+        may_turn = True
+        while True:
+            tried = np.clip(weight * rung, how.low, how.high)
+            reached = log_evidence(tried)
+            rises = reached > height + 1e-6  # so that rounding moves nothing
+            if not (may_turn or rises.any()):
+                return weight
+            weight, height = np.where(rises, tried, weight), np.where(rises, reached, height)
+            if may_turn:
+                rung, may_turn = np.where(rises, rung, 1 / rung), False

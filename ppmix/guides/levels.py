@@ -65,26 +65,43 @@ class LevelProbabilities(LearnsWeight):
         )
 
     def prior(self, level_rows: np.ndarray | None = None) -> np.ndarray:
-        """(..., F) concentrations, for its own `level_rows` or for (..., C) others."""
+        """(F,) concentrations, for its own `level_rows` or for others."""
         level_rows = self.level_rows if level_rows is None else level_rows
-        return 1 + level_rows.repeat(self.sizes, axis=-1) * self.shares
+        return 1 + level_rows.repeat(self.sizes) * self.shares
 
-    def posterior(self, stats: OwnStatistics) -> Self:
-        """The evidence of a category is sum_k ln B(prior + its levels' rows in k) - ln B(prior)."""
-        rows = stats.sums[Categorical.role]
+    def log_evidence(self, rows: np.ndarray) -> np.ndarray:
+        """ln B(prior + rows) - ln B(prior), for components with (..., F) rows at the levels."""
+        prior = self.prior()
+        return self._log_beta(prior + rows) - self._log_beta(prior)
 
-        def log_evidence(level_rows: np.ndarray) -> np.ndarray:
-            prior = self.prior(level_rows)
-            return self._log_beta(prior[:, None] + rows).sum(1) - len(rows) * self._log_beta(prior)
-
-        level_rows, learned_on = self.level_rows, self.q and self.q.learned_on
-        if learned_on is None or np.abs(rows - learned_on).sum() > 2 * _MOVED * rows.sum():
-            level_rows, learned_on = self.best_weight(log_evidence), rows
-        concentration = self.prior(level_rows) + rows
+    def given(self, rows: np.ndarray) -> Levels:
+        """The posterior of components with (K, F) rows at the levels."""
+        concentration = self.prior() + rows
         total = totals(concentration, self.sizes)
         mean = concentration / total.repeat(self.sizes, axis=1)
         log = digamma(concentration) - digamma(total).repeat(self.sizes, axis=1)
-        return replace(self, level_rows=level_rows, q=Levels(mean, log, concentration, learned_on))
+        return Levels(mean, log, concentration)
+
+    def posterior(self, stats: OwnStatistics) -> Self:
+        rows = stats.sums[Categorical.role]
+        factor, learned_on = self, self.q and self.q.learned_on
+        if learned_on is None or np.abs(rows - learned_on).sum() > 2 * _MOVED * rows.sum():
+            factor, learned_on = replace(self, level_rows=self._best_level_rows(rows)), rows
+        return replace(factor, q=factor.given(rows)._replace(learned_on=learned_on))
+
+    def _best_level_rows(self, rows: np.ndarray) -> np.ndarray:
+        """The evidence of a category is sum_k ln B(prior + its levels' rows in k) - ln B(prior)."""
+        sizes = self.sizes
+        # The prior's own term is that of a component with no rows.
+        times = np.append(np.ones(len(rows)), -len(rows))
+        rows = np.vstack([rows, np.zeros(rows.shape[1])])
+        seen = totals(rows, sizes) + sizes
+
+        def log_evidence(level_rows: np.ndarray) -> np.ndarray:
+            of_levels = times @ gammaln(self.prior(level_rows) + rows)
+            return totals(of_levels, sizes) - times @ gammaln(level_rows + seen)
+
+        return self.best_weight(log_evidence)
 
     def mode(self, stats: OwnStatistics, tilt: Tilt | None = None) -> Self:
         """A message length is that of the probabilities' roots, which adds 1/2 to each power."""
@@ -101,16 +118,15 @@ class LevelProbabilities(LearnsWeight):
 
     def penalty(self) -> float:
         q, prior = self.q, self.prior()
-        penalty = len(q.mean) * self._log_beta(prior).sum()
+        penalty = len(q.mean) * self._log_beta(prior)
         if q.concentration is None:
             return float(penalty - ((prior - 1) * q.log).sum())
         penalty += np.vdot(q.concentration - prior, q.log)
         return float(penalty - self._log_beta(q.concentration).sum())
 
     def _log_beta(self, concentration: np.ndarray) -> np.ndarray:
-        """(..., C) of (..., F) concentrations."""
-        sizes = self.sizes
-        return totals(gammaln(concentration), sizes) - gammaln(totals(concentration, sizes))
+        """Of (..., F) concentrations, summed over the categories."""
+        return gammaln(concentration).sum(-1) - gammaln(totals(concentration, self.sizes)).sum(-1)
 
     def by_site(self, values: np.ndarray) -> dict[str, np.ndarray]:
         """(..., K, F) values as each site's (..., K, C_L, L)."""

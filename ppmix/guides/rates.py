@@ -54,11 +54,10 @@ class PoissonRates(LearnsWeight):
         """With e events in n cells, q is Gamma(shape + e, shape / mean + n)."""
         events, cells = Poisson.parts(stats.sums[Poisson.role])
 
-        def log_evidence(shape: np.ndarray) -> np.ndarray:
-            a = shape[:, None]
+        def log_evidence(a: np.ndarray) -> np.ndarray:
             b = a / self.mean
             gain = gammaln(a + events) - gammaln(a) - a * np.log1p(cells / b)
-            return (gain - events * np.log(b + cells)).sum(1)
+            return (gain - events * np.log(b + cells)).sum(0)
 
         prior = self.best_weight(log_evidence)
         shape, decay = prior + events, prior / self.mean + cells

@@ -255,6 +255,8 @@ class Product(Family):
         roots = np.hstack([part.roots(stats.at.terms)[held] for part in self.discrete])
         # The KL divergence between two near distributions is twice this squared gap.
         is_same = 2 * cdist(roots, roots, "sqeuclidean") * rows < 1
+        if np.count_nonzero(is_same) == len(held):
+            return len(held)
         if self.numeric is None:
             return len(held) - int(np.tril(is_same, -1).any(1).sum())
         first = is_same.argmax(1) if held.size else held
