@@ -11,7 +11,7 @@ from ppmix.data.summary import filled
 
 def shrinks(sketch: Sketch, n_classes: int) -> list[Edit]:
     """Merges and deletions, best first. The merit of each is the log likelihood that it adds."""
-    edits = [*_merges(sketch, n_classes), *_deletions(sketch, n_classes)]
+    edits = [*_merges(sketch, n_classes), *deletions(sketch, n_classes)]
     return sorted(edits, key=lambda edit: -edit.merit)
 
 
@@ -41,7 +41,7 @@ def least_gap(sketch: Sketch) -> float:
     return float(np.sqrt(squares[~np.eye(len(squares), dtype=bool)].min()))
 
 
-def _deletions(sketch: Sketch, n_classes: int) -> list[Edit]:
+def deletions(sketch: Sketch, n_classes: int) -> list[Edit]:
     """Deleting j adds sum_n ln(1 - r_nj) - N ln(1 - weight_j)."""
     count, r = sketch.count, sketch.responsibility
     k, rows = len(count), np.arange(r.shape[1])
