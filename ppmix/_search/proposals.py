@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from types import ModuleType
 
 import numpy as np
 
-from ppmix._search import births, moves, new_lines
+from ppmix._search import births, level_moves, moves, new_lines
+from ppmix._search.level_moves import LevelSketch
 from ppmix._search.odd_groups import odd_groups
 from ppmix._search.settings import SETTINGS
 from ppmix._search.sketch import Edit, Sketch
@@ -27,6 +29,8 @@ class Proposals:
 
     @cached_property
     def sketch(self) -> Sketch:
+        if (factor := level_moves.factor_of(self.trial.guide)) and not self.starts.n_classes:
+            return LevelSketch(self.trial.stats, self.sample, self.starts, factor)
         make = SoftSketch if self._is_soft else sketch
         return make(self.trial.stats, self.sample, self.starts)
 
@@ -35,16 +39,23 @@ class Proposals:
         return isinstance(self.starts.family, Differentiates)
 
     @property
-    def _has_lines(self) -> bool:
+    def _newcomers(self) -> ModuleType:
+        """The module whose `births` and `clumps` suit the components."""
         family = self.starts.family
-        return isinstance(family, Regresses) and family.n_slopes > 0
+        if isinstance(family, Regresses) and family.n_slopes:
+            return new_lines
+        return level_moves if isinstance(self.sketch, LevelSketch) else births
 
     @cached_property
     def _shrinks(self) -> list[Edit]:
+        if isinstance(self.sketch, LevelSketch):
+            return level_moves.shrinks(self.sketch)
         return moves.shrinks(self.sketch, self.starts.n_classes)
 
     @cached_property
     def _splits(self) -> list[Edit]:
+        if isinstance(self.sketch, LevelSketch):
+            return level_moves.splits(self.sketch)
         return soft_splits(self.sketch) if self._is_soft else moves.splits(self.sketch)
 
     @property
@@ -67,12 +78,10 @@ class Proposals:
         return self.sketch.adopted() if self.starts.n_classes else []
 
     def births(self) -> list[Start]:
-        propose = new_lines.births if self._has_lines else births.births
-        return self._each(propose(self.sketch, self.data) if self.has_room else [])
+        return self._each(self._newcomers.births(self.sketch, self.data) if self.has_room else [])
 
     def clumps(self) -> list[Start]:
-        propose = new_lines.clumps if self._has_lines else births.clumps
-        return self._each(propose(self.sketch) if self.has_room else [])
+        return self._each(self._newcomers.clumps(self.sketch) if self.has_room else [])
 
     def relocations(self) -> list[Start]:
         """A shrink and a split at once, where a trial at another K would need other programs.

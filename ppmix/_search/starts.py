@@ -63,6 +63,10 @@ class Starts:
         if isinstance(self.family, Regresses):
             own = self.summary
             return parts(self.sample.take(free), own.basis, own.spread, own.resolution**2 / 12)
+        kinds = self.family.kinds
+        if kinds is not None and not (kinds.numeric.size or kinds.counts.size or self.n_classes):
+            # Levels have no gaps to cut at, and their own splits find what k-means has missed.
+            return np.zeros(len(free), int)
         x, summary = self.embedded
         return partition(x[free], self.sample.weights[free], summary.resolution**2 / 12)
 
