@@ -2,25 +2,22 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from types import ModuleType
 
 import numpy as np
 
-from ppmix._search import births, level_moves, moves, new_lines
-from ppmix._search.level_moves import LevelSketch
+from ppmix._search import births, moves
 from ppmix._search.odd_groups import odd_groups
-from ppmix._search.settings import SETTINGS
 from ppmix._search.sketch import Edit, Sketch
 from ppmix._search.sketches import sketch
-from ppmix._search.soft import SoftSketch, soft_splits
 from ppmix._search.starts import Start, Starts
 from ppmix._search.trials import Bounds, Trial
 from ppmix._sweep.data_pass import DataPass
-from ppmix.families.abilities import Differentiates, Regresses
 
 
 @dataclass
 class Proposals:
+    """For components that Gaussians resemble. `repertoires` has the others."""
+
     trial: Trial
     data: DataPass
     sample: DataPass  # on which moves are worked out
@@ -29,34 +26,25 @@ class Proposals:
 
     @cached_property
     def sketch(self) -> Sketch:
-        if (factor := level_moves.factor_of(self.trial.guide)) and not self.starts.n_classes:
-            return LevelSketch(self.trial.stats, self.sample, self.starts, factor)
-        make = SoftSketch if self._is_soft else sketch
-        return make(self.trial.stats, self.sample, self.starts)
-
-    @property
-    def _is_soft(self) -> bool:
-        return isinstance(self.starts.family, Differentiates)
-
-    @property
-    def _newcomers(self) -> ModuleType:
-        """The module whose `births` and `clumps` suit the components."""
-        family = self.starts.family
-        if isinstance(family, Regresses) and family.n_slopes:
-            return new_lines
-        return level_moves if isinstance(self.sketch, LevelSketch) else births
+        return sketch(self.trial.stats, self.sample, self.starts)
 
     @cached_property
     def _shrinks(self) -> list[Edit]:
-        if isinstance(self.sketch, LevelSketch):
-            return level_moves.shrinks(self.sketch)
         return moves.shrinks(self.sketch, self.starts.n_classes)
 
     @cached_property
     def _splits(self) -> list[Edit]:
-        if isinstance(self.sketch, LevelSketch):
-            return level_moves.splits(self.sketch)
-        return soft_splits(self.sketch) if self._is_soft else moves.splits(self.sketch)
+        return moves.splits(self.sketch)
+
+    def _births(self) -> list[Edit]:
+        return births.births(self.sketch, self.data)
+
+    def _clumps(self) -> list[Edit]:
+        return births.clumps(self.sketch)
+
+    def _stride(self, least: int) -> list[Edit]:
+        """Splits of different components, best first."""
+        return self._splits[: max(self.n_clear_splits, least)]
 
     @property
     def n_clear_splits(self) -> int:
@@ -78,27 +66,14 @@ class Proposals:
         return self.sketch.adopted() if self.starts.n_classes else []
 
     def births(self) -> list[Start]:
-        return self._each(self._newcomers.births(self.sketch, self.data) if self.has_room else [])
+        return self._each(self._births() if self.has_room else [])
 
     def clumps(self) -> list[Start]:
-        return self._each(self._newcomers.clumps(self.sketch) if self.has_room else [])
+        return self._each(self._clumps() if self.has_room else [])
 
     def relocations(self) -> list[Start]:
-        """A shrink and a split at once, where a trial at another K would need other programs.
-
-        Or neither: a fresh start from the same rows frees a parameter that is caught at a bound.
-        """
-        if not self._is_soft or self.trial.k <= max(self.starts.n_classes, 1):
-            return []
-        pairs = [
-            (rank + other_rank, [shrink, split])
-            for rank, shrink in enumerate(self._shrinks)
-            for other_rank, split in enumerate(self._splits)
-            if split.old[0] not in shrink.old
-        ]
-        pairs.sort(key=lambda pair: pair[0])
-        chosen = [edits for _, edits in pairs[: SETTINGS.relocations]]
-        return [self.sketch.edited(edits) for edits in [[], *chosen]]
+        """Moves that keep K, for a repertoire in which another K is costly."""
+        return []
 
     def odd_groups(self) -> list[Start]:
         if self.trial.guide.groups is None or not self.has_room:
@@ -114,13 +89,7 @@ class Proposals:
         """Several components cut at once: all that are clearly two, or the `least` likeliest."""
         room = self.bounds.most - self.trial.k
         room = room if most is None else min(room, most)
-        if room <= 1 or (self._is_soft and least < SETTINGS.soft_stride):
-            return []
-        if self._is_soft:
-            best_of_each = {edit.old: edit for edit in reversed(self._splits)}.values()
-            chosen = sorted(best_of_each, key=lambda edit: -edit.merit)[: min(least, room)]
-        else:
-            chosen = self._splits[: min(max(self.n_clear_splits, least), room)]
+        chosen = self._stride(least)[:room] if room > 1 else []
         return [self.sketch.edited(chosen)] if len(chosen) > 1 else []
 
     def shrinks(self, how_many: int, most_loss: float = np.inf) -> list[Start]:

@@ -8,6 +8,7 @@ import numpy as np
 from ppmix._search.loop import tolerance
 from ppmix._search.moves import least_gap
 from ppmix._search.proposals import Proposals
+from ppmix._search.repertoires import repertoire
 from ppmix._search.settings import SETTINGS
 from ppmix._search.starts import Start, Starts
 from ppmix._search.trials import Trial, Trials
@@ -263,4 +264,5 @@ class Search:
             self._loosened(trial)
 
     def proposals(self, trial: Trial) -> Proposals:
-        return Proposals(trial, self.data, self.sample, self.starts, self.trials.bounds)
+        kind = repertoire(trial.guide, self.starts.n_classes)
+        return kind(trial, self.data, self.sample, self.starts, self.trials.bounds)
