@@ -61,6 +61,13 @@ def test_regressions_of_counts_and_flags_impute_valid_values():
     assert 2 + 3 * fit.level_probabilities["well"][5] == pytest.approx(fit.means[:, 4])
 
 
+def test_a_concentration_for_each_component_orders_clusters_of_levels():
+    z = (np.arange(90) % 3 == 0).astype(int)
+    x = pd.DataFrame({"u": 8 * z + np.sin(np.arange(90)), "t": np.array(["p", "q"])[z]})
+    fit = ppmix.fit(x, dnw(concentration=[1, 9]), n_components=2, init=z)
+    np.testing.assert_allclose(fit.weights, [0.31, 0.69], atol=0.001)
+
+
 def test_new_rows_take_errors_that_skip_the_text():
     rng = np.random.default_rng(0)
     x = pd.DataFrame({"t": rng.choice(["p", "q"], 50), "u": rng.normal(size=50)})

@@ -25,8 +25,9 @@ def arranged(stats: OwnStatistics, guide: Guide, compare: bool) -> OwnStatistics
         value = sum(factor.worth(stats.take(np.array(order))) for factor in factors)
         return value if np.isfinite(value) else -np.inf
 
-    means = guide.observation.locations(stats.at)[0]
-    guesses += [np.arange(k), np.argsort(-stats.count), np.argsort(means[:, 0])]
+    guesses += [np.arange(k), np.argsort(-stats.count)]
+    if guide.observation.kinds is None:  # at a start, levels and counts have no means yet
+        guesses.append(np.argsort(guide.observation.locations(stats.at)[0][:, 0]))
     best = max((tuple(guess.tolist()) for guess in guesses), key=worth)
     while 1 < k <= _MOST_EXCHANGED:
         swaps = ({i: j, j: i} for i, j in combinations(range(k), 2))
