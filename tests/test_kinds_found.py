@@ -120,11 +120,10 @@ def test_a_prior_that_was_written_for_every_column_keeps_them_numeric(model, rng
     assert set(ppmix.fit(x, model, n_components=3, init=Z).kinds.values()) == {"numeric"}
 
 
-def test_an_improper_prior_takes_text_beside_numbers_but_not_alone():
+def test_an_improper_prior_takes_text_beside_numbers_or_alone():
     frame = pd.DataFrame(X).assign(word=np.array(["a", "b", "c"])[Z])
     assert ppmix.fit(frame, flat(), n_components=3, init=Z).kinds["word"] == "categorical"
-    with pytest.raises(ValueError, match="needs a numeric column"):
-        ppmix.fit(frame[["word"]], flat())
+    assert ppmix.fit(frame[["word"]], flat()).kinds == {"word": "categorical"}
 
 
 def test_rows_that_repeat_for_their_kinds_are_counted_in_full(rng):

@@ -1,6 +1,7 @@
 """Gaussian mixtures with no prior, Jeffreys' prior, or a prior on the weights alone."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpyro
@@ -24,19 +25,9 @@ class Improper(Model):
 
     def prior(self, summary: Summary, k: int) -> Mixture:
         d = len(summary.centre)
-        size = self._n_weights(k)
         jeffreys_components = self.name == "jeffreys" and not self.weights_only
-
-        if self.name == "flat":
-            weights_prior = dist.ImproperUniform(constraints.simplex, (), (size,))
-        elif self.name == "dirichlet":
-            weights_prior = dist.Dirichlet(per_weight(self.concentration, size))  # type: ignore[assignment]
-        else:
-            n_parameters = d + d * (d + 1) / 2 if jeffreys_components else 0
-            concentration = np.full(size, 0.5)
-            concentration[:k] += n_parameters / 2
-            weights_prior = ImproperDirichlet(concentration)
-        weights = numpyro.sample("weights", weights_prior)
+        n_parameters = d + d * (d + 1) / 2 if jeffreys_components else 0
+        weights = self._sample_weights(self._n_weights(k), n_parameters)
 
         # Without the floor, a component on repeated rows would have an infinite density.
         # No other prior holds a thin component back here, so the floor is higher than dnw's.
@@ -52,6 +43,19 @@ class Improper(Model):
             means_prior = dist.ImproperUniform(constraints.real, (), (k, d))
         means = numpyro.sample("means", means_prior)
         return Mixture(weights, means, precisions)
+
+    def _sample_weights(self, size: int, n_parameters: float = 0) -> Any:
+        """`n_parameters` of each component are under Jeffreys' prior."""
+        prior: dist.Distribution
+        if self.name == "flat":
+            prior = dist.ImproperUniform(constraints.simplex, (), (size,))
+        elif self.name == "dirichlet":
+            prior = dist.Dirichlet(per_weight(self.concentration, size))
+        else:
+            concentration = np.full(size, 0.5)
+            concentration[: size - self.noise] += n_parameters / 2
+            prior = ImproperDirichlet(concentration)
+        return numpyro.sample("weights", prior)
 
     def _slope_precision(self, summary: Summary, k: int) -> float | None:
         """Slopes have the prior that the means have."""
