@@ -1,4 +1,4 @@
-"""Whole fits with K unknown, beside scikit-learn: 300 x 5 rows, and 200,000 x 8."""
+"""Whole fits with K unknown, beside scikit-learn: 300 x 5, 200,000 x 8, and skewed rows."""
 
 import argparse
 import subprocess
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import peers
+from sklearn.mixture import GaussianMixture
 from table7 import Setting, draw
 from timing import seconds
 
@@ -66,7 +67,26 @@ def large():
         print(f"{name}: {took:.2f} s, {peer.seconds / took:.0f} times faster")
 
 
+def skewed(seed, spread):
+    """Three clusters of Gamma(2) columns, which Gaussians can only tile."""
+    rng = np.random.default_rng(seed)
+    centres = rng.normal(0, spread, (3, 4))
+    x, new = rng.gamma(2, size=(2, 200_000, 4)) + centres[rng.integers(3, size=(2, 200_000))]
+    fits = []
+    cold, warm = (seconds(lambda: fits.append(ppmix.fit(x))) for _ in range(2))
+    peer = np.median(
+        [seconds(lambda s=s: GaussianMixture(3, random_state=s).fit(x)) for s in range(3)]
+    )
+    fit = fits[0]
+    print(f"200,000 x 4: K = {fit.n_components}, held-out {fit.score_samples(new).mean():.4f}")
+    for name, took in (("first fit", cold), ("second fit", warm)):
+        print(f"{name}: {took:.1f} s, or {took / peer:.0f} climbs of GaussianMixture(3)")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("size", choices=["small", "large"])
-    {"small": small, "large": large}[parser.parse_args().size]()
+    parser.add_argument("job", choices=["small", "large", "skewed"])
+    parser.add_argument("--seed", type=int, default=0, help="of the skewed rows")
+    parser.add_argument("--spread", type=float, default=10, help="of their centres")
+    args = parser.parse_args()
+    {"small": small, "large": large, "skewed": lambda: skewed(args.seed, args.spread)}[args.job]()

@@ -202,9 +202,9 @@ def tolerance(state: State, history: Sequence[float], tol: float = 0.0) -> float
 def negligible(state: State) -> float:
     """The gain in a window that is not worth its sweeps to many components. It is 0 to few."""
     k = state.n_components
-    if k <= SETTINGS.first_k:
+    if k <= SETTINGS.many:
         return 0.0
-    by_rows = SETTINGS.negligible_per_row * state.stats.total * (k / SETTINGS.first_k - 1)
+    by_rows = SETTINGS.negligible_per_row * state.stats.total * (k / SETTINGS.many - 1)
     return min(by_rows, SETTINGS.negligible_per_parameter * state.guide.n_parameters(k))
 
 

@@ -43,10 +43,11 @@ class Settings:
     real_gain: float = 0.05
     #: At the same K it must gain this much, or it may be the same optimum, a little more converged.
     other_optimum: float = 2.0
-    #: Components that tile a shape slide against each other for thousands of sweeps. An ascent with
-    #: more than `first_k` of them is taken to slide if it has not settled in so many steps.
+    #: Components that tile a shape slide against each other for thousands of sweeps. An ascent is
+    #: taken to slide if it has more than `many` of them, and has not settled in `slide` steps.
+    many: int = 25
     slide: int = 30
-    #: It then stops when a window gains less than this a row for each `first_k` components more,
+    #: It then stops when a window gains less than this a row for each `many` components more,
     negligible_per_row: float = 5e-5
     #: and less than this for each parameter, whose posterior spread is worth half a nat.
     negligible_per_parameter: float = 0.02
