@@ -1,17 +1,17 @@
 """A new regression where the fit expects too few rows: greedy EM (Verbeek and others 2003)."""
 
 import numpy as np
-from scipy.special import expit
 
 from ppmix._search.settings import SETTINGS
 from ppmix._search.sketch import Edit, Sketch, guard
 from ppmix._sweep.data_pass import DataPass
 from ppmix._util import blocks
-from ppmix.data.lines import Lines, least_squares
+from ppmix.data.lines import Lines, Points, chances, least_squares, log_one_plus
 from ppmix.data.residuals import reliable_weights
 from ppmix.data.rows import Rows
 
 _CANDIDATES = 96
+_FINALISTS = 12  # that are judged on all the rows
 _EM_STEPS = 6
 _MOST_VIEWED_ROWS = 512
 # The variance with which a line among all the rows starts, as a share of the typical one.
@@ -59,25 +59,33 @@ def _best_line(
     log_p = log_p[complete] + np.log(root.diagonal()).sum()
     rounding = sketch.rounding[r:] @ whitening**2
 
-    def log_odds(lines: Lines, part: slice) -> np.ndarray:
-        rest = np.log(np.maximum(total - lines.rows, 1))[:, None]
-        return lines.log_joint(design[part], x[part]) - rest - log_p[part]
+    def log_odds(lines: Lines, log_joint: np.ndarray, part: slice) -> np.ndarray:
+        return log_joint - np.log(np.maximum(total - lines.rows, 1))[:, None] - log_p[part]
+
+    def share(lines: Lines) -> np.ndarray:
+        return np.minimum(lines.rows / total, 1 - 1e-9)
+
+    def gains(lines: Lines, odds: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        return log_one_plus(odds) @ weight + total * np.log1p(-share(lines))
 
     few = slice(None, None, -(-n // _MOST_VIEWED_ROWS))
     viewed = weight[few] * (weight.sum() / weight[few].sum())
-    order = starts.rng.random((_CANDIDATES, len(viewed))) ** (viewed.mean() / viewed)
-    through = order >= np.partition(order, -r - 1, axis=1)[:, -r - 1, None]
+    points = Points(design[few], x[few], rounding)
+    arrival = starts.rng.standard_exponential((_CANDIDATES, len(viewed))) / viewed
+    through = arrival <= np.partition(arrival, r, axis=1)[:, r, None]
     lines = Lines(
-        least_squares(design[few], x[few], through[:, None].astype(float)),
+        least_squares(points.design, points.x, through[:, None].astype(float)),
         np.full((_CANDIDATES, d), first_variance) + rounding,
         np.full(_CANDIDATES, weight.sum() / 8),
     )
+    odds = log_odds(lines, points.log_joint(lines), few)
     for _ in range(_EM_STEPS):
-        lines = Lines.fitted(design[few], x[few], expit(log_odds(lines, few)) * viewed, rounding)
+        lines, log_joint = points.fitted(chances(odds) * viewed)
+        odds = log_odds(lines, log_joint, few)
 
-    odds = log_odds(lines, slice(None))
-    share = np.minimum(lines.rows / total, 1 - 1e-9)
-    gain = np.logaddexp(0, odds) @ weight + total * np.log1p(-share)
+    lines = lines.take(np.argsort(-gains(lines, odds, viewed))[:_FINALISTS])
+    odds = log_odds(lines, Points(design, x, rounding).log_joint(lines), slice(None))
+    gain = gains(lines, odds, weight)
     best = gain.argmax()
     if gain[best] < (d * (r + 2) + 1) * np.log(total + 1) / 2:
         return []
@@ -88,4 +96,4 @@ def _best_line(
     covariance[r:, r:] += root * lines.variance[best] @ root.T
     mean = np.r_[np.zeros(r), joint[0, r:] + coefficients[:, 0]]
     covariance = (covariance * guard(covariance))[None, None]
-    return [Edit(gain[best], (), share[[best]] * sketch.total, mean[None], covariance)]
+    return [Edit(gain[best], (), share(lines)[[best]] * sketch.total, mean[None], covariance)]

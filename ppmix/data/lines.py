@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import entr, expit
+from scipy.special import entr
 
+from ppmix._util.blocks import identity
 from ppmix.data.basis import Basis
 from ppmix.data.cuts import Cut, best_cut, leading_axes
 from ppmix.data.rows import Rows
@@ -29,11 +30,17 @@ def least_squares(design: np.ndarray, x: np.ndarray, weight: np.ndarray) -> np.n
     missing = np.isnan(x)
     if missing.any():
         weight = weight * ~missing.T
-    squares = (design.T * weight[:, :, None]) @ design
+    n, q = design.shape
+    if q < weight.size // n:  # the rows' products then take less room than their weighted copies
+        pairs = (design.T[:, None] * design.T).reshape(-1, n)
+        squares = (weight.reshape(-1, n) @ pairs.T).reshape(*weight.shape[:2], q, q)
+    else:
+        squares = (design.T * weight[:, :, None]) @ design
     ridge = _RIDGE * squares.diagonal(axis1=-2, axis2=-1) + 1e-100
     ridge[..., 0] = 1e-100
-    products = (weight * np.where(missing, 0, x).T) @ design
-    squares = squares + ridge[..., None] * np.eye(design.shape[1])
+    products = weight * np.where(missing, 0, x).T
+    products = (products.reshape(-1, n) @ design).reshape(*products.shape[:2], q)
+    squares = squares + ridge[..., None] * identity(q)
     return np.linalg.solve(squares, products[..., None])[..., 0]
 
 
@@ -44,24 +51,63 @@ class Lines(NamedTuple):
     variance: np.ndarray  # (m, d)
     rows: np.ndarray  # (m,)
 
-    @classmethod
-    def fitted(
-        cls, design: np.ndarray, x: np.ndarray, weight: np.ndarray, rounding: np.ndarray
-    ) -> "Lines":
-        """To rows with (m, n) weights. `rounding` is the (d,) variance that rounding hides."""
-        coefficients = least_squares(design, x, weight[:, None])
-        squares = np.nan_to_num(x.T - coefficients @ design.T) ** 2
-        spare = np.maximum(weight @ ~np.isnan(x) - design.shape[1], 0)
-        variance = (squares @ weight[:, :, None])[..., 0] / np.maximum(spare, 1)
-        # A few rows may lie on a line by chance, so m spare ones are at least 1 / m as wide as all.
-        return cls(coefficients, variance + rounding + 1 / (spare + 1) ** 2, weight.sum(1) + 1e-9)
+    def take(self, index: np.ndarray) -> "Lines":
+        return Lines(*(field[index] for field in self))
 
-    def log_joint(self, design: np.ndarray, x: np.ndarray) -> np.ndarray:
+
+class Points:
+    """An (n, q) design and (n, d) cells, for EM on many `Lines` at once.
+
+    `rounding` is the (d,) variance that rounding hides.
+    """
+
+    def __init__(self, design: np.ndarray, x: np.ndarray, rounding: np.ndarray) -> None:
+        # Column by column, so that the loops run along the rows.
+        self.design, self.x = np.asfortranarray(design), np.asfortranarray(x)
+        self.rounding = rounding
+        missing = np.isnan(x.T)
+        self.gaps = np.nonzero(missing)
+        self.seen = 1.0 - missing  # (d, n)
+
+    def fitted(self, weight: np.ndarray) -> tuple[Lines, np.ndarray]:
+        """The lines of the rows under (m, n) weights, and their `log_joint`."""
+        coefficients = least_squares(self.design, self.x, weight[:, None])
+        squares = self._squares(coefficients)
+        spare = np.maximum(weight @ self.seen.T - self.design.shape[1], 0)
+        variance = np.vecdot(squares, weight[:, None]) / np.maximum(spare, 1)
+        # A few rows may lie on a line by chance, so m spare ones are at least 1 / m as wide as all.
+        variance += self.rounding + 1 / (spare + 1) ** 2
+        lines = Lines(coefficients, variance, weight.sum(1) + 1e-9)
+        return lines, self._log_joint(lines, squares)
+
+    def log_joint(self, lines: Lines) -> np.ndarray:
         """(m, n) ln (rows x density)."""
-        squares = np.nan_to_num(x.T - self.coefficients @ design.T) ** 2
-        distance = ((1 / self.variance)[:, None] @ squares)[:, 0]
-        log_volume = np.log(2 * np.pi * self.variance) @ ~np.isnan(x).T
-        return np.log(self.rows)[:, None] - (distance + log_volume) / 2
+        return self._log_joint(lines, self._squares(lines.coefficients))
+
+    def _log_joint(self, lines: Lines, squares: np.ndarray) -> np.ndarray:
+        log_peak = -np.log(2 * np.pi * lines.variance) / 2
+        log_peak = log_peak @ self.seen if self.gaps[0].size else log_peak.sum(1, keepdims=True)
+        log_joint = np.einsum("md,mdn->mn", -0.5 / lines.variance, squares)
+        log_joint += np.log(lines.rows)[:, None] + log_peak
+        return log_joint
+
+    def _squares(self, coefficients: np.ndarray) -> np.ndarray:
+        """(m, d, n) of the residuals; 0 in a missing cell."""
+        m, d, q = coefficients.shape
+        residual = (coefficients.reshape(-1, q) @ self.design.T).reshape(m, d, -1)
+        residual -= self.x.T
+        residual[:, *self.gaps] = 0
+        return np.square(residual, out=residual)
+
+
+def chances(log_odds: np.ndarray) -> np.ndarray:
+    """SciPy's `expit`, in a third of its time and with no subnormal numbers."""
+    return 1 / (1 + np.exp(np.minimum(-log_odds, 300)))
+
+
+def log_one_plus(log_odds: np.ndarray) -> np.ndarray:
+    """ln(1 + odds): `np.logaddexp` with 0, which is not vectorised."""
+    return np.maximum(log_odds, 0) + np.log(1 + np.exp(-np.abs(log_odds)))
 
 
 def best_line_cut(
@@ -85,21 +131,20 @@ def best_line_cut(
     few = slice(None, None, -(-n // MOST_VIEWED_ROWS))
     sides = _first_sides(design[few], residual[few], weight[few], rounding)
     viewed = weight[few] * (total / weight[few].sum())
+    points = Points(design[few], residual[few], rounding)
     for _ in range(_EM_STEPS):
-        both = np.concatenate([1 - sides, sides]) * viewed
-        lines = Lines.fitted(design[few], residual[few], both, rounding)
-        first, second = np.split(lines.log_joint(design[few], residual[few]), 2)
-        sides = expit(second - first)
+        lines, log_joint = points.fitted(np.concatenate([1 - sides, sides]) * viewed)
+        sides = chances(log_joint[len(sides) :] - log_joint[: len(sides)])
 
-    one = Lines.fitted(design, residual, weight[None], rounding).log_joint(design, residual)
-    first, second = np.split(lines.log_joint(design, residual) - one, 2)
-    gain = np.logaddexp(first, second) @ weight
+    points = Points(design, residual, rounding)
+    first, second = np.split(points.log_joint(lines) - points.fitted(weight[None])[1], 2)
+    gain = (first + log_one_plus(second - first)) @ weight
     side = second > first
     gain[side.all(1) | ~side.any(1)] = -np.inf
     best = gain.argmax()
     if gain[best] == -np.inf:
         return None
-    chance = expit(second[best] - first[best])
+    chance = chances(second[best] - first[best])
     entropy = (entr(chance) + entr(1 - chance)) @ weight
     n_parameters = d * (design.shape[1] + 1) + 1
     z = np.sqrt(2 * max(gain[best], 0))
