@@ -21,7 +21,7 @@ from ppmix.families.elliptical.base import EllipticalBase
 from ppmix.families.elliptical.frame import FisherFrame
 from ppmix.families.elliptical.records import Components, Statistics
 from ppmix.families.records import Counts, Request
-from ppmix.families.regression import kernel
+from ppmix.families.regression import expanded, kernel
 from ppmix.families.regression.frame import LineFrame
 
 #: Each row and component has a matrix of its own to invert.
@@ -82,14 +82,16 @@ class Linear(EllipticalBase):
 
     def prepare(self, at: Components, request: Request) -> tuple[kernel.LinearKernel, kernel.Terms]:
         at = at if self.cell is None else predictive.widened(at, self.cell)
-        return kernel.prepare(
+        centred = kernel.prepare(
             at, self.excess(at), self.independent_tails, self.basis, self.has_errors, request
         )
+        return expanded.fastest(*centred, at, request)
 
     def statistics(
         self, at: Components, prepared: tuple[Any, Any], counts: Counts, sums: Any
     ) -> Statistics:
         arithmetic, terms = prepared
+        sums = arithmetic.collect(at, terms, sums)
         own = (arithmetic.elliptical, terms.elliptical)
         stats = super().statistics(at, own, counts, sums.elliptical)
         if self.basis is None:

@@ -27,6 +27,9 @@ class Terms(NamedTuple):
     leverage: Array = None  # (K, 1 + r, 1 + r); None at a point
     centre: Array = None  # (p,)
     whitening: Array = None  # (r, p)
+    # Of their `expanded` form:
+    expanded: Array = None  # (K, P) the features' coefficients in a distance, with the leverage
+    origin: Array = None  # (d,) of the cells
 
 
 class Located(NamedTuple):
@@ -123,6 +126,10 @@ class LinearKernel:
             return LinearSums(sums)
         return LinearSums(sums, (design * pull[:, None]) @ design.T, pulled @ design[1:].T)
 
+    def collect(self, at: Components, terms: Terms, sums: Any) -> LinearSums:
+        """From the totals of `sums` over all chunks."""
+        return sums
+
     def expected_rows(self, xp: Namespace, scored: Scored, chunk: Chunk) -> Array:
         """(K, d, rows) with each component's expected value in the missing cells."""
         if self.holes is Holes.NONE:
@@ -142,12 +149,17 @@ class LinearKernel:
         return max(self.elliptical.scratch(k, d, n_holes), matrices) + k * self.n_terms
 
 
+def whitened(terms: Terms, chunk: Chunk) -> Array:
+    """(r, rows) u."""
+    return terms.whitening @ (chunk.extras["covariates"] - terms.centre).T
+
+
 def _located(xp: Namespace, terms: Terms, chunk: Chunk) -> Located:
     if terms.slopes is None:
         return Located(terms.mean)
-    whitened = terms.whitening @ (chunk.extras["covariates"] - terms.centre).T
-    design = xp.concatenate([xp.ones((1, len(chunk.x))), whitened])
-    mean = terms.mean + terms.slopes @ whitened
+    u = whitened(terms, chunk)
+    design = xp.concatenate([xp.ones((1, len(chunk.x))), u])
+    mean = terms.mean + terms.slopes @ u
     if terms.leverage is None:
         return Located(mean, design)
     return Located(mean, design, ((terms.leverage @ design) * design).sum(1))
