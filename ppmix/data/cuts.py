@@ -13,7 +13,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import entr
 
 # Cutting a Gaussian loses this share of H(p): exactly so at its median, and nearly so elsewhere.
 _GAUSSIAN_LOSS = 1 + np.log(1 - 2 / np.pi) / np.log(4)
@@ -43,6 +42,7 @@ def best_cut(x: np.ndarray, weight: np.ndarray, rounding: np.ndarray) -> Cut | N
 
     `rounding` is the (d,) variance that rounding hides, so that a grid's gaps count for nothing.
     """
+    x = np.asfortranarray(x)  # so that every loop runs along the rows
     missing = np.isnan(x)
     x, rounding = _standardised(x, missing, weight, rounding)
     few = slice(None, None, -(-len(x) // _MOST_VIEWED_ROWS))
@@ -110,8 +110,10 @@ def _standardised(
     """Columns of mean 0 and variance 1, with 0 in the missing cells; and `rounding` to match."""
     seen = np.maximum(weight @ ~missing, 1e-300)
     # Measured from one of its values, a constant column is exactly 0.
-    x = np.where(missing, 0, x - np.fmax.reduce(x, axis=0))
-    x = np.where(missing, 0, x - weight @ x / seen)
+    x = x - np.fmax.reduce(x, axis=0)
+    x[missing] = 0
+    x -= weight @ x / seen
+    x[missing] = 0
     variance = weight @ x**2 / seen + rounding
     variance[variance == 0] = 1
     return x / np.sqrt(variance), rounding / variance
@@ -157,7 +159,8 @@ def _turned(
     # A discriminant's d free numbers gain half a nat each on any rows.
     free = x.shape[1] / 2
     for _ in range(6):
-        below, above = (np.average(x, 0, weight * (cut.side == side)) for side in (0, 1))
+        sides = weight * (cut.side == [[0], [1]])
+        below, above = sides @ x / sides.sum(1, keepdims=True)
         axis = whitening.T @ (whitening @ (above - below))
         turned = _best_of((x @ axis)[None], weight, axis[None] ** 2 @ rounding, cut.chance_z)
         if turned is None or turned.gain < cut.gain + 2 * free + 2:
@@ -184,33 +187,39 @@ def _scan(
     views: np.ndarray, weight: np.ndarray, blur: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The z, gain and threshold of the best cut of each of (m, n) views, which may hold NaN."""
-    missing = np.isnan(views)
-    if missing.any() or np.ptp(weight):
+    has_gaps = np.isnan(views.min())
+    if has_gaps or weight.min() < weight.max():
         order = np.argsort(views, axis=1)
-        ranked = np.take_along_axis(views, order, 1)
-        weight = weight[order] * ~np.isnan(ranked)
+        weight = weight[order]
+        order += np.arange(0, views.size, views.shape[1])[:, None]
+        ranked = views.take(order)
     else:
         ranked, weight = np.sort(views, axis=1), weight[None]
-    distinct = ranked[:, 1:] - ranked[:, :-1] > 1e-12
-    values = np.nan_to_num(ranked)
-    running = [np.cumsum(term, axis=1) for term in (weight, weight * values, weight * values**2)]
-    whole = [sums[:, -1:] for sums in running]
-    below = [sums[:, :-1] for sums in running]
+    values = ranked
+    if has_gaps:
+        is_seen = ~np.isnan(ranked)
+        values, weight = np.where(is_seen, ranked, 0), weight * is_seen
+    weighted = weight * values
+    below = [term.cumsum(1) for term in (weight, weighted, weighted * values)]
+    whole = [sums[:, -1:] for sums in below]
     above = [total - sums for total, sums in zip(whole, below)]
+    blur = blur[:, None] + 1e-30
 
     def variance(count: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        count = np.maximum(count, 1e-9)
-        return np.maximum(second / count - (first / count) ** 2, 0) + blur[:, None] + 1e-30
+        each = 1 / np.maximum(count, 1e-9)
+        return np.maximum(second * each - (first * each) ** 2, 0) + blur
 
     overall = variance(*whole)
     total = np.maximum(whole[0], 1e-9)
-    share = np.clip(below[0] / total, 0, 1)
-    entropy = entr(share) + entr(1 - share)
-    gain = -entropy
-    for part, sums in ((share, below), (1 - share, above)):
+    entropy = loss = np.zeros(1)
+    for sums in (below, above):
+        share = np.maximum(sums[0] / total, 1e-300)
+        entropy = entropy - share * np.log(share)
         # A few rows may be close by chance, so a side of m rows is at least 1 / m as wide as all.
         least = 1 / np.maximum(sums[0], 1) ** 2
-        gain = gain - part / 2 * np.log(variance(*sums) / overall + least)
-    z = np.where(distinct, gain + _GAUSSIAN_LOSS * entropy, -np.inf) * np.sqrt(total) / _GAIN_ERROR
-    best = np.arange(len(views)), z.argmax(1)
-    return z[best], (gain * total)[best], ranked[best]
+        loss = loss + share / 2 * np.log(variance(*sums) / overall + least)
+    excess = (_GAUSSIAN_LOSS - 1) * entropy - loss
+    excess = np.where(ranked[:, 1:] - ranked[:, :-1] > 1e-12, excess[:, :-1], -np.inf)
+    best = np.arange(len(views)), excess.argmax(1)
+    gain = -(entropy + loss)[best] * total[:, 0]
+    return excess[best] * np.sqrt(total[:, 0]) / _GAIN_ERROR, gain, ranked[best]
