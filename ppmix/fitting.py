@@ -267,8 +267,8 @@ def _problem(
     missing: bool,
     extras: Extras,
 ) -> tuple[Problem, Columns]:
-    rows, sample, summary, columns = describe(rows, table, rules, missing)
-    return Problem(rows, sample, summary._replace(extras=extras), n_classes), columns
+    rows, sample, summary, columns, parts = describe(rows, table, rules, missing)
+    return Problem(rows, sample, summary._replace(extras=extras), n_classes, parts), columns
 
 
 def _bounds(

@@ -33,6 +33,7 @@ class Problem(NamedTuple):
     sample: Rows  # the summary's; all the rows, merged, if they are few
     summary: Summary
     n_classes: int
+    parts: np.ndarray | None = None  # of the sample, if the summary has cut it
 
 
 class Outcome(NamedTuple):
@@ -59,9 +60,8 @@ class Driver:
 
     def fit(self, readings: list[Reading], init: Init | None = None) -> Outcome:
         problem, guide = self.problem, readings[0].any_guide
-        starts = Starts(
-            problem.sample, problem.summary, guide.observation, problem.n_classes, self.rng
-        )
+        given = (problem.sample, problem.summary, guide.observation, problem.n_classes)
+        starts = Starts(*given, self.rng, problem.parts)
         start = None if init is None else init(starts)
         if self.moves:
             search = self._searched(readings, starts, start)

@@ -32,6 +32,7 @@ class Starts:
     family: Family
     n_classes: int
     rng: np.random.Generator
+    parts: np.ndarray | None = None  # of the sample, if the summary has cut it
 
     @cached_property
     def embedded(self) -> tuple[np.ndarray, Summary]:
@@ -60,14 +61,20 @@ class Starts:
         return self.from_labels(replace(sample, label=label), k)
 
     def _parts(self, free: np.ndarray) -> np.ndarray:
+        own = self.summary
+        are_of_residuals = own.basis is not None or own.has_errors
+        known = self.parts if len(free) == len(self.sample) else None
         if isinstance(self.family, Regresses):
-            own = self.summary
+            if known is not None and are_of_residuals:
+                return known
             return parts(self.sample.take(free), own.basis, own.spread, own.resolution**2 / 12)
         kinds = self.family.kinds
         if kinds is not None and not (kinds.numeric.size or kinds.counts.size or self.n_classes):
             # Levels have no gaps to cut at, and their own splits find what k-means has missed.
             return np.zeros(len(free), int)
         x, summary = self.embedded
+        if known is not None and x is self.sample.x and not are_of_residuals:
+            return known
         return partition(x[free], self.sample.weights[free], summary.resolution**2 / 12)
 
     def by_kmeans(self, k: int) -> OwnStatistics:

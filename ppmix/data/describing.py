@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from ppmix.data.columns import Columns
 from ppmix.data.kinds import CATEGORICAL
 from ppmix.data.redundancy import find_redundant
@@ -26,6 +28,7 @@ class Described(NamedTuple):
     sample: Rows
     summary: Summary
     columns: Columns
+    parts: np.ndarray | None = None  # as `Summarised` has them
 
 
 def describe(rows: Rows, table: Table, rules: Rules | None, missing: bool) -> Described:
@@ -50,9 +53,9 @@ def describe(rows: Rows, table: Table, rules: Rules | None, missing: bool) -> De
     kinds = found.kinds(columns, sample)
     if kinds is None:
         about_lines = rules is not None and "covariates" in rows.extras
-        summary = summarise(rows, names, sample, about_lines)[0]
-        summary = summary if rules is None else of_residuals(summary, rows, sample)
-        return Described(rows, sample, summary, columns)
+        plain = summarise(rows, names, sample, about_lines)
+        summary, parts = plain if rules is None else of_residuals(plain, rows, sample)
+        return Described(rows, sample, summary, columns, parts)
     if not kinds.numeric.size and "errors" in rows.extras:
         raise ValueError(
             "errors= needs a numeric column, but x has only categories and counts. If "

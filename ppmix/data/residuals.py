@@ -87,8 +87,8 @@ def deconvolved(rows: Rows, design: np.ndarray, start: np.ndarray) -> tuple[np.n
 
 def residual_spread(
     rows: Rows, basis: Basis | None, variance: np.ndarray, rounding: np.ndarray
-) -> np.ndarray:
-    """(d,) the variance about a typical part's own line, before the errors.
+) -> tuple[np.ndarray, np.ndarray]:
+    """The (d,) variance about a typical part's own line, before the errors; and the `parts`.
 
     The rows are centred, and `variance` is that of all their true values.
     """
@@ -105,4 +105,4 @@ def residual_spread(
         typical = np.quantile(within, 0.5, axis=0, weights=size, method="inverted_cdf")
         typical = np.where(typical > least, typical, np.average(within, 0, size))
         spread = np.clip(typical, least, np.maximum(variance, least))
-    return spread
+    return spread, label

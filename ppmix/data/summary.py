@@ -69,6 +69,12 @@ class Summary(NamedTuple):
         return np.maximum(self.observed, self.most_observed)
 
 
+class Summarised(NamedTuple):
+    summary: Summary
+    #: (n,) the partition of the sample within which `spread` was taken. A search starts from it.
+    parts: np.ndarray | None = None
+
+
 def first_sample(rows: Rows) -> Rows:
     """The distinct rows that scales and kinds are taken from. No seed enters them."""
     return rows.sample(SAMPLE_SIZE, np.random.default_rng(0)).merged()
@@ -76,8 +82,8 @@ def first_sample(rows: Rows) -> Rows:
 
 def summarise(
     rows: Rows, names: Names = None, sample: Rows | None = None, about_lines: bool = False
-) -> tuple[Summary, Rows]:
-    """The summary of numeric rows, and their `first_sample`, unless that is given."""
+) -> Summarised:
+    """Of numeric rows. The `sample` is their `first_sample`."""
     sample = first_sample(rows) if sample is None else sample
     whole = moments(rows, names)
     low, high = whole.low, whole.high
@@ -91,9 +97,11 @@ def summarise(
         np.sort(sample.x, axis=0)[(~np.isnan(sample.x)).sum(0) // 2, range(len(low))]
     )
     x = filled(sample.x, middle) - middle
-    spread = nominal  # about lines, `of_residuals` finds it
+    spread, parts = nominal, None  # about lines, `of_residuals` finds them
     if not about_lines:
-        spread = _within_variance(sample.x - middle, sample.weights, nominal, resolution**2 / 12)
+        centred, rounding = sample.x - middle, resolution**2 / 12
+        parts = partition(centred, sample.weights, rounding)
+        spread = _within_variance(centred, sample.weights, parts, nominal, rounding)
     floor = np.minimum(_FLOOR * spread, _neighbour_step(sample.x, x / np.sqrt(spread)))
     bulk = np.transpose([_bulk(*column) for column in zip(sample.x.T, low, high)])
     floor = np.minimum(floor, _FLOOR_OF_RESIDUAL * _residual_variance(sample.x))
@@ -115,15 +123,16 @@ def summarise(
         group_rows=None if groups is None else np.bincount(groups, rows.weights),
     )
     _refuse_placeholders(summary, names)
-    return summary, sample
+    return Summarised(summary, parts)
 
 
-def of_residuals(summary: Summary, rows: Rows, sample: Rows) -> Summary:
+def of_residuals(plain: Summarised, rows: Rows, sample: Rows) -> Summarised:
     """With the scales of the rows' residuals from their lines, before their errors."""
     basis = Basis.of(rows) if "covariates" in rows.extras else None
     has_errors = "errors" in rows.extras
     if basis is None and not has_errors:
-        return summary
+        return plain
+    summary = plain.summary
     centre = summary.centre
     variance = np.maximum(summary.variance, summary.spread)
     if has_errors:
@@ -132,8 +141,8 @@ def of_residuals(summary: Summary, rows: Rows, sample: Rows) -> Summary:
         centre = centre + shift[:, 0]
         variance = np.maximum(variance, summary.floor)
     resolution = uncovered_steps(sample, summary.resolution)
-    spread = residual_spread(_about(sample, centre), basis, variance, resolution**2 / 12)
-    return summary._replace(
+    spread, parts = residual_spread(_about(sample, centre), basis, variance, resolution**2 / 12)
+    summary = summary._replace(
         centre=centre,
         variance=variance if has_errors else summary.variance,
         spread=spread,
@@ -142,6 +151,7 @@ def of_residuals(summary: Summary, rows: Rows, sample: Rows) -> Summary:
         basis=basis,
         has_errors=has_errors,
     )
+    return Summarised(summary, parts)
 
 
 def _about(sample: Rows, centre: np.ndarray) -> Rows:
@@ -175,8 +185,8 @@ def summarise_kinds(rows: Rows, names: Names, sample: Rows, kinds: Kinds) -> Sum
         return summary._replace(basis=Basis.of(rows) if "covariates" in rows.extras else None)
     own = tuple((names or range(kinds.n_columns))[j] for j in kinds.numeric.tolist())
     amounts = kinds.numeric_rows(sample).take(slice(None)).merged()
-    numeric = summarise(kinds.numeric_rows(rows), own, amounts)[0]
-    numeric = of_residuals(numeric, kinds.numeric_rows(rows), amounts)
+    plain = summarise(kinds.numeric_rows(rows), own, amounts)
+    numeric = of_residuals(plain, kinds.numeric_rows(rows), amounts).summary
     for name in ("spread", "floor", "resolution", "observed", "most_observed"):
         getattr(summary, name)[kinds.numeric] = getattr(numeric, name)
     if numeric.bulk is None:
@@ -204,10 +214,9 @@ def _refuse_placeholders(summary: Summary, names: Names) -> None:
 
 
 def _within_variance(
-    x: np.ndarray, weight: np.ndarray, variance: np.ndarray, rounding: np.ndarray
+    x: np.ndarray, weight: np.ndarray, label: np.ndarray, variance: np.ndarray, rounding: np.ndarray
 ) -> np.ndarray:
     """The variance within a typical part of the rows: blind to outliers and to distant clusters."""
-    label = partition(x, weight, rounding)
     if label.max() == 0:
         return variance
     members = (label == np.arange(label.max() + 1)[:, None]) * weight

@@ -88,7 +88,7 @@ class Family(ABC):
 
     def embedded_summary(self, embedded: Rows, summary: Summary) -> Summary:
         """That of the sample's `coordinates`, given that of the rows."""
-        return summarise(embedded)[0]
+        return summarise(embedded).summary
 
     def check_rows(self, rows: Rows, missing: bool) -> None:
         """Raise a ValueError for rows that it cannot take. `missing` is whether any cell is NaN."""
