@@ -15,6 +15,8 @@ from ppmix._sweep import slabs
 from ppmix._sweep.data_pass import DataPass
 from ppmix._sweep.programs import compiled_layout
 from ppmix.data.rows import Rows
+from ppmix.families.records import Holes
+from ppmix.families.regression import expanded
 from ppmix.models import dnw, flat, student_t
 
 
@@ -221,3 +223,23 @@ def test_counts_alone_are_regressed_by_autodiff(rng):
     assert fit.means.item() == pytest.approx(np.exp(2 + c.mean()), rel=0.06)
     imputed = fit.impute([np.nan, np.nan], covariates=[-100.0, 100.0])
     np.testing.assert_allclose(np.ravel(imputed), np.exp([1, 3]), rtol=0.15)
+
+
+@pytest.mark.parametrize("model", [dnw(), dnw(covariance="diag"), student_t(5)])
+def test_the_expanded_sweep_agrees_with_the_centred_one(model, monkeypatch):
+    x, c = planes(300)
+    fit = ppmix.fit(x + 50, model, covariates=c, n_components=3, max_iter=3, tol=0)
+    guide, rows = fit.declaration.guide, Rows(x + 50, extras={"covariates": c})
+    at, sweep = guide.components(), DataPass(rows, guide.observation)
+    kernel = sweep._job(at, None).plan_for(Holes.NONE)[0].kernel
+    assert isinstance(kernel, expanded.ExpandedKernel)
+    found = sweep(at)
+    monkeypatch.setattr(expanded, "fastest", lambda kernel, terms, *_: (kernel, terms))
+    for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(sweep(at)), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-9)
+
+
+def test_steep_and_tight_lines_keep_their_widths():
+    y, c, _ = lines(400, [1e3, -1e3], [0, 0], 1e-5)
+    fit = ppmix.fit(y, covariates=c)
+    np.testing.assert_allclose(np.sqrt(fit.variances).ravel(), [1e-5, 1e-5], rtol=0.2)
