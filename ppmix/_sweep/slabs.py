@@ -32,8 +32,8 @@ class Layout(NamedTuple):
 
 # An eager chunk is large, to repay NumPy's overhead. A CPU's keeps its features in cache. An
 # accelerator's fills it with one kernel launch, within 256 MB for each array.
-EAGER = Layout(chunk_rows=1024, common_rows=128, threaded=False)
-WIDE = EAGER._replace(threaded=True)
+EAGER = Layout(chunk_rows=2048, common_rows=128, threaded=False)
+WIDE = EAGER._replace(chunk_rows=1024, threaded=True)
 WIDE_ROWS = 512  # enough to repay the adding of a chunk's K x d x d sums
 CPU = Layout(
     chunk_rows=256, common_rows=32, slab_cells=2**19, scratch_cells=40_000, eager_rows=8192
