@@ -1,6 +1,7 @@
 """The sketch of a family whose components are no ellipsoids."""
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 from scipy.special import entr
@@ -45,7 +46,10 @@ class EmbeddedSketch(Sketch):
         covariance = (scatter + d * common) / (rows + d)[:, None, None] + np.diag(self.rounding)
         weight = self.count / self.total
         self.at = Components.gaussian(weight, mean, blocks.inverse(covariance[:, None]))
-        self.log_density = self._scored(x, self.at, bodies.log_density)
+
+    @cached_property
+    def log_density(self) -> np.ndarray:
+        return self._scored(self.rows.x, self.at, bodies.log_density)
 
     def cut(self, members: np.ndarray) -> Cut | None:
         """Among levels and counts, an unclear cut only finds a few rare rows.
@@ -84,8 +88,9 @@ class EmbeddedSketch(Sketch):
 
     def _coordinates(self, rows: Rows) -> np.ndarray:
         """A gap stays one, unless axes mix the columns. Filled, it would look like a cluster."""
-        embedded = self.starts.family.coordinates(rows)
-        x = self.starts.standardised(embedded)
+        starts = self.starts
+        embedded = starts.embedded[0] if rows is starts.sample else starts.family.coordinates(rows)
+        x = starts.standardised(embedded)
         return np.where(np.isnan(embedded), np.nan, x) if self.axes is None else x @ self.axes.T
 
     @staticmethod

@@ -98,9 +98,9 @@ def shrinks(sketch: LevelSketch) -> list[Edit]:
     nearest = np.argsort(-affinity, axis=1)[:, : min(2, k - 1)].tolist()
     pairs = sorted({(min(i, j), max(i, j)) for i in range(k) for j in nearest[i]})
     first, second = np.array(pairs).T
-    apart = sketch.worth(count, at_levels) + entr(r) @ sketch.weight
+    apart = sketch.worth(count, at_levels) + sketch.entropy(r)
     both, at_both = count[first] + count[second], at_levels[first] + at_levels[second]
-    merit = sketch.worth(both, at_both) + entr(r[first] + r[second]) @ sketch.weight
+    merit = sketch.worth(both, at_both) + sketch.entropy(r[first] + r[second])
     merit += _price_of_weight(sketch.total, k - 1) - apart[first] - apart[second]
     edits = [
         sketch.edit(merit[n], pair, both[n, None], at_both[n, None]) for n, pair in enumerate(pairs)

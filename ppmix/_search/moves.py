@@ -1,7 +1,6 @@
 """Merges, deletions and splits. They only guess: the objective judges each after a short ascent."""
 
 import numpy as np
-from scipy.special import entr
 
 from ppmix._search.classes import is_of_class
 from ppmix._search.sketch import Edit, Sketch, guard
@@ -91,7 +90,7 @@ def _merges(sketch: Sketch, n_classes: int) -> list[Edit]:
     covariance *= guard(covariance)
 
     def worth(count: np.ndarray, covariance: np.ndarray, r: np.ndarray) -> np.ndarray:
-        return count * np.log(count) + sketch.fitness(count, covariance, r) + entr(r) @ weight
+        return count * np.log(count) + sketch.fitness(count, covariance, r) + sketch.entropy(r)
 
     apart = worth(sketch.count, sketch.covariance, r)
     merit = worth(count, covariance, r[first] + r[second]) - apart[first] - apart[second]

@@ -1,6 +1,7 @@
 """A state as Gaussians on a sample of the rows, which is all that moves are worked out on."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +39,6 @@ class Sketch:
         rows, weight: the sample, and its weights scaled to stand for all the rows.
         rounding: (d,) the variance that rounding hides.
         logits: (K, n) log responsibilities, less each row's largest; K + 1 with noise.
-        log_density: (n,) of the sample under the Gaussians.
     """
 
     def __init__(self, stats: OwnStatistics, sample: DataPass, starts: Starts) -> None:
@@ -48,11 +48,10 @@ class Sketch:
         self.owner = owners(stats.at.owner, len(self.count), starts.n_classes)
         self.weight = sample.rows.weights * (stats.total / sample.rows.weights.sum())
         logits = sample.each_row(stats.at, bodies.log_joint).T
-        top = logits.max(0)
-        self.logits = np.maximum(logits - top, -1e9)
+        self._top = logits.max(0)
+        self.logits = np.maximum(logits - self._top, -1e9)
         self.odds = np.exp(np.maximum(self.logits, -300))
         self.responsibility = self.odds / self.odds.sum(0)
-        self.log_density = top + np.log(self.odds.sum(0))
         self.at: Components = stats.at
         self.rows = sample.rows
         self.rounding = starts.summary.resolution**2 / 12
@@ -61,6 +60,15 @@ class Sketch:
 
     def _embed(self) -> None:
         """These are sketched where they lie."""
+
+    @cached_property
+    def log_density(self) -> np.ndarray:
+        """(n,) of the sample under the Gaussians."""
+        return self._top + np.log(self.odds.sum(0))
+
+    def entropy(self, r: np.ndarray) -> np.ndarray:
+        """(m,) -sum r ln r, of (m, n) responsibilities. None is 0, so this needs no slow `entr`."""
+        return -(r * np.log(r)) @ self.weight
 
     def cut(self, members: np.ndarray) -> Cut | None:
         """The best cut of some of the rows."""
