@@ -1,6 +1,7 @@
 """New components where the fit expects too few rows: far from the others, or packed inside one."""
 
 import numpy as np
+from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
 from ppmix._search.settings import SETTINGS
@@ -84,6 +85,9 @@ def clumps(sketch: Sketch) -> list[Edit]:
 
 def _reach(x: np.ndarray, anchors: np.ndarray, rank: int) -> np.ndarray:
     """The squared distance from each anchor to its `rank`-th nearest row."""
+    if len(x) > 64 * 2 ** x.shape[1]:  # a tree pays only where the rows fill their space
+        nearest = KDTree(x, balanced_tree=False).query(x[anchors], [rank + 1])[0]
+        return np.maximum(nearest[:, 0] ** 2, 1e-300)
     squares = np.vecdot(x, x)
     distance = x[anchors] @ (-2 * x.T)
     distance += squares
