@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppmix._sweep import bodies, programs, regions, slabs, whole
+from ppmix._sweep import bodies, misfits, programs, regions, slabs, whole
 from ppmix._sweep.assignment import Assign, soft_assign
 from ppmix._sweep.bodies import Body
 from ppmix._sweep.job import Job
@@ -38,9 +38,6 @@ _FEWEST_COMPILED_ROWS = 2048
 _SWEEPS_BEFORE_REGIONS = 12
 # Regions are given up if they leave more than this share of the work.
 _MOST_IN_REACH = 0.7
-
-#: Some rows' -ln density, cells, weights and extras.
-_Misfits = tuple[np.ndarray, np.ndarray, np.ndarray, dict[str, np.ndarray]]
 
 
 class DataPass:
@@ -173,31 +170,13 @@ class DataPass:
     def least_likely(self, components: AnyComponents, n: int) -> tuple[Rows, np.ndarray]:
         """The n unlabelled rows of lowest density, worst first, and their -ln density."""
         found = self.rows.everywhere(lambda: self._local_least_likely(components, n))
-        misfit, x, weight, extras = _worst(found, n)
+        misfit, x, weight, extras = misfits.worst(found, n)
         return Rows(x, weight, extras=extras), misfit
 
-    def _local_least_likely(self, components: AnyComponents, n: int) -> _Misfits:
-        def candidates(slab: Slab, density: np.ndarray) -> _Misfits:
-            used = slab.n_chunks * slab.chunks.weight.shape[-1]
-            weight = np.ravel(np.asarray(slab.chunks.weight))
-            label = slab.chunks.label
-            eligible = weight[:used] > 0
-            if label is not None:
-                eligible &= np.asarray(label).ravel()[:used] < 0
-            rows = np.flatnonzero(eligible)
-            if len(rows) > n:
-                rows = rows[np.argpartition(density[rows], n)[:n]]
-            x = np.asarray(slab.chunks.x).reshape(len(weight), -1)
-            n_axes = slab.chunks.weight.ndim
-            extras = {
-                name: np.asarray(values).reshape(len(weight), *values.shape[n_axes:])[rows]
-                for name, values in slab.chunks.extras.items()
-            }
-            return -density[rows], x[rows], weight[rows], extras
-
+    def _local_least_likely(self, components: AnyComponents, n: int) -> misfits.Misfits:
         job = self._job(components, bodies.log_density)
-        found = job.run(self._sources(), candidates, summed=False)
-        return reduce(lambda one, other: _worst([one, other], n), found)
+        found = job.run(self._sources(), partial(misfits.of_slab, n=n), summed=False)
+        return reduce(lambda one, other: misfits.worst([one, other], n), found)
 
     def minibatches(self, size: int, rng: np.random.Generator) -> Iterator["DataPass"]:
         """An epoch of passes over `size` rows drawn by weight. Each stands for all the rows."""
@@ -292,9 +271,3 @@ def _added(one: OwnStatistics, other: OwnStatistics) -> OwnStatistics:
 
 def _equal(one: AnyComponents, other: AnyComponents) -> bool:
     return all(map(np.array_equal, jax.tree.leaves(one), jax.tree.leaves(other)))
-
-
-def _worst(found: list[_Misfits], n: int) -> _Misfits:
-    joined = jax.tree.map(lambda *parts: np.concatenate(parts), *found)
-    worst = np.argsort(-joined[0], kind="stable")[:n]
-    return jax.tree.map(lambda values: values[worst], joined)
