@@ -10,6 +10,7 @@ import numpy as np
 from ppmix.families.records import Array, Namespace
 
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+_VECTOR = 4
 
 
 @jax.tree_util.register_dataclass
@@ -31,9 +32,14 @@ def looked_up(xp: Namespace, table: Array, groups: Array) -> Array:
 
 
 def summed(xp: Namespace, weight: Array, groups: Array, n_groups: int) -> Any:
-    """Such a table of sums of (slots, rows) weights, or in a program what `added` takes."""
+    """Such a table of sums of (slots, rows) weights, or in a program what `added` takes.
+
+    A program's table has spare columns at its end. With rows of whole vectors, an addition need
+    not wait for the last one's store.
+    """
     if xp is not np:
-        return _Scattered(groups + 1, weight.T, 1 + n_groups)
+        padded = jnp.pad(weight, ((0, -len(weight) % _VECTOR), (0, 0)))
+        return _Scattered(groups + 1, padded.T, 1 + n_groups)
     size = (1 + n_groups) * len(weight)
     sums = np.bincount(_flat_index(groups, len(weight)).ravel(), weight.ravel(), size)
     return sums.reshape(-1, len(weight))

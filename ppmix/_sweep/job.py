@@ -121,4 +121,5 @@ class Job:
         stats = self.family.statistics(self.at, (plan.kernel, terms.own), pooled, sums)
         if counts.by_group is None or "group_share" not in stats._fields:
             return stats
-        return stats._replace(group_share=self.unpadded(counts.by_group[1:].T))
+        by_group = counts.by_group[1:, : self.n_slots + (self.at.log_noise is not None)]
+        return stats._replace(group_share=self.unpadded(by_group.T))
