@@ -34,12 +34,12 @@ def looked_up(xp: Namespace, table: Array, groups: Array) -> Array:
 def summed(xp: Namespace, weight: Array, groups: Array, n_groups: int) -> Any:
     """Such a table of sums of (slots, rows) weights, or in a program what `added` takes.
 
-    A program's table has spare columns at its end. With rows of whole vectors, an addition need
-    not wait for the last one's store.
+    A program's narrow table has spare columns at its end. With rows of whole vectors, an addition
+    need not wait for the last one's store.
     """
     if xp is not np:
-        padded = jnp.pad(weight, ((0, -len(weight) % _VECTOR), (0, 0)))
-        return _Scattered(groups + 1, padded.T, 1 + n_groups)
+        spare = -len(weight) % _VECTOR if len(weight) < 2 * _VECTOR else 0
+        return _Scattered(groups + 1, jnp.pad(weight, ((0, spare), (0, 0))).T, 1 + n_groups)
     size = (1 + n_groups) * len(weight)
     sums = np.bincount(_flat_index(groups, len(weight)).ravel(), weight.ravel(), size)
     return sums.reshape(-1, len(weight))
