@@ -1,203 +1,340 @@
-"""Every public operation at three sizes: cold and warm time, peak memory (Linux), and a peer's.
+"""Every public operation and family: cold and warm seconds, peak memory (Linux), and ratios.
 
-    python benchmarks/operations.py [PATTERN] [--large 10000] [--patience 5]
+    python benchmarks/operations.py DATA_FOLDER [table] [targets] [--only PATTERN] [--all]
 
-PATTERN is a regular expression that picks operations by name. Cold is the first call after JAX's
-programs have been dropped; for the command it is a new process with an empty cache. Memory is the
-rise in the process's own, during that call. The peer is scikit-learn. A size is skipped when a call
-is likely to take longer than `--patience` seconds.
+The folder holds gvhd_pos.csv, gvhd_control.csv, labelled/wdbc.csv and labelled/s2.csv.
+
+`table` crosses families, operations, rows and sizes. The usual size is 2,000 x 4 with K = 3, and
+the others have ten times its N, d or K. Without `--all`, which takes hours, the crossing is:
+
+    fit                every family at each size on Gaussian rows, and at the usual one on the rest
+    the default model  every operation at each size on Gaussian rows, and likewise
+    other families     every operation on a fit, at the usual size on Gaussian rows
+
+PATTERN is a regular expression for a line's name, such as "default/diagnose/skewed/10 N".
+Cold is a call after JAX's programs have been dropped. Warm is the next, on a copy of the fit that
+remembers nothing. MB is the rise in the process's own memory. The ratio is of warm times: to
+scikit-learn's `GaussianMixture`, given the true K, where that does the same job, and otherwise to
+the fit; a fit with no such peer is set against the default one. Growth is from the usual size.
+
+`targets` runs `select`, `to_arviz` and `diagnose` on gvhd_pos.csv, each in a new process, and
+gives the peak memory of a process that runs `diagnose` on 2,000 x 80.
 """
 
 import argparse
+import multiprocessing
 import os
 import re
+import resource
 import subprocess
 import sys
 import tempfile
 import warnings
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import cached_property, partial
+from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
-from sklearn.mixture import BayesianGaussianMixture, GaussianMixture
+import pandas as pd
+from operation_cases import FAMILIES, OPTIONS, ROWS, SIZES, rows_of, with_gaps
+from threadpoolctl import threadpool_limits
 from timing import CLOCKS, PeakMemory, clusters, seconds
 
 import ppmix
-from ppmix import models
 
-D, K = 6, 4
+PEER_STRUCTURES = {"default": "full", "K given": "full"} | {
+    name: name for name in ("tied", "diag", "spherical")
+}
+# The growth of a shorter time is noise, and nobody waits for it.
+NOTICEABLE = 0.05
 
 
-class Case:
-    """The inputs of one size, made when first asked for."""
+class Job:
+    """One family on one table. What an operation needs is made when it is first asked for."""
 
-    def __init__(self, n, folder):
-        self.n, self.folder = n, folder
-        self.x, self.z = clusters(n, D, K)
-        self.holes = clusters(n, D, K, missing=0.1)[0]
+    def __init__(self, family, rows, size, args, folder):
+        self.family, self.folder = family, folder
+        self.rows, z = rows_of(rows, size, args.data, args.seed)
+        self.k = z.max() + 1
+        self.case = (FAMILIES | OPTIONS)[family](self.rows, z, np.random.default_rng(args.seed))
+        self.x, self.extras = self.case.x, self.case.extras
+        self.fitted = None
 
-    @cached_property
+    def make_fit(self):
+        self.fitted = self.case.fit()
+
+    @property
     def fit(self):
-        return ppmix.fit(self.x, n_components=K, init=self.z)
+        """A copy, so that it has no draws or intervals in store."""
+        return replace(self.fitted)
 
     @cached_property
     def peer(self):
-        return BayesianGaussianMixture(n_components=K, random_state=0).fit(self.x[:2000])
+        from sklearn.mixture import GaussianMixture
+
+        structure = PEER_STRUCTURES[self.family]
+        return GaussianMixture(self.k, covariance_type=structure, random_state=0).fit(self.x)
 
     @cached_property
     def saved(self):
-        self.fit.save(self.folder / "fit.ppmix")
+        self.fitted.save(self.folder / "fit.ppmix")
         return self.folder / "fit.ppmix"
 
-    @cached_property
-    def csv(self):
-        path, header = self.folder / "x.csv", ",".join("abcdef")
-        np.savetxt(path, self.x, delimiter=",", header=header, comments="")
-        return path
+    def written(self, name):
+        table = pd.DataFrame(self.x).add_prefix("v")
+        if name.endswith(".npy"):
+            np.save(self.folder / name, self.x)
+        else:
+            table.to_csv(self.folder / name, index=False)
+        return self.folder / name
 
     @cached_property
     def image(self):
-        side = max(int(self.n**0.5), 16)
-        blocks = np.add.outer(*[np.arange(side) * 2 // side] * 2)
-        colours = np.array([[200, 60, 60], [60, 200, 60], [60, 60, 200]])[blocks]
-        return (colours + np.random.default_rng(0).normal(0, 10, colours.shape)).astype(np.uint8)
+        """As many pixels as rows, each coloured by a row, in bands of like colour."""
+        side = int(len(self.x) ** 0.5)
+        colours = self.x[np.argsort(self.fitted.predict(self.x))][: side**2, [0, 1, -1]]
+        colours = (colours - colours.min(0)) / np.ptp(colours, axis=0)
+        return (255 * colours).astype(np.uint8).reshape(side, side, 3)
 
 
-def own_model(conjugate):
-    def model(x, k):
-        weights = numpyro.sample("weights", dist.Dirichlet(np.ones(k)))
-        with numpyro.plate("components", k):
-            precisions = numpyro.sample("precisions", dist.Wishart(D + 2.0, np.eye(D) / D))
-            tied = dist.MultivariateNormal(np.zeros(D), precision_matrix=0.01 * precisions)
-            free = dist.Laplace(np.zeros(D), 10.0).to_event(1)
-            means = numpyro.sample("means", tied if conjugate else free)
-        parts = dist.MultivariateNormal(means, precision_matrix=precisions)
-        with numpyro.plate("rows", len(x)):
-            numpyro.sample("x", dist.MixtureSameFamily(dist.Categorical(weights), parts), obs=x)
-
-    return model
+def on_rows(method, **options):
+    return lambda job: partial(getattr(job.fit, method), job.x, **options, **job.extras)
 
 
-def fit(*arguments, **options):
-    return lambda case: partial(ppmix.fit, case.x, *arguments, **options)
+def impute(**options):
+    def make(job):
+        x = with_gaps(job.x, np.random.default_rng(0))
+        return partial(job.fit.impute, x, **options, **job.extras)
+
+    return make
 
 
-def shaped(d, k, **options):
-    return lambda case: partial(ppmix.fit, clusters(case.n, d, k)[0], **options)
+def quantile(job):
+    of_one_row = {name: values[:1] for name, values in job.extras.items()}
+    return partial(job.fit.quantile, [0.05, 0.5, 0.95], **of_one_row)
 
 
-def peer_fit(kind, d=D, k=K, **options):
-    return lambda case: partial(kind(random_state=0, **options).fit, clusters(case.n, d, k)[0])
+def condition(job):
+    column, value = next(iter(pd.DataFrame(job.x).dropna().iloc[0].items()))
+    return partial(job.fit.condition, {column: value})
 
 
-def on_rows(method, of="fit", **options):
-    return lambda case: partial(getattr(getattr(case, of), method), case.x, **options)
+def plot(name, arguments=lambda job: [job.fit]):
+    def make(job):
+        import matplotlib.pyplot as plt
+
+        draw = partial(getattr(ppmix.plots, name), *arguments(job))
+        extras = job.extras if name == "mixture" else {}
+        return lambda: (draw(**extras), plt.gcf().canvas.draw(), plt.close("all"))
+
+    return make
 
 
-def command(case):
-    environment = os.environ | {"XDG_CACHE_HOME": str(case.folder)}
-    words = [sys.executable, "-m", "ppmix", "fit", case.csv]
-    return partial(subprocess.run, words, check=True, capture_output=True, env=environment)
+def command(job, *words):
+    """In a new process, whose cache of programs the cold call fills."""
+    settings = os.environ | {"XDG_CACHE_HOME": str(job.folder)}
+    line = [sys.executable, "-m", "ppmix", *words]
+    return partial(subprocess.run, line, check=True, capture_output=True, env=settings)
 
 
-SEARCH = partial(peer_fit, BayesianGaussianMixture, n_components=25)
+def picture(job):
+    from PIL import Image
 
-# Each makes, from a case, the call to time; then the same for a peer, if there is one.
-OPERATIONS = {
-    "fit": (fit(), SEARCH()),
-    "fit K given": (fit(n_components=K), peer_fit(GaussianMixture, n_components=K)),
-    "fit d=1": (shaped(1, 3), SEARCH(1, 3)),
-    "fit d=200": (
-        shaped(200, 3, n_components=3),
-        peer_fit(GaussianMixture, 200, 3, n_components=3),
+    Image.fromarray(job.image).save(job.folder / "image.png")
+    return job.folder / "image.png"
+
+
+# Each makes, from a job, the call to time. These are tried on the fit of every family.
+ON_A_FIT = {
+    **{name: on_rows(name) for name in ("predict", "predict_proba", "score_samples")},
+    **{name: on_rows(name) for name in ("outlier_score", "cdf", "proportions")},
+    "proportions level": on_rows("proportions", level=0.9),
+    "sample": lambda job: partial(job.fit.sample, len(job.x), **job.extras),
+    "quantile": quantile,
+    "impute": impute(),
+    "impute draws": impute(draws=5),
+    "condition": condition,
+    "clusters": lambda job: job.fit.clusters,
+    "intervals": lambda job: job.fit.intervals,
+    "summary": lambda job: job.fit.summary,
+    "to_arviz": on_rows("to_arviz"),
+    "diagnose": on_rows("diagnose"),
+    "compare": lambda job: partial(ppmix.compare, [job.fit], job.x, **job.extras),
+    "save": lambda job: partial(job.fit.save, job.folder / "saved.ppmix"),
+    "load": lambda job: partial(ppmix.load, job.saved),
+}
+# These are tried under the default model.
+OTHERS = {
+    "k_posterior": lambda job: job.fit.k_posterior,
+    "predictive checks": on_rows("to_arviz", draws=100, prior=True, posterior_predictive=True),
+    "plot mixture": plot("mixture", lambda job: [job.fit, job.x]),
+    **{f"plot {name}": plot(name) for name in ("tree", "path", "convergence")},
+    "plot comparison": plot("comparison", lambda job: [{"one": job.fit, "other": job.fit}]),
+    "select": lambda job: partial(ppmix.select, job.x),
+    "Files": lambda job: partial(ppmix.fit, ppmix.Files(job.written("x.npy"))),
+    "MixtureModel": lambda job: partial(ppmix.sklearn.MixtureModel().fit_predict, job.x),
+    "MixtureClassifier": lambda job: partial(
+        ppmix.sklearn.MixtureClassifier().fit, job.x, job.x[:, 0] > np.median(job.x[:, 0])
     ),
-    "fit K=100": (
-        shaped(3, 100, n_components=100),
-        peer_fit(GaussianMixture, 3, 100, n_components=100),
-    ),
+    "segment": lambda job: partial(ppmix.segment, job.image),
+}
+COMMANDS = {
+    "command fit": lambda job: command(job, "fit", job.written("x.csv")),
+    "command predict": lambda job: command(job, "predict", job.saved, job.written("x.csv")),
+    "command segment": lambda job: command(job, "segment", picture(job)),
+}
+OPERATIONS = {"fit": lambda job: job.make_fit} | ON_A_FIT | OTHERS | COMMANDS
+OPERATIONS["plot groups"] = plot("groups")
+PEERS = {
+    "fit": lambda job: partial(job.peer.fit, job.x),
+    "sample": lambda job: partial(job.peer.sample, len(job.x)),
     **{
-        f"fit {form}": (fit(models.dnw(covariance=form)), SEARCH(covariance_type=form))
-        for form in ("tied", "diag", "spherical")
+        name: lambda job, name=name: partial(getattr(job.peer, name), job.x)
+        for name in ("predict", "predict_proba", "score_samples")
     },
-    "fit noise": (fit(models.dnw(noise=True)),),
-    "fit student_t": (fit(models.student_t()),),
-    **{f"fit {name}": (fit(objective=name),) for name in ("map", "mml", "byy")},
-    **{
-        f"fit {name} mml": (fit(getattr(models, name)(), "mml"),)
-        for name in ("jeffreys", "dirichlet", "flat")
-    },
-    "fit labels": (
-        lambda c: partial(ppmix.fit, c.x, labels=np.where(np.arange(c.n) % 10, np.nan, c.z)),
-    ),
-    "fit weights": (lambda c: partial(ppmix.fit, c.x, sample_weight=1 + c.z),),
-    "fit missing": (lambda c: partial(ppmix.fit, c.holes),),
-    "fit batches": (lambda c: partial(ppmix.fit, np.array_split(c.x, 10)),),
-    "fit own conjugate": (fit(own_model(True)),),
-    "fit own non-conjugate": (fit(own_model(False), n_components=K),),
-    "select": (lambda c: partial(ppmix.select, c.x, family="gaussian", noise=False),),
-    "compare": (lambda c: partial(ppmix.compare, {"one": c.fit, "other": c.fit}),),
-    **{
-        method: (on_rows(method), on_rows(method, "peer"))
-        for method in ("predict", "predict_proba", "score_samples")
-    },
-    "outlier_score": (on_rows("outlier_score"),),
-    "proportions": (on_rows("proportions"),),
-    "sample": (lambda c: partial(c.fit.sample, c.n), lambda c: partial(c.peer.sample, c.n)),
-    "impute": (lambda c: partial(c.fit.impute, c.holes),),
-    "condition": (lambda c: partial(c.fit.condition, {0: 1.0}),),
-    "summary": (lambda c: c.fit.summary,),
-    "to_arviz": (on_rows("to_arviz", draws=100),),
-    "diagnose": (on_rows("diagnose"),),
-    "save": (lambda c: partial(c.fit.save, c.saved),),
-    "load": (lambda c: partial(ppmix.load, c.saved),),
-    "estimator": (lambda c: partial(ppmix.sklearn.MixtureModel().fit_predict, c.x),),
-    "command": (command,),
-    "segment": (lambda c: partial(ppmix.segment, c.image),),
 }
 
 
-def measure(name, cases, args):
-    ours, *peers = OPERATIONS[name]
-    last = []  # the times at the size before: ours, and the peer's
-    for case in cases:
-        # From the large size on, time is taken to grow with the rows.
-        growth = 10 if case is cases[-1] else 1
-        if last and last[0] * growth > args.patience:
-            print(f"{name:22}{case.n:9,}   skipped; raise --patience")
+def operations_of(family, rows, size, everything):
+    """The names of those that the crossing has."""
+    is_usual = (rows, size) == ("gaussian", "usual")
+    if not (everything or rows == "gaussian" or size == "usual"):
+        return []
+    if family == "default":
+        return ["fit", *ON_A_FIT, *OTHERS, *(COMMANDS if is_usual or everything else ())]
+    if family in FAMILIES and (is_usual or everything):
+        return ["fit", *ON_A_FIT, *["plot groups"] * (family == "groups")]
+    return ["fit"]
+
+
+class Line(NamedTuple):
+    name: str
+    cold: float
+    warm: float
+    megabytes: float
+    ratio: float
+    against: str
+    growth: float
+
+    def __str__(self):
+        return (
+            f"{self.name:46}{self.cold:8.3f}{self.warm:8.3f}{self.megabytes:6.0f}"
+            f"{self.ratio:8.2f} {self.against:8}{self.growth:7.1f}"
+        )
+
+
+def measured(make, job, clock):
+    """Cold and warm seconds, and megabytes."""
+    work = make(job)
+    jax.clear_caches()
+    with PeakMemory() as memory:
+        cold = seconds(work, clock)
+    warm = min(seconds(make(job), clock) for _ in range(3 if cold < NOTICEABLE else 1))
+    return cold, warm, memory.peak - memory.before
+
+
+def table(args, folder):
+    print(f"{'':46}{'cold s':>8}{'warm s':>8}{'MB':>6}{'ratio':>8} {'to':8}{'growth':>7}")
+    lines, warm = [], {}
+    for family, rows, size in product(FAMILIES | OPTIONS, ROWS, SIZES):
+        names = {
+            operation: f"{family}/{operation}/{rows}/{size}"
+            for operation in operations_of(family, rows, size, args.all)
+        }
+        if not (chosen := [each for each in names if re.search(args.only, names[each])]):
             continue
-        work = ours(case)
-        jax.clear_caches()
-        with PeakMemory() as memory:
-            cold = seconds(work, args.clock)
-        warm = seconds(work, args.clock)
-        line = f"{name:22}{case.n:9,}{cold:9.3f}{warm:9.4f}{memory.peak - memory.before:7.0f}"
-        if peers and (not last or last[1] * 10 < args.patience):
-            peer = seconds(peers[0](case), args.clock)
-            line += f"{peer:9.4f}{peer / warm:8.1f}"
-        else:
-            peer = np.inf
-        last = [warm, peer]
-        print(line, flush=True)
+        job = Job(family, rows, size, args, Path(tempfile.mkdtemp(dir=folder)))
+        for operation in dict.fromkeys(["fit", *chosen]):
+            try:
+                cold, took, megabytes = measured(OPERATIONS[operation], job, args.clock)
+            except ValueError as error:
+                print(f"{names[operation]:46}refused: {error}", flush=True)
+                if operation == "fit":
+                    break
+                continue
+            warm[family, operation, rows, size] = took
+            if family in PEER_STRUCTURES and operation in PEERS:
+                # Threads that spin would be charged to the peer, and to whatever comes next.
+                with threadpool_limits(1 if args.clock == "cpu" else None):
+                    against, other = "peer", seconds(PEERS[operation](job), args.clock, repeats=2)
+            elif operation == "fit":
+                against, other = "default", warm.get(("default", "fit", rows, size), np.nan)
+            else:
+                against, other = "fit", warm[family, "fit", rows, size]
+            growth = took / warm.get((family, operation, rows, "usual"), np.nan)
+            line = Line(names[operation], cold, took, megabytes, took / other, against, growth)
+            lines.append(line)
+            print(line, f"K = {job.fitted.n_components}" * (operation == "fit"), flush=True)
+    worst([line for line in lines if line.warm > NOTICEABLE])
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="")
-    parser.add_argument("--large", type=int, default=20_000)
-    parser.add_argument("--patience", type=float, default=5)
-    parser.add_argument("--clock", choices=CLOCKS, default="wall", help="cpu omits the command's")
-    args = parser.parse_args()
-    warnings.simplefilter("ignore")  # the peer warns that it has not converged
-    print(f"{'':22}{'rows':>9}{'cold s':>9}{'warm s':>9}{'MB':>7}{'peer s':>9}{'times':>8}")
-    with tempfile.TemporaryDirectory() as root:
-        sizes = 300, args.large, 10 * args.large
-        cases = [Case(n, Path(tempfile.mkdtemp(dir=root))) for n in sizes]
-        for name in filter(re.compile(args.pattern).search, OPERATIONS):
-            measure(name, cases, args)
+def worst(lines):
+    fits = [line for line in lines if "/fit/" in line.name]
+    others = [line for line in lines if line not in fits]
+    for (title, some), field in product(
+        [("fits", fits), ("other operations", others)], ["ratio", "growth", "megabytes"]
+    ):
+        print(f"\nThe worst {field} of {title}")
+        known = [line for line in some if np.isfinite(getattr(line, field))]
+        print(*sorted(known, key=lambda line: -getattr(line, field))[:5], sep="\n")
+
+
+def after_a_fit(operation, path, clock):
+    """The seconds of a process's first fit and first call, and of its second of each."""
+    warnings.simplefilter("ignore")
+    x = pd.read_csv(path)
+    fits = []
+    call = {
+        "select": lambda: ppmix.select(x),
+        "to_arviz": lambda: fits[-1].to_arviz(x),
+        "diagnose": lambda: fits[-1].diagnose(x),
+    }[operation]
+    return [seconds(work, clock) for work in [lambda: fits.append(ppmix.fit(x)), call] * 2]
+
+
+def wide_diagnosis(seed):
+    """The process's peak megabytes."""
+    x = clusters(2000, 80, 4, seed)[0]
+    ppmix.fit(x, ppmix.models.dnw(), n_components=4).diagnose(x)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def in_new_process(work, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()
+
+
+def targets(args, folder):
+    for operation in filter(re.compile(args.only).search, ("select", "to_arviz", "diagnose")):
+        path = args.data / "gvhd_pos.csv"
+        cold_fit, cold, fit, warm = in_new_process(after_a_fit, operation, path, args.clock)
+        print(
+            f"gvhd_pos {operation}: cold {cold:.2f} s, or {cold / cold_fit:.2f} fits of "
+            f"{cold_fit:.2f} s; warm {warm:.2f} s, or {warm / fit:.2f} fits of {fit:.2f} s",
+            flush=True,
+        )
+    print(f"diagnose on 2,000 x 80, K = 4: {in_new_process(wide_diagnosis, args.seed):.0f} MB\n")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("data", type=Path)
+    parser.add_argument("parts", nargs="*", help="table, targets; by default both")
+    parser.add_argument("--only", default="", metavar="PATTERN")
+    parser.add_argument("--all", action="store_true")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--clock", choices=CLOCKS, default="wall", help="cpu omits the commands'")
+    args = parser.parse_args()
+    os.environ["MPLBACKEND"] = "Agg"
+    warnings.simplefilter("ignore")  # of draws that are approximate, and of the peer's climb
+    # A new process inherits this one's peak memory, so the targets come first.
+    with tempfile.TemporaryDirectory() as scratch:
+        for part in (targets, table):
+            if not args.parts or part.__name__ in args.parts:
+                part(args, scratch)
