@@ -5,20 +5,19 @@ from functools import cached_property
 
 import numpy as np
 
-from ppmix._search import births, moves, new_lines
+from ppmix._search import births, moves
 from ppmix._search.odd_groups import odd_groups
-from ppmix._search.settings import SETTINGS
 from ppmix._search.sketch import Edit, Sketch
 from ppmix._search.sketches import sketch
-from ppmix._search.soft import SoftSketch, soft_splits
 from ppmix._search.starts import Start, Starts
 from ppmix._search.trials import Bounds, Trial
 from ppmix._sweep.data_pass import DataPass
-from ppmix.families.abilities import Differentiates, Regresses
 
 
 @dataclass
 class Proposals:
+    """For components that Gaussians resemble. `repertoires` has the others."""
+
     trial: Trial
     data: DataPass
     sample: DataPass  # on which moves are worked out
@@ -27,17 +26,7 @@ class Proposals:
 
     @cached_property
     def sketch(self) -> Sketch:
-        make = SoftSketch if self._is_soft else sketch
-        return make(self.trial.stats, self.sample, self.starts)
-
-    @property
-    def _is_soft(self) -> bool:
-        return isinstance(self.starts.family, Differentiates)
-
-    @property
-    def _has_lines(self) -> bool:
-        family = self.starts.family
-        return isinstance(family, Regresses) and family.n_slopes > 0
+        return sketch(self.trial.stats, self.sample, self.starts)
 
     @cached_property
     def _shrinks(self) -> list[Edit]:
@@ -45,7 +34,17 @@ class Proposals:
 
     @cached_property
     def _splits(self) -> list[Edit]:
-        return soft_splits(self.sketch) if self._is_soft else moves.splits(self.sketch)
+        return moves.splits(self.sketch)
+
+    def _births(self) -> list[Edit]:
+        return births.births(self.sketch, self.data)
+
+    def _clumps(self) -> list[Edit]:
+        return births.clumps(self.sketch)
+
+    def _stride(self, least: int) -> list[Edit]:
+        """Splits of different components, best first."""
+        return self._splits[: max(self.n_clear_splits, least)]
 
     @property
     def n_clear_splits(self) -> int:
@@ -67,29 +66,14 @@ class Proposals:
         return self.sketch.adopted() if self.starts.n_classes else []
 
     def births(self) -> list[Start]:
-        propose = new_lines.births if self._has_lines else births.births
-        return self._each(propose(self.sketch, self.data) if self.has_room else [])
+        return self._each(self._births() if self.has_room else [])
 
     def clumps(self) -> list[Start]:
-        propose = new_lines.clumps if self._has_lines else births.clumps
-        return self._each(propose(self.sketch) if self.has_room else [])
+        return self._each(self._clumps() if self.has_room else [])
 
     def relocations(self) -> list[Start]:
-        """A shrink and a split at once, where a trial at another K would need other programs.
-
-        Or neither: a fresh start from the same rows frees a parameter that is caught at a bound.
-        """
-        if not self._is_soft or self.trial.k <= max(self.starts.n_classes, 1):
-            return []
-        pairs = [
-            (rank + other_rank, [shrink, split])
-            for rank, shrink in enumerate(self._shrinks)
-            for other_rank, split in enumerate(self._splits)
-            if split.old[0] not in shrink.old
-        ]
-        pairs.sort(key=lambda pair: pair[0])
-        chosen = [edits for _, edits in pairs[: SETTINGS.relocations]]
-        return [self.sketch.edited(edits) for edits in [[], *chosen]]
+        """Moves that keep K, for a repertoire in which another K is costly."""
+        return []
 
     def odd_groups(self) -> list[Start]:
         if self.trial.guide.groups is None or not self.has_room:
@@ -101,16 +85,11 @@ class Proposals:
         edits = self._splits[:how_many] if self.has_room else []
         return self._each([edit for edit in edits if edit.merit > least_merit])
 
-    def strides(self, least: int) -> list[Start]:
+    def strides(self, least: int, most: int | None = None) -> list[Start]:
         """Several components cut at once: all that are clearly two, or the `least` likeliest."""
         room = self.bounds.most - self.trial.k
-        if room <= 1 or (self._is_soft and least < SETTINGS.soft_stride):
-            return []
-        if self._is_soft:
-            best_of_each = {edit.old: edit for edit in reversed(self._splits)}.values()
-            chosen = sorted(best_of_each, key=lambda edit: -edit.merit)[: min(least, room)]
-        else:
-            chosen = self._splits[: min(max(self.n_clear_splits, least), room)]
+        room = room if most is None else min(room, most)
+        chosen = self._stride(least)[:room] if room > 1 else []
         return [self.sketch.edited(chosen)] if len(chosen) > 1 else []
 
     def shrinks(self, how_many: int, most_loss: float = np.inf) -> list[Start]:
