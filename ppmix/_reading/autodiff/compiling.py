@@ -13,9 +13,9 @@ from ppmix._util.isolation import scoped
 # Every core has a chunk of its own, so handing part of one to another only delays it.
 _THOROUGH: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 # Such a program runs half as fast, and compiles two to four times faster.
-_QUICK = _THOROUGH | {"xla_backend_optimization_level": 0}
+QUICK = _THOROUGH | {"xla_backend_optimization_level": 0}
 if jax.__version_info__ < (0, 11):
-    _QUICK |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
+    QUICK |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
 
 
 @dataclass(frozen=True)
@@ -38,4 +38,4 @@ def compiled(function: Callable[..., Any], *example: Any, quick: bool = True) ->
 @lru_cache(maxsize=128)
 def _compile(source: _Source) -> Callable[..., Any]:
     is_quick = source.quick and jax.default_backend() == "cpu"
-    return source.lowered.pop().compile(_QUICK if is_quick else _THOROUGH)
+    return source.lowered.pop().compile(QUICK if is_quick else _THOROUGH)
