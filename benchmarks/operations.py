@@ -16,6 +16,7 @@ Cold is a call after JAX's programs have been dropped. Warm is the next, on a co
 remembers nothing. MB is the rise in the process's own memory. The ratio is of warm times: to
 scikit-learn's `GaussianMixture`, given the true K, where that does the same job, and otherwise to
 the fit; a fit with no such peer is set against the default one. Growth is from the usual size.
+Where the default draws go on to NUTS, `diagnose` pays for the chains and later lines reuse them.
 
 `targets` runs `select`, `to_arviz` and `diagnose` on gvhd_pos.csv, each in a new process, and
 gives the peak memory of a process that runs `diagnose` on 2,000 x 80.
@@ -63,6 +64,7 @@ class Job:
         self.case = (FAMILIES | OPTIONS)[family](self.rows, z, np.random.default_rng(args.seed))
         self.x, self.extras = self.case.x, self.case.extras
         self.fitted = None
+        self.with_chains = None  # a fit whose default draws have gone on to NUTS
 
     def make_fit(self):
         self.fitted = self.case.fit()
@@ -70,7 +72,12 @@ class Job:
     @property
     def fit(self):
         """A copy, so that it has no draws or intervals in store."""
-        return replace(self.fitted)
+        return self.with_chains or replace(self.fitted)
+
+    def diagnose(self):
+        fit = replace(self.fitted)
+        if fit.diagnose(self.x, **self.extras).posterior == "nuts":
+            self.with_chains = fit
 
     @cached_property
     def peer(self):
@@ -159,10 +166,10 @@ ON_A_FIT = {
     "impute draws": impute(draws=5),
     "condition": condition,
     "clusters": lambda job: job.fit.clusters,
+    "diagnose": lambda job: job.diagnose,
     "intervals": lambda job: job.fit.intervals,
     "summary": lambda job: job.fit.summary,
     "to_arviz": on_rows("to_arviz"),
-    "diagnose": on_rows("diagnose"),
     "compare": lambda job: partial(ppmix.compare, [job.fit], job.x, **job.extras),
     "save": lambda job: partial(job.fit.save, job.folder / "saved.ppmix"),
     "load": lambda job: partial(ppmix.load, job.saved),
@@ -268,7 +275,11 @@ def table(args, folder):
             growth = took / warm.get((family, operation, rows, "usual"), np.nan)
             line = Line(names[operation], cold, took, megabytes, took / other, against, growth)
             lines.append(line)
-            print(line, f"K = {job.fitted.n_components}" * (operation == "fit"), flush=True)
+            notes = {
+                "fit": f"K = {job.fitted.n_components}",
+                "diagnose": job.with_chains and "NUTS",
+            }
+            print(line, notes.get(operation) or "", flush=True)
     worst([line for line in lines if line.warm > NOTICEABLE])
 
 

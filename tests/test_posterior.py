@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import ppmix
 from ppmix import models
-from ppmix._posterior import importance, sampling
+from ppmix._posterior import importance, sampling, strata
 from ppmix._posterior.alignment import aligned
 from ppmix._posterior.conjugate import Conjugate
 from ppmix._posterior.draws import SiteDraws, log_likelihood
@@ -171,6 +171,20 @@ def test_equal_weights_have_no_tail_and_a_lone_weight_has_no_finite_one():
     found, khats = smoothed(log_weights)
     assert khats.tolist() == [0, np.inf]
     np.testing.assert_allclose(np.exp(found), [np.full(500, 1 / 500), np.eye(500)[0]])
+
+
+def test_equal_rows_are_scored_once_with_the_same_result(monkeypatch):
+    x = (X / 2).round()
+    fit = ppmix.fit(x, n_components=2, labels=np.where(np.arange(600) % 2, Z, np.nan))
+    assert len(strata.without_repeats(sampling.fitted_rows(fit, x))) <= 128
+
+    def figures():
+        entry = ppmix.compare([fit], x, draws=400).entries[0]
+        return entry.loo, entry.loo_se, entry.loo_khat, entry.sampled_evidence
+
+    merged = figures()
+    monkeypatch.setattr(strata, "_MOST_SORTED", 0)
+    np.testing.assert_allclose(merged, figures(), rtol=1e-6)
 
 
 def test_diagnose_holds_a_few_draws_at_a_time(monkeypatch):

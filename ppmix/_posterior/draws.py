@@ -98,7 +98,7 @@ def log_likelihood(draws: Draws, rows: Rows, guide: Guide) -> np.ndarray:
         return np.array([data(at).value for at in each])
     total = np.zeros(n_draws)
     for (some_draws, some_rows), values in log_likelihoods(draws, rows, guide):
-        total[some_draws] += values @ rows.weights[some_rows]
+        total[some_draws] += values @ rows.weights[some_rows].copy()  # BLAS needs strides
     return total
 
 

@@ -11,6 +11,8 @@ from ppmix._posterior.draws import AnyDraws, joined
 from ppmix._posterior.likelihood import total_log_likelihood
 from ppmix._posterior.pareto import smoothed
 from ppmix._posterior.sampling import batches, check_draws, method, n_entries
+from ppmix._posterior.scatter import freeing
+from ppmix._posterior.strata import without_repeats
 from ppmix._util.arguments import check_count
 from ppmix.data.rows import Rows
 
@@ -27,6 +29,12 @@ class Weighted(NamedTuple):
 
     draws: AnyDraws
     log_weights: np.ndarray
+
+    @classmethod
+    def of(cls, draws: AnyDraws, log_likelihoods: np.ndarray) -> "Weighted":
+        """A draw at which the model has no density has no weight."""
+        found = draws.log_ratio + log_likelihoods
+        return cls(draws, np.nan_to_num(found, nan=-1e300, neginf=-1e300, posinf=-1e300))
 
 
 class Check(NamedTuple):
@@ -53,7 +61,11 @@ def khat_limit(n_draws: int) -> float:
     return float(min(1 - 1 / np.log10(n_draws), 0.7))
 
 
-def affordable_draws(fit: Fitted) -> int:
+def n_draws(fit: Fitted, asked: int | None) -> int:
+    """By default, as many as the rows leave time for."""
+    if asked is not None:
+        check_count("draws", asked, least=100)
+        return asked
     width = max(fit.n_components, n_entries(fit) // _ENTRIES_IN_A_CELL)
     return int(np.clip(_MOST_CELLS // (fit.n_rows * width), _FEWEST_DRAWS, _MOST_DRAWS))
 
@@ -66,13 +78,10 @@ def weighted_batches(
     rng: np.random.Generator,
     hold_scatter: bool = False,
 ) -> Iterator[Weighted]:
-    """n draws by the method `how`; by default as many as the rows leave time for."""
-    n = affordable_draws(fit) if n is None else n
-    check_count("draws", n, least=100)
-    for draws in batches(fit, rows, how, n, rng, hold_scatter):
-        found = draws.log_ratio + total_log_likelihood(fit, draws, rows)
-        # A draw at which the model has no density has no weight.
-        yield Weighted(draws, np.nan_to_num(found, nan=-1e300, neginf=-1e300, posinf=-1e300))
+    """n draws by the method `how`."""
+    distinct = without_repeats(rows)
+    for draws in batches(fit, rows, how, n_draws(fit, n), rng, hold_scatter):
+        yield Weighted.of(draws, total_log_likelihood(fit, draws, distinct))
 
 
 def weighted_draws(fit: Fitted, rows: Rows, how: str, n: int, rng: np.random.Generator) -> Weighted:
@@ -88,11 +97,15 @@ def _weights_alone(weighted: Iterator[Weighted]) -> np.ndarray:
 
 
 def evidence(
-    fit: Fitted, rows: Rows, n: int | None, rng: np.random.Generator
+    fit: Fitted, rows: Rows, n: int | None, rng: np.random.Generator, log_weights: np.ndarray | None
 ) -> tuple[float, float]:
-    """`log_evidence` with the bound replaced by an importance-sampled estimate, and its k-hat."""
+    """`log_evidence` with the bound replaced by an importance-sampled estimate, and its k-hat.
+
+    Any `log_weights` are those of earlier draws. They serve unless they freed a learned scatter.
+    """
     assert fit.log_evidence is not None and fit.elbo is not None
-    how = method(fit, "corrected")
-    log_weights = _weights_alone(weighted_batches(fit, rows, how, n, rng, hold_scatter=True))
+    if log_weights is None or freeing(fit) is not None:
+        how = method(fit, "corrected")
+        log_weights = _weights_alone(weighted_batches(fit, rows, how, n, rng, hold_scatter=True))
     sampled = float(logsumexp(log_weights) - np.log(len(log_weights)))
     return sampled + fit.log_evidence - fit.elbo, float(smoothed(log_weights)[1])

@@ -11,7 +11,7 @@ from numpyro.infer.hmc import HMCState
 
 from ppmix._posterior.compiled import Compiled, Data, as_key, random_bits
 from ppmix._posterior.draws import SiteDraws
-from ppmix._posterior.strata import by_component
+from ppmix._posterior.strata import by_component, without_repeats
 from ppmix._posterior.traced import Traced
 from ppmix.data.rows import Rows
 from ppmix.families.records import Array
@@ -58,7 +58,7 @@ class Joint(NamedTuple):
         self, rows: Rows, n: int, chains: int, rng: np.random.Generator, tuning: Tuning
     ) -> tuple[SiteDraws, dict[str, np.ndarray]]:
         """The chains end to end, and (chains, n) statistics. Laplace starts and whitens them."""
-        data = Data.of(rows.take(np.flatnonzero(rows.weights)))
+        data = Data.of(without_repeats(rows.take(np.flatnonzero(rows.weights))))
         potential = self.model.potential(data)
         runs = []
         for _ in range(chains):

@@ -14,6 +14,8 @@ from ppmix.guides import Guide
 # A plain sample will do if each component gets this much of an equal share of it.
 _FAIR_SHARE = 0.25
 
+_MOST_SORTED = 200_000  # rows, which are copied for it
+
 
 def by_component(rows: Rows, guide: Guide, size: int) -> Rows:
     """About `size` rows, as many from each component, weighted to stand for them all."""
@@ -30,3 +32,18 @@ def by_component(rows: Rows, guide: Guide, size: int) -> Rows:
     drawn = extras.pop("component")
     shares = sample.weights / np.bincount(drawn, sample.weights)[drawn]
     return replace(sample, weight=shares * counts[drawn], extras=extras)
+
+
+def without_repeats(rows: Rows) -> Rows:
+    """Equal rows as one with their weight, if that halves their number, as with a few categories.
+
+    Copies of no weight fill them up to a power of 2, so that like tables share their programs.
+    """
+    if len(rows) > _MOST_SORTED:
+        return rows
+    merged = rows.take(np.flatnonzero(rows.weights)).merged()
+    size = 1 << len(merged).bit_length()
+    if 2 * size > len(rows):
+        return rows
+    filled = merged.take(np.arange(size) % len(merged))
+    return replace(filled, weight=np.pad(merged.weights, (0, size - len(merged))))

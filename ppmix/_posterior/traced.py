@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr
 
+from ppmix._reading.autodiff.compiling import QUICK
 from ppmix.families.records import Array
 
 #: Arrays, or dicts and tuples of them.
@@ -87,11 +88,13 @@ class Traced:
     def each(self, stacked: Tree, *shared: Tree) -> Tree:
         """The results for each first argument along the leading axis, in NumPy arrays."""
         n = len(jax.tree.leaves(stacked)[0])
+        # Without shared rows there is little to do for each, and compiling is most of the time.
+        run = _map if shared or jax.default_backend() != "cpu" else _quick_map
         parts = []
         for start in range(0, n, _BATCH):
             index = np.minimum(np.arange(start, start + _BATCH), n - 1)
             batch = jax.tree.map(lambda values, index=index: values[index], stacked)
-            parts.append(_map(self, batch, *shared))
+            parts.append(run(self, batch, *shared))
         return jax.tree.map(lambda *values: np.concatenate(values)[:n], *parts)
 
 
@@ -100,6 +103,9 @@ def _call(function: Traced, *arguments: Tree) -> Tree:
     return function(*arguments)
 
 
-@jax.jit
-def _map(function: Traced, stacked: Tree, *shared: Tree) -> Tree:
+def _mapped(function: Traced, stacked: Tree, *shared: Tree) -> Tree:
     return jax.lax.map(lambda one: function(one, *shared), stacked)
+
+
+_map = jax.jit(_mapped)
+_quick_map = jax.jit(_mapped, compiler_options=QUICK)

@@ -95,7 +95,9 @@ def compare(
     entries.sort(key=lambda entry: -getattr(entry, by))
     ranked = {entry.name: named[entry.name] for entry in entries}
     notes = [f"The evidences are left out: {obstacle}."] if obstacle else []
-    limit = importance.khat_limit(draws or min(map(importance.affordable_draws, named.values())))
+    limit = importance.khat_limit(
+        draws or min(importance.n_draws(fit, None) for fit in named.values())
+    )
     return Comparison(
         ranked,
         tuple(entries),
@@ -201,10 +203,10 @@ def _sampled(
         fit = replace(fit, posterior_factors=None, posterior_counts=None, dither=None)
     rows = fitted_rows(fit, x, **_own(fit, extras))
     rng = np.random.default_rng(seed)
-    loo, se, khat = leave_one_out(fit, rows, draws, rng)
+    loo, se, khat, log_weights = leave_one_out(fit, rows, draws, rng)
     figures = {"loo": loo, "loo_se": se, "loo_khat": khat}
     if evidence:
-        sampled, khat = importance.evidence(fit, rows, draws, rng)
+        sampled, khat = importance.evidence(fit, rows, draws, rng, log_weights)
         figures |= {"sampled_evidence": sampled, "evidence_khat": khat}
     return figures
 
