@@ -224,3 +224,17 @@ def test_too_many_columns_for_matrices_are_refused(rng):
         ppmix.fit(x, dnw(), errors=np.full(x.shape, 0.1))
     fit = ppmix.fit(x, errors=np.full(x.shape, 0.1), n_components=1)
     assert "covariance='diag'" in fit.notes[-1]
+
+
+@pytest.mark.parametrize("model", [ppmix.models.dnw(), ppmix.models.student_t(2)])
+def test_the_cdf_with_an_error_is_the_plain_one_smoothed_by_it(model):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((200, 2)) + 5 * (np.arange(200) % 2)[:, None]
+    fit = ppmix.fit(x, model, n_components=2, errors=np.full(x.shape, 0.3))
+    points = np.array([[-20.0, 0.5], [1.0, 4.0], [5.5, 9.0]])
+    sds = np.array([[0.5, 2.0], [0.1, 1.0], [1.5, 0.7]])
+    scores = np.linspace(-7, 7, 141)
+    weights = np.exp(-(scores**2) / 2)
+    expected = np.average([fit.cdf(points - t * sds) for t in scores], 0, weights)
+    for errors in (sds, sds[..., None] * [[1, 0.5], [0.5, 1]] * sds[:, None]):
+        np.testing.assert_allclose(fit.cdf(points, errors=errors), expected, atol=1e-5)

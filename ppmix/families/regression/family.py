@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 import numpyro.distributions as dist
-from scipy.special import ndtr, stdtr
+from scipy.special import gammaincinv, ndtr, stdtr
 
 from ppmix._util import blocks
 from ppmix.data.basis import Basis
@@ -231,17 +231,36 @@ class Linear(EllipticalBase):
     def cdf(
         self, at: Components, direction: np.ndarray, values: np.ndarray, extras: dict[str, Any]
     ) -> np.ndarray | None:
-        if "errors" in extras or (self.independent_tails and np.count_nonzero(direction) > 1):
+        if self.independent_tails and np.count_nonzero(direction) > 1:
             return None
         shift, widening = self._at_covariates(at, extras)
         each = np.broadcast_to(direction, at.mean.shape)
         variance = blocks.quadratic(at.scale_blocks(), each)[:, None] * widening
         standard = (values - (at.mean @ direction)[:, None] - direction @ shift) / np.sqrt(variance)
+        if (errors := extras.get("errors")) is not None:
+            added = errors**2 @ direction**2 if errors.ndim == 2 else errors @ direction @ direction
+            return _cdf_with_error(at, standard, added / variance)
         return ndtr(standard) if at.shape is None else stdtr(2 * at.shape[:, None], standard)
 
     def condition(self, at: Components, row: np.ndarray) -> tuple[Self, Components]:
         refuse_conditioning(self.basis)
         return super().condition(at, row)
+
+
+def _cdf_with_error(at: Components, standard: np.ndarray, added: np.ndarray) -> np.ndarray:
+    """(K, n) E Phi(standard / sqrt(1 / z + added)), over a latent scale z of mean 1.
+
+    The trapezoid rule takes z at evenly spaced normal scores.
+    """
+    if at.shape is None:
+        return ndtr(standard / np.sqrt(1 + added))
+    scores = np.linspace(-6, 6, 49)
+    weights = np.exp(-(scores**2) / 2)
+    scales = np.maximum(gammaincinv(at.shape, ndtr(scores)[:, None]) / at.shape, 1e-300)
+    total = np.zeros(np.broadcast_shapes(standard.shape, added.shape))
+    for weight, z in zip(weights, scales):
+        total += weight * ndtr(standard / np.sqrt(1 / z[:, None] + added))
+    return total / weights.sum()
 
 
 def check_error_matrices(rows: Rows, d: int, block_size: int) -> None:
