@@ -2,7 +2,6 @@
 
 python benchmarks/any_likelihood.py k [--seeds 20] [--rows 2000] [--first-seed 100]
 python benchmarks/any_likelihood.py gaussian
-python benchmarks/any_likelihood.py nuts [--rows 2000] [--steps 1500]
 python benchmarks/any_likelihood.py speed [--rows 2000] [--steps 1500]
 python benchmarks/any_likelihood.py scale [--rows 1000000]
 
@@ -21,12 +20,10 @@ import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro.infer import MCMC, NUTS, init_to_value
+from numpyro.infer import MCMC, NUTS
 
 import ppmix
 from ppmix._reading.reading import by_autodiff
-
-LIMIT = 4.1
 
 
 def each(name, prior, k):
@@ -60,11 +57,6 @@ def log_normal(x, k):
     observe(x, k, dist.LogNormal(level, each("sd", dist.HalfNormal(1), k)))
 
 
-def censored(x, k):
-    reading = dist.Normal(each("mean", dist.Normal(3, 3), k), each("sd", dist.HalfNormal(1), k))
-    observe(x, k, dist.RightCensoredDistribution(reading, x[:, None] >= LIMIT))
-
-
 def rows_of(model, n, seed):
     """x, its extras, and the true K."""
     rng = np.random.default_rng(seed)
@@ -76,9 +68,7 @@ def rows_of(model, n, seed):
         return rng.poisson(np.array([2, 10, 25])[z]), {}, 3
     if model is von_mises:
         return rng.vonmises(rng.uniform(-np.pi, np.pi) + np.array([0, 1.7, 4])[z], 8), {}, 3
-    if model is log_normal:
-        return rng.lognormal(np.array([0, 1.3, 3])[z], np.array([0.3, 0.3, 0.5])[z]), {}, 3
-    return np.minimum(rng.normal(rng.choice([1.5, 3.9], n), 0.45), LIMIT), {}, 2
+    return rng.lognormal(np.array([0, 1.3, 3])[z], np.array([0.3, 0.3, 0.5])[z]), {}, 3
 
 
 def true_k(options):
@@ -114,10 +104,10 @@ def gaussian(options):
     )
 
 
-def chains(model, x, k, extras, steps, **how):
+def chains(model, x, k, extras, steps):
     """Four chains, one after the other, of which the first third of each is its warm-up."""
     sampler = MCMC(
-        NUTS(model, **how),
+        NUTS(model),
         num_warmup=steps // 3,
         num_samples=steps - steps // 3,
         num_chains=4,
@@ -126,28 +116,6 @@ def chains(model, x, k, extras, steps, **how):
     )
     sampler.run(jax.random.key(0), x, k, **extras)
     return jax.tree.map(np.asarray, sampler.get_samples())
-
-
-def against_nuts(options):
-    for model in (lines, censored):
-        x, extras, k = rows_of(model, options.rows or 2000, options.first_seed)
-        fit = ppmix.fit(x, model, n_components=k, **extras)
-        with jax.enable_x64(True):
-            start = init_to_value(values=dict(fit.parameters))
-            reference = chains(model, x, k, extras, options.steps, init_strategy=start)
-            guide = numpyro.infer.Predictive(fit.guide, num_samples=4000)(jax.random.key(1))
-        exported = fit.to_arviz(x, 4000, log_likelihood=False, **extras).posterior
-        for source, draws in (("guide", guide), ("to_arviz", exported)):
-            shifts, ratios = [], []
-            for name, theirs in reference.items():
-                ours = np.asarray(draws[name]).reshape(-1, k)
-                shifts += list(np.abs(ours.mean(0) - theirs.mean(0)) / theirs.std(0))
-                ratios += list(ours.std(0) / theirs.std(0))
-            print(
-                f"{model.__name__}, {source}: means within {max(shifts):.2f} sd of NUTS's, "
-                f"sds {min(ratios):.2f} to {max(ratios):.2f} of them",
-                flush=True,
-            )
 
 
 def timed(job, n, steps, seed):
@@ -184,7 +152,7 @@ def scale(options):
 
 
 if __name__ == "__main__":
-    jobs = {"k": true_k, "gaussian": gaussian, "nuts": against_nuts, "speed": speed, "scale": scale}
+    jobs = {"k": true_k, "gaussian": gaussian, "speed": speed, "scale": scale}
     parser = argparse.ArgumentParser()
     parser.add_argument("job", choices=jobs)
     parser.add_argument("--rows", type=int)
