@@ -4,9 +4,10 @@ from ppmix.families import Elliptical as Observation
 from ppmix.families.elliptical.records import Components, Statistics
 from ppmix.guides.factor import Factor, Tilt, emit, emit_point, register
 from ppmix.guides.factor_analysers import FactorAnalysers
-from ppmix.guides.group_weights import GroupWeights
+from ppmix.guides.group_weights import GroupSticks, GroupWeights
 from ppmix.guides.guide import Guide
 from ppmix.guides.levels import LevelProbabilities
+from ppmix.guides.linear_analysers import LinearAnalysers
 from ppmix.guides.normal_wishart import MatrixNormalWishart, NormalWishart
 from ppmix.guides.rates import PoissonRates
 from ppmix.guides.tails import FixedTails, GammaTails
@@ -21,9 +22,11 @@ __all__ = [
     "FactorAnalysers",
     "FixedTails",
     "GammaTails",
+    "GroupSticks",
     "GroupWeights",
     "Guide",
     "LevelProbabilities",
+    "LinearAnalysers",
     "MatrixNormalWishart",
     "NormalWishart",
     "Observation",
