@@ -79,3 +79,10 @@ def test_classes_are_found_beside_noise_and_in_groups(rng):
     groups = np.where(z == 2, 0, rng.integers(3, size=len(z)))
     fit = ppmix.fit(frame, dnw(noise=True), groups=groups)
     assert fit.n_components == 3 and ari(z, fit.predict(frame, groups=groups)) > 0.95
+
+
+def test_the_search_ends_where_a_score_has_no_digits_for_a_nat(rng):
+    frame = latent_classes([30, 30, 30], 6, rng)[0]
+    weight = np.full(len(frame), 1e16)
+    fit = ppmix.fit(frame, sample_weight=weight, weighting="counts", max_components=3)
+    assert fit.n_components == 3

@@ -208,7 +208,7 @@ class Search:
         while trial.k <= trials.bounds.most and 0 < trials.best.score - trial.score < reach:
             starts = self.proposals(trial).reassignments()
             freed = trials.attempt(starts[0], SETTINGS.careful, like=trial) if starts else trial
-            if freed.score < trial.score + SETTINGS.other_optimum:
+            if freed.score - trial.score < SETTINGS.other_optimum:  # a huge score would absorb it
                 break
             trial = freed
         return trial
