@@ -42,7 +42,7 @@ def best_cut(x: np.ndarray, weight: np.ndarray, rounding: np.ndarray) -> Cut | N
 
     `rounding` is the (d,) variance that rounding hides, so that a grid's gaps count for nothing.
     """
-    x = np.asfortranarray(x)  # so that every loop runs along the rows
+    x = np.asfortranarray(x, float)  # so that every loop runs along the rows
     missing = np.isnan(x)
     x, rounding = _standardised(x, missing, weight, rounding)
     few = slice(None, None, -(-len(x) // _MOST_VIEWED_ROWS))
