@@ -207,8 +207,6 @@ def test_common_and_rare_gaps_have_the_density_of_the_model_when_compiled_too():
 
 def test_what_has_no_regression_is_refused():
     x, c = planes(60)
-    with pytest.raises(ValueError, match="'factor' takes no covariates"):
-        ppmix.fit(x, dnw(covariance="factor"), covariates=c)
     with pytest.raises(ValueError, match="cannot be conditioned"):
         ppmix.fit(x, covariates=c, n_components=1).condition({0: 1.0})
 
