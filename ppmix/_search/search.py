@@ -34,12 +34,21 @@ class Search:
         parts = starts.by_cuts(most_tried if SETTINGS.starts_by_cuts else max(starts.n_classes, 1))
         if fewest == most and self._starts_well(parts):
             return
-        self._descend(trials.attempt(parts, SETTINGS.rough))
+        effort = SETTINGS.glance if self._has_many_columns else SETTINGS.rough
+        cut = trials.attempt(parts, effort)
+        # There cuts are either clean or poor, and a poor start need not descend beside a good one.
+        waits = self._has_many_columns and not self._is_apart(cut)
+        if not waits:
+            self._descend(cut)
         k = trials.bounds.first_k(len(starts.sample))
         has_unlabelled = starts.sample.label is None or starts.sample.label.min() < 0
-        is_enough = k <= len(parts.count) <= 3 * trials.best.k
+        is_enough = not waits and (
+            self._has_many_columns or k <= len(parts.count) <= 3 * trials.best.k
+        )
         if (has_unlabelled or len(parts.count) < fewest) and not is_enough:
-            self._descend(trials.attempt(starts.by_kmeans(k), SETTINGS.rough))
+            self._descend(trials.attempt(starts.by_kmeans(k), effort))
+        if waits:
+            self._descend(cut)
         higher = (trial for k, trial in sorted(trials.at_k.items()) if k > trials.best.k + 1)
         above = next(higher, trials.at_k[max(trials.at_k)])
         for form in range(1, len(trials.loops)):
@@ -212,7 +221,7 @@ class Search:
             is_past = peak.k <= most and peak.k - trial.k >= (1 if short else 3)
             has_turned = is_past and trial.score < peak.score - SETTINGS.clear_loss
             is_outdone = trial.score < trials.at_k[trial.k].score - far
-            if has_turned and (short or is_outdone):
+            if (has_turned and (short or is_outdone)) or self._has_plunged(trial):
                 return
             hurried = trial.k > _EVERY_LEVEL and (has_turned or trial.k > 3 * most)
             harmless = np.inf if hurried else trial.n_own_parameters
@@ -224,6 +233,23 @@ class Search:
             trial = lower
         if fewest == most == trial.k:
             self._loosened(trial)
+
+    @property
+    def _has_many_columns(self) -> bool:
+        return self.starts.summary.n_numeric > SETTINGS.many_columns
+
+    def _has_plunged(self, trial: Trial) -> bool:
+        """Whether it is so far below a trial with as many components that fewer cannot win."""
+        above = [score for k, score in self.trials.path.items() if k >= trial.k]
+        loss = max(above, default=-np.inf) - trial.score
+        return self._has_many_columns and loss > SETTINGS.plunge * trial.stats.total
+
+    def _is_apart(self, trial: Trial) -> bool:
+        """Whether it has clusters enough, far from each other, and none that is clearly two."""
+        if trial.k < max(self.trials.bounds.fewest, 2):
+            return False
+        proposals = self.proposals(trial)
+        return least_gap(proposals.sketch) >= SETTINGS.apart and not proposals.n_clear_splits
 
     def proposals(self, trial: Trial) -> Proposals:
         return Proposals(trial, self.data, self.sample, self.starts, self.trials.bounds)

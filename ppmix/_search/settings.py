@@ -23,6 +23,10 @@ class Settings:
     first_k: int = 25
     #: A given K needs no search if its first start has clusters so many standard deviations apart.
     apart: float = 4.5
+    #: In more columns each level costs much, and the score has one sharp peak. See `plunge`.
+    many_columns: int = 64
+    #: There a descent ends once it has lost this much a row.
+    plunge: float = 3.0
     #: Rows are searched in samples that grow by this factor, so that few sweeps read them all.
     sample_growth: int = 12
 

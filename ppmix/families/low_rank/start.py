@@ -5,7 +5,6 @@ A fit drops factors but adds none, so the edge lies a little below the size at w
 
 import numpy as np
 
-from ppmix.data.cuts import leading_axes
 from ppmix.data.rows import Rows
 from ppmix.data.summary import Summary
 
@@ -18,7 +17,9 @@ _MOST_ROUNDS = 12
 _FIRST_MARGIN = 1.0
 _MARGIN_PER_MOVE = 4
 _SETTLED = 0.2  # the margin, as a share of sqrt(d / n), the width of the noise's own spectrum
-_FIRST_AXES = 8
+_SPARE_AXES = 8
+# Of subspace iteration from random axes. Each later round goes on from the last, with one step.
+_FIRST_STEPS = 3
 
 
 def principal_factors(
@@ -57,12 +58,13 @@ def principal_factors(
     # One row's worth of the last guess serves a column that the clusters leave nothing of.
     variance = np.maximum((squares + summary.spread) / (free_rows + 1), least)
     loadings = {j: np.zeros((0, d)) for j in clusters}
+    axes = dict(loadings)
     margin = _FIRST_MARGIN
     for _ in range(_MOST_ROUNDS):
-        left = squares.copy()
+        left, sd = squares.copy(), np.sqrt(variance)
         for j, (offsets, n) in clusters.items():
-            n_axes = len(loadings[j]) + _FIRST_AXES
-            loadings[j] = _loadings(offsets, n, np.sqrt(variance), n_axes, most_rank, margin)
+            found = _loadings(offsets / sd, n, axes[j] / sd, most_rank, margin)
+            loadings[j], axes[j] = (part * sd for part in found)
             left -= n * (loadings[j] ** 2).sum(0)
         before = variance
         variance = np.maximum((np.maximum(left, 0) + before) / (free_rows + 1), least)
@@ -81,31 +83,37 @@ def principal_factors(
 
 
 def _loadings(
-    offsets: np.ndarray, n: float, sd: np.ndarray, n_axes: int, most_rank: int, margin: float
-) -> np.ndarray:
-    """(rank, d), from a cluster's centred rows. It looks at `n_axes`, and more if all stand out."""
-    white, d = offsets / sd, len(sd)
-    total = np.vdot(white, white)
+    white: np.ndarray, n: float, axes: np.ndarray, most_rank: int, margin: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """(rank, d) from a cluster's centred, scaled rows; and the axes for the next round.
+
+    It starts from the (m, d) `axes` of the last round, and looks at more if nearly all stand out.
+    """
+    d, total = white.shape[1], np.vdot(white, white)
+    most_axes = min(most_rank + _SPARE_AXES, *white.shape)
+    n_axes = max(len(axes), 2 * _SPARE_AXES)
     while True:
-        n_axes = min(n_axes, most_rank)
-        axes = _scaled_axes(white, n_axes)
-        squares = np.vecdot(axes, axes)
+        axes = _scaled_axes(white, axes, min(n_axes, most_axes))
+        squares = np.vecdot(axes, axes)[:most_rank]
         # Factors that are yet to be found inflate `sd`, so the noise is what the axes leave.
-        ranks = np.arange(1, len(axes) + 1)
+        ranks = np.arange(1, len(squares) + 1)
         noise = (total - np.cumsum(squares)) / np.maximum((n - 1 - ranks) * (d - ranks), 1)
         noise = np.where(2 * ranks < n - 1, np.clip(noise, 1e-12, 1), 1)
         edge = noise * (n + d + _EDGE * np.sqrt(n * d))
         rank = ranks[squares > edge * np.exp(margin)].max(initial=0)
-        if rank < n_axes or n_axes == most_rank:
+        if rank + _SPARE_AXES <= n_axes or n_axes >= most_axes:
             break
-        n_axes *= 2
+        n_axes = rank + max(rank, 2 * _SPARE_AXES)
     signal = 1 - (n + d) * noise[rank - 1] / squares[:rank]
-    return axes[:rank] * np.sqrt(signal / n)[:, None] * sd
+    return axes[:rank] * np.sqrt(signal / n)[:, None], axes
 
 
-def _scaled_axes(x: np.ndarray, m: int) -> np.ndarray:
-    """The first m right singular vectors, each times its singular value."""
-    if len(x) <= 8 * _FIRST_AXES:
-        return np.linalg.eigh(x @ x.T)[1][:, ::-1][:, :m].T @ x
-    axes = leading_axes(x, m)
-    return axes * np.linalg.norm(axes @ x.T, axis=1)[:, None]
+def _scaled_axes(x: np.ndarray, near: np.ndarray, m: int) -> np.ndarray:
+    """The first m right singular vectors, each times its singular value, from some `near` them."""
+    if len(x) > 4 * m:
+        fresh = np.random.default_rng(len(near)).standard_normal((m - len(near), x.shape[1]))
+        near = np.concatenate([near, fresh])
+        for _ in range(_FIRST_STEPS if len(fresh) else 1):
+            near = np.linalg.qr(x @ near.T)[0].T @ x
+        x = near
+    return np.linalg.eigh(x @ x.T)[1][:, ::-1][:, :m].T @ x
