@@ -21,6 +21,7 @@ from ppmix._reading.stand_in import on_stand_in
 from ppmix._reading.tracing import ModelFn
 from ppmix._search.driver import Driver, Init, Outcome, Problem
 from ppmix._search.progress import reporting
+from ppmix._search.rival import Rival
 from ppmix._search.settings import SETTINGS
 from ppmix._search.trials import Bounds
 from ppmix._util.arguments import check_choice, check_count, check_numbers
@@ -41,7 +42,7 @@ from ppmix.families.abilities import Differentiates, Ellipsoids, required
 from ppmix.objectives import VB, Objective, as_objective
 from ppmix.report import notes_on
 from ppmix.result import Fit
-from ppmix.structures import best_structure, is_wide
+from ppmix.structures import Contest, best_structure, by_proxy, is_wide, suits_proxy
 from ppmix.warm_start import as_init
 
 #: The most entries in the K covariance matrices. A sweep holds about ten copies: 4 GB.
@@ -109,6 +110,7 @@ def fit(
         distributed: x, `labels` and `sample_weight` are this process's share of the rows. Every
             process of `jax.distributed` makes the same call, and gets the same fit.
     """
+    contest, model = (model, None) if isinstance(model, Contest) else (None, model)
     _check_model(model)
     objective = as_objective(objective)
     check_count("max_iter", max_iter)
@@ -142,12 +144,7 @@ def fit(
         n_components = model.written_k or n_components
     k_limits = (n_components or max(len(classes), 1), n_components or max_components)
 
-    def fitted(
-        model: ModelFn,
-        init: Any = init,
-        n_components: int | None = n_components,
-        max_components: int | None = max_components,
-    ) -> Fit:
+    def fitted(model: ModelFn, init: Any = init, rival: Rival = Rival()) -> Fit:  # noqa: B008
         """One model's fit to the problem below."""
         d = max(rows.n_columns - len(problem.summary.centre) + problem.summary.n_numeric, 1)
         most_tried = _memory_limit(d, n_components or 2, _has_matrices(model))
@@ -177,6 +174,7 @@ def fit(
         rng = np.random.default_rng(seed)
         escapes = search == "moves" and tol > 0
         driver = Driver(problem, objective, bounds, tol, max_iter, moves, rng, on_step, escapes)
+        driver = replace(driver, rival=rival) if tol else driver
         outcome = _run(driver, readings, start)
         result = _result(
             outcome, driver, columns, classes, rows, weighed, missing, max_components, k_limits
@@ -196,9 +194,13 @@ def fit(
             atoms = atoms_of(model, model.x, n_components or 2, rows)
             weighed = weighed if atoms is None else weigh(rows, weighting, atoms=atoms)
         problem, columns = _problem(weighed.rows, table, rules, len(classes), missing, extras)
-        if model is None and isinstance(objective, VB) and is_wide(problem.summary):
-            may_cap = search == "moves" and n_components is None and max_components is None
-            result = best_structure(fitted, problem.summary, may_cap=may_cap)
+        is_vb, from_nothing = isinstance(objective, VB), search == "moves" and tol and init is None
+        if contest is not None:
+            result = contest.run(fitted, problem.summary)
+        elif model is None and is_vb and is_wide(problem.summary):
+            result = best_structure(fitted, problem.summary)
+        elif is_vb and from_nothing and suits_proxy(usual, problem.summary):
+            result = by_proxy(fitted, usual, problem.summary, may_choose=model is None)
         else:
             result = fitted(usual)
 
@@ -382,6 +384,8 @@ def _result(
     )
     if converged:
         reason = f"converged: three sweeps gained less than {driver.tol:g} nats"
+    elif outcome.path[state.n_components] < driver.rival.near:
+        reason = "was left unfinished, far behind another model's evidence"
     elif driver.tol:
         reason = f"did not converge in max_iter={driver.max_iter} sweeps; raise max_iter or tol"
     else:

@@ -9,6 +9,7 @@ import numpy as np
 from ppmix._reading.reading import Reading
 from ppmix._search.growth import grow
 from ppmix._search.loop import Ascent, Loop
+from ppmix._search.rival import Rival
 from ppmix._search.search import Search
 from ppmix._search.settings import SETTINGS
 from ppmix._search.starts import Start, Starts
@@ -54,6 +55,7 @@ class Driver:
     rng: np.random.Generator
     on_step: Callable[[State], None]
     escapes: bool = False  # whether to search after all, if a start leads to a saddle
+    rival: Rival = Rival()  # noqa: RUF009
 
     def fit(self, readings: list[Reading], init: Init | None = None) -> Outcome:
         problem, guide = self.problem, readings[0].any_guide
@@ -63,14 +65,18 @@ class Driver:
         start = None if init is None else init(starts)
         if self.moves:
             search = self._searched(readings, starts, start)
-            search.finish(self.tol, self.max_iter)
-            best = search.refine(self.tol, self.max_iter)
-            loop, ascent = search.trials.loops[best.form], best.ascent
+            best = search.trials.best
+            ascent = best.ascent._replace(converged=False)
+            if best.score >= self.rival.near:
+                search.finish(self.tol, self.max_iter)
+                best = search.refine(self.tol, self.max_iter)
+                ascent = best.ascent
+            loop = search.trials.loops[best.form]
         else:
             search = self._search(readings, self._all_rows(), starts)
             loop, k = search.trials.loops[0], min(self.bounds.most, len(problem.sample))
             start = starts.by_kmeans(max(k, self.bounds.fewest)) if start is None else start
-            ascent = loop.run(loop.enter(start), self.tol, self.max_iter)
+            ascent = loop.run(loop.enter(start), self.tol, self.max_iter, self.rival.near)
             if self.escapes and loop.reading.one_fits_all and self._is_saddle(ascent):
                 return replace(self, moves=True).fit(readings, _like(ascent.state))
             ascent = loop.refined(ascent, self.tol, self.max_iter)
@@ -146,7 +152,9 @@ class Driver:
             )
             for reading in readings
         ]
-        return Search(Trials(loops, self.bounds), data, sample, starts)
+        # A sample's scores say nothing beside a rival's.
+        rival = self.rival if rows is self._all_rows() else Rival()
+        return Search(Trials(loops, self.bounds, rival=rival), data, sample, starts)
 
 
 def _like(state: State) -> Init:

@@ -62,11 +62,15 @@ class Search:
     def resume(self, start: Start, like: Trial | None) -> None:
         """Search from a user's start, or from the best fit to a smaller sample."""
         self._try(start, like)
+        # A poor form would look like a poor model.
+        for form in range(1, len(self.trials.loops)):
+            if like is None and self.trials.best.score < self.trials.rival.near:
+                self._try(self.trials.best.stats.at, None, form)
         self.improve(thorough=self.data is self.sample)
 
     def improve(self, thorough: bool) -> None:
         """Take moves from the best trial for as long as one gains; long shots if `thorough`."""
-        trials = self.trials
+        trials, scores = self.trials, []
         if thorough:
             for k in (trials.best.k + step for step in (0, 1, -1, 2)):
                 if k in trials.path:
@@ -75,6 +79,9 @@ class Search:
         first_k = trials.best.k
         while True:
             best = trials.settled_best()
+            scores.append(best.score)
+            if trials.rival.is_out_of_reach(scores):
+                return
             proposals = self.proposals(best)
             # The further K has come, the longer the next stride: a long way takes few moves.
             stride = min(best.k - first_k, best.k // 2)

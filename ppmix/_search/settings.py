@@ -41,6 +41,8 @@ class Settings:
     patience: float = 8
     #: A trial this far below another will not overtake it by converging.
     clear_loss: float = 10.0
+    #: Behind another model, a search stops unless so many times its last two moves would draw near.
+    chase: float = 3
     #: A move must gain this much to count.
     real_gain: float = 0.05
     #: At the same K it must gain this much, or it may be the same optimum, a little more converged.

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppmix._search.loop import Ascent, Loop
+from ppmix._search.rival import Rival
 from ppmix._search.settings import SETTINGS, Effort
 from ppmix._search.starts import Start
 from ppmix.families.records import OwnStatistics
@@ -57,6 +58,7 @@ class Trials:
     loops: list[Loop]  # one for each candidate form of the model
     bounds: Bounds
     at_k: dict[int, Trial] = field(default_factory=dict)
+    rival: Rival = Rival()  # noqa: RUF009
 
     @property
     def path(self) -> dict[int, float]:
@@ -80,6 +82,8 @@ class Trials:
     def go_on(self, ascent: Ascent, form: int, effort: Effort) -> Trial:
         rival = self.best.score if self.path else -np.inf
         tol = effort.tol + effort.tol_per_row * ascent.state.stats.total
+        if self.rival.is_favourite:
+            rival = max(rival, self.rival.near)
         ascent = self.loops[form].run(ascent, tol, len(ascent.history) + effort.steps, rival)
         return self.record(ascent, form, careful=effort is SETTINGS.careful)
 

@@ -1,26 +1,42 @@
 """`ppmix.select`: fit the built-in families and structures, and rank them."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from ppmix import models
+from ppmix._search.rival import Rival
 from ppmix._util.arguments import check_choice
 from ppmix.comparison.ranking import compare
 from ppmix.comparison.table import Comparison
-from ppmix.data.extras import NAMES
-from ppmix.data.table import as_table
+from ppmix.data.summary import Summary
 from ppmix.families.elliptical.structure import STRUCTURES
 from ppmix.families.regression.family import MOST_COLUMNS_WITH_ERRORS
 from ppmix.fitting import fit
 from ppmix.result import Fit
-from ppmix.structures import challenger, evidence
+from ppmix.structures import MANY_COLUMNS, Contest, Fitter, evidence
 
 _FAMILIES: dict[str, Any] = {"gaussian": models.dnw, "student_t": models.student_t}
 _STRUCTURES = (*STRUCTURES, "factor")
 # In fewer columns, one factor and a diagonal have as many entries as a full matrix.
 _FEWEST_FACTOR_COLUMNS = 4
+
+
+class Candidate(NamedTuple):
+    family: str
+    structure: str
+    noise: bool
+
+    @property
+    def name(self) -> str:
+        return f"{self.family} {self.structure}{' noise' if self.noise else ''}"
+
+    @property
+    def model(self) -> models.Model:
+        return _FAMILIES[self.family](covariance=self.structure, noise=self.noise)
+
+    def n_differences(self, other: "Candidate") -> int:
+        return sum(mine != theirs for mine, theirs in zip(self, other))
 
 
 def select(
@@ -35,8 +51,8 @@ def select(
 ) -> Comparison:
     """Fit each family and covariance structure, with and without noise, and rank the fits.
 
-    Each candidate finds its own K. Only the first of a structure searches from nothing: the
-    others start from the best of that structure so far.
+    Each candidate starts from an earlier one, and seeks its own K for as long as it could win.
+    The table's notes name those that were left unfinished.
 
     Args:
         x: the rows, as for `fit`.
@@ -61,34 +77,51 @@ def select(
     families = _choices("family", family, tuple(_FAMILIES))
     noises = _choices("noise", noise, (False, True))
     structures = _choices("covariance", covariance, _STRUCTURES)
-    extras = {name for name in NAMES if options.get(name) is not None}
+    fits: dict[Candidate, Fit] = {}
+    # Only moves can take a start from another structure's K to its own.
+    finds_k = options.get("search", "moves") == "moves" and not options.get("n_components")
+
+    def table() -> Comparison:
+        named = {candidate.name: found for candidate, found in fits.items()}
+        return compare(named, held_out=held_out, held_out_extras=held_out_extras)
+
+    def run(fitted: Fitter, summary: Summary) -> Fit:
+        first, *waiting = _candidates(families, structures, noises, summary)
+        fits[first] = fitted(first.model)
+        if held_out is not None:
+            table()  # refuses wrong rows before the long part
+        # In many columns, one structure may see clusters where another sees none.
+        shares_starts = finds_k and summary.n_numeric < MANY_COLUMNS
+        while waiting:
+            best = max(fits, key=lambda one: evidence(fits[one]))
+            candidate = min(waiting, key=best.n_differences)
+            waiting.remove(candidate)
+            alike = [found for one, found in fits.items() if one.structure == candidate.structure]
+            start = max(alike, key=evidence, default=fits[best] if shares_starts else None)
+            is_long_shot = bool(alike) and best.n_differences(candidate) > 1
+            rival = Rival(evidence(fits[best]), is_long_shot)
+            given = {} if start is None else {"init": start}
+            fits[candidate] = fitted(candidate.model, rival=rival, **given)
+        return max(fits.values(), key=evidence)
+
+    fit(x, cast(Any, Contest(run)), **options)
+    return table()
+
+
+def _candidates(
+    families: list[str], structures: list[str], noises: list[bool], summary: Summary
+) -> list[Candidate]:
+    """Those that these rows allow and tell apart."""
+    d, extras = summary.n_numeric, {*summary.extras.names}
     if len(structures) > 1 and ("gaussian" not in families or extras - {"groups"}):
         structures = [structure for structure in structures if structure != "factor"]
-    if "errors" in extras and as_table(x).values.shape[1] > MOST_COLUMNS_WITH_ERRORS:
+    if "errors" in extras and d > MOST_COLUMNS_WITH_ERRORS:
         structures = [name for name in structures if name in ("diag", "spherical")] or structures
-
-    may_cap = not (options.get("n_components") or options.get("max_components"))
-    fits: dict[Hashable, Fit] = {}
-    leaders: dict[str, Fit] = {}
-    for structure, noisy, name in product(structures, noises, families):
-        # The first fit tells how many of the columns are numeric.
-        d = next((found.data.n_numeric for found in fits.values()), None)
-        is_first_family = name == families[0]
-        if d is not None and structure not in _distinct(structures, d):
-            continue
-        if not is_first_family and (structure == "factor" or d == 0):
-            continue
-        model = _FAMILIES[name](covariance=structure, noise=noisy)
-        leader = leaders.get(structure)
-        given = dict(options, init=leader) if leader else options
-        best = max(fits.values(), key=evidence, default=None) if may_cap else None
-        found = challenger(partial(fit, x, **given), model, best)
-        fits[f"{name} {structure}{' noise' if noisy else ''}"] = found
-        leaders[structure] = max(leader or found, found, key=evidence)
-        if held_out is not None and len(fits) == 1:
-            # Refuse wrong rows before the long part.
-            compare(fits, held_out=held_out, held_out_extras=held_out_extras)
-    return compare(fits, held_out=held_out, held_out_extras=held_out_extras)
+    return [
+        Candidate(family, structure, noisy)
+        for structure, noisy, family in product(_distinct(structures, d), noises, families)
+        if family == families[0] or (structure != "factor" and d > 0)
+    ]
 
 
 def _distinct(structures: list[str], d: int) -> list[str]:
