@@ -8,7 +8,7 @@ import numpy as np
 
 from ppmix._reading.reading import Reading
 from ppmix._search.growth import grow
-from ppmix._search.loop import Ascent, Loop
+from ppmix._search.loop import Ascent, Loop, tolerance
 from ppmix._search.rival import Rival
 from ppmix._search.search import Search
 from ppmix._search.settings import SETTINGS
@@ -40,6 +40,7 @@ class Outcome(NamedTuple):
     ascent: Ascent
     reading: Reading
     path: dict[int, float]
+    tol: float  # that the ascent was held to
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Driver:
     rng: np.random.Generator
     on_step: Callable[[State], None]
     escapes: bool = False  # whether to search after all, if a start leads to a saddle
+    may_slide: bool = False  # whether the last ascent may, as every trial does
     rival: Rival = Rival()  # noqa: RUF009
 
     def fit(self, readings: list[Reading], init: Init | None = None) -> Outcome:
@@ -68,7 +70,7 @@ class Driver:
             best = search.trials.best
             ascent = best.ascent._replace(converged=False)
             if best.score >= self.rival.near:
-                search.finish(self.tol, self.max_iter)
+                search.finish(self.tol, self.max_iter, self.may_slide)
                 best = search.refine(self.tol, self.max_iter)
                 ascent = best.ascent
             loop = search.trials.loops[best.form]
@@ -76,7 +78,8 @@ class Driver:
             search = self._search(readings, self._all_rows(), starts)
             loop, k = search.trials.loops[0], min(self.bounds.most, len(problem.sample))
             start = starts.by_kmeans(max(k, self.bounds.fewest)) if start is None else start
-            ascent = loop.run(loop.enter(start), self.tol, self.max_iter, self.rival.near)
+            first = loop.enter(start)
+            ascent = loop.run(first, self.tol, self.max_iter, self.rival.near, self.may_slide)
             if self.escapes and loop.reading.one_fits_all and self._is_saddle(ascent):
                 return replace(self, moves=True).fit(readings, _like(ascent.state))
             ascent = loop.refined(ascent, self.tol, self.max_iter)
@@ -86,7 +89,8 @@ class Driver:
         state = _finished(ascent.state._replace(guide=confirmed))
         path = search.trials.path | {state.n_components: float(loop.score(state))}
         state = _in_canonical_order(state, problem.n_classes)
-        return Outcome(ascent._replace(state=state), loop.reading, dict(sorted(path.items())))
+        tol = tolerance(state, ascent.history, self.tol) if self.may_slide else self.tol
+        return Outcome(ascent._replace(state=state), loop.reading, dict(sorted(path.items())), tol)
 
     def _is_saddle(self, ascent: Ascent) -> bool:
         """Whether it has settled with clusters on top of each other."""
@@ -152,9 +156,10 @@ class Driver:
             )
             for reading in readings
         ]
+        is_last = rows is self._all_rows()
         # A sample's scores say nothing beside a rival's.
-        rival = self.rival if rows is self._all_rows() else Rival()
-        return Search(Trials(loops, self.bounds, rival=rival), data, sample, starts)
+        trials = Trials(loops, self.bounds, rival=self.rival if is_last else Rival())
+        return Search(trials, data, sample, starts, is_last)
 
 
 def _like(state: State) -> Init:
