@@ -8,6 +8,7 @@ import numpy as np
 from ppmix._search.loop import tolerance
 from ppmix._search.moves import least_gap
 from ppmix._search.proposals import Proposals
+from ppmix._search.repertoires import repertoire
 from ppmix._search.rival import Rival
 from ppmix._search.settings import SETTINGS
 from ppmix._search.starts import Start, Starts
@@ -51,7 +52,7 @@ class Search:
         )
         if (has_unlabelled or len(parts.count) < fewest) and not is_enough:
             self._descend(trials.attempt(starts.by_kmeans(k), effort))
-        if waits:
+        if waits and not self._has_plunged(cut, from_k=fewest):
             self._descend(cut)
         higher = (trial for k, trial in sorted(trials.at_k.items()) if k > trials.best.k + 1)
         above = next(higher, trials.at_k[max(trials.at_k)])
@@ -73,7 +74,9 @@ class Search:
         for form in range(1, len(self.trials.loops)):
             if like is None and self.trials.best.score < self.trials.rival.near:
                 self._try(self.trials.best.stats.at, None, form)
-        self.improve(thorough=self.data is self.sample)
+        # In many columns, the long shots that have failed on a sample are too dear to repeat.
+        is_repeat = like is not None and self._has_many_columns
+        self.improve(thorough=self.data is self.sample and not is_repeat)
 
     def improve(self, thorough: bool) -> None:
         """Take moves from the best trial for as long as one gains; long shots if `thorough`."""
@@ -83,17 +86,22 @@ class Search:
                 if k in trials.path:
                     trials.settle(trials.at_k[k])
         kinds = list(SETTINGS.moves)
+        if trials.best.score < trials.rival.near and "strides" in kinds:
+            kinds.sort(key=lambda kind: kind != "strides")  # they show best what pace there is
         first_k = trials.best.k
         while True:
             best = trials.settled_best()
             scores.append(best.score)
             if trials.rival.is_out_of_reach(scores):
                 return
+            # Long shots gain less than all the components cost.
+            price = best.k * best.n_own_parameters * np.log(best.stats.total + 1) / 2
+            tries_all = thorough and best.score + price > trials.rival.near
             proposals = self.proposals(best)
             # The further K has come, the longer the next stride: a long way takes few moves.
             stride = min(best.k - first_k, best.k // 2)
             for kind in kinds:
-                tried = self._moves(kind, proposals, stride, thorough)
+                tried = self._moves(kind, proposals, stride, tries_all)
                 if any(self._has_beaten(best) for _ in tried):
                     break
                 if kind == "strides":
@@ -143,9 +151,11 @@ class Search:
         trials, starts = self.trials, self.starts
         k = trials.bounds.fewest
         start = parts if len(parts.count) == k else starts.by_kmeans(k)
-        trial = trials.attempt(start, SETTINGS.careful)
+        # In many columns a poor start crawls for long, and a good one needs no steps.
+        effort = SETTINGS.glance if self._has_many_columns else SETTINGS.careful
+        trial = trials.attempt(start, effort)
         for form in range(1, len(trials.loops)):
-            trials.attempt(trial.stats.at, SETTINGS.careful, form=form)
+            trials.attempt(trial.stats.at, effort, form=form)
         if k == 1 or starts.n_classes:
             return k == 1 and starts.family.noise is None
         best = trials.best
@@ -266,7 +276,7 @@ class Search:
             is_past = peak.k <= most and peak.k - trial.k >= (1 if short else 3)
             has_turned = is_past and trial.score < peak.score - SETTINGS.clear_loss
             is_outdone = trial.score < trials.at_k[trial.k].score - far
-            if (has_turned and (short or is_outdone)) or self._has_plunged(trial):
+            if (has_turned and (short or is_outdone)) or self._has_plunged(trial, trial.k):
                 return
             hurried = trial.k > _EVERY_LEVEL and (has_turned or trial.k > 3 * most)
             harmless = np.inf if hurried else trial.n_own_parameters
@@ -283,9 +293,9 @@ class Search:
     def _has_many_columns(self) -> bool:
         return self.starts.summary.n_numeric > SETTINGS.many_columns
 
-    def _has_plunged(self, trial: Trial) -> bool:
-        """Whether it is so far below a trial with as many components that fewer cannot win."""
-        above = [score for k, score in self.trials.path.items() if k >= trial.k]
+    def _has_plunged(self, trial: Trial, from_k: int) -> bool:
+        """Whether it is too far below a trial of `from_k` components or more to descend further."""
+        above = [score for k, score in self.trials.path.items() if k >= from_k]
         loss = max(above, default=-np.inf) - trial.score
         return self._has_many_columns and loss > SETTINGS.plunge * trial.stats.total
 
@@ -297,4 +307,5 @@ class Search:
         return least_gap(proposals.sketch) >= SETTINGS.apart and not proposals.n_clear_splits
 
     def proposals(self, trial: Trial) -> Proposals:
-        return Proposals(trial, self.data, self.sample, self.starts, self.trials.bounds)
+        kind = repertoire(trial.guide, self.starts.n_classes)
+        return kind(trial, self.data, self.sample, self.starts, self.trials.bounds)
