@@ -107,8 +107,10 @@ def leap(
     up to a constant. MacKay's update finds c for each of a few nu, and a diagonal S's shape.
     """
     size = scatter.shape[-1]
+    is_full = len(learned["scatter"].shape) == 2
     root = np.linalg.cholesky(scatter[0, 0])
-    whitened = root.T @ inverse @ root
+    sd = root.diagonal()
+    whitened = root.T @ inverse @ root if is_full else inverse * np.outer(sd, sd)
     a = np.clip(np.linalg.eigvalsh(whitened), 1e-300, 1)
     nu = np.array([dof])
     if "dof" in learned:
@@ -124,7 +126,6 @@ def leap(
     best = evidence.argmax()
 
     scatter = c[best] * scatter
-    is_full = len(learned["scatter"].shape) == 2
     if not is_full:
         share = whitened.diagonal(axis1=1, axis2=2)
         shape = np.clip(dof * (1 - share).sum(0) / (rows @ share + 1e-300), 0.25, 4)
