@@ -2,6 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeGuard
+
+import numpy as np
 
 from ppmix import models
 from ppmix._posterior.intervals import MOST_PARAMETERS
@@ -60,7 +63,7 @@ def best_structure(fit: Fitter, summary: Summary) -> Fit:
     return _chosen(fits, summary)
 
 
-def suits_proxy(model: object, summary: Summary) -> bool:
+def suits_proxy(model: object, summary: Summary) -> TypeGuard[models.Model]:
     """Whether these are Gaussians with matrices so large that factor analysers search first."""
     is_full = type(model) is type(models.dnw()) and getattr(model, "covariance", None) == "full"
     return is_full and summary.n_numeric > _MOST_SEARCHED_COLUMNS and _takes_factors(summary)
@@ -79,6 +82,10 @@ def by_proxy(fit: Fitter, model: models.Model, summary: Summary, *, may_choose: 
     # The proxy sees no clusters, or tiles the rows, where the covariances are not of low rank.
     is_start = 1 < k <= 2 * SETTINGS.first_k
     full = fit(model, init=proxy if is_start else None, rival=rival)
+    # At a given K no move follows a start, so a proxy that describes the rows worse is not enough.
+    is_given = full.k_limits[0] == full.k_limits[1]
+    if is_start and is_given and (full.log_evidence or -np.inf) > evidence(proxy):
+        full = max(full, fit(model), key=evidence)
     return _chosen([proxy, full], summary) if may_choose else full
 
 

@@ -131,13 +131,22 @@ class Loop:
             accepted.append(state.value)
             if _settled(accepted, tolerance(state, history, tol) if may_slide else tol):
                 return Ascent(state, tuple(history), True)
-            if len(accepted) > 2 and rival is not None and rival > -np.inf:
+            is_dear = family.block_size > SETTINGS.many_columns
+            if (len(accepted) > 2 or is_dear) and rival is not None and rival > -np.inf:
                 target = rival - self.score(state) + state.value if target is None else target
+                # Large matrices gain most in their first step, so one shows a hopeless trial.
+                hope = SETTINGS.plunge * state.stats.total + SETTINGS.chase * abs(
+                    state.value - before.value
+                )
+                if is_dear and target - state.value > hope:
+                    break
                 recent = accepted[-1 - SETTINGS.window :]
                 patience = (
                     SETTINGS.patience if len(recent) > SETTINGS.window else 3 * SETTINGS.patience
                 )
-                if target - state.value > patience * abs(state.value - recent[0]):
+                if len(recent) > 2 and target - state.value > patience * abs(
+                    state.value - recent[0]
+                ):
                     break
         return Ascent(state, tuple(history), False)
 

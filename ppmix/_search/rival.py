@@ -23,4 +23,6 @@ class Rival(NamedTuple):
         if self.is_favourite:
             return scores[-1] < self.near
         # One move may gain little by chance, so the pace is that of two.
-        return len(scores) > 2 and self.near - scores[-1] > SETTINGS.chase * (scores[-1] - scores[-3])
+        return len(scores) > 2 and self.near - scores[-1] > SETTINGS.chase * (
+            scores[-1] - scores[-3]
+        )

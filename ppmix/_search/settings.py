@@ -25,7 +25,7 @@ class Settings:
     apart: float = 4.5
     #: In more columns each level costs much, and the score has one sharp peak. See `plunge`.
     many_columns: int = 64
-    #: There a descent ends once it has lost this much a row.
+    #: There a descent or a trial ends once it has lost this much a row.
     plunge: float = 3.0
     #: Rows are searched in samples that grow by this factor, so that few sweeps read them all.
     sample_growth: int = 12
