@@ -204,8 +204,8 @@ def fit(
             result = contest.run(fitted, problem.summary)
         elif model is None and is_vb and is_wide(problem.summary):
             result = best_structure(fitted, problem.summary)
-        elif is_vb and from_nothing and suits_proxy(usual, problem.summary):
-            result = by_proxy(fitted, usual, problem.summary, may_choose=model is None)
+        elif is_vb and from_nothing and suits_proxy(usual, problem):
+            result = by_proxy(fitted, usual, problem, may_choose=model is None)
         else:
             result = fitted(usual)
 

@@ -1,4 +1,4 @@
-"""Choosing between models of the same rows by their evidence, without searching each in full."""
+"""Choosing a covariance structure for many columns, without searching each in full."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,11 +8,16 @@ import numpy as np
 
 from ppmix import models
 from ppmix._posterior.intervals import MOST_PARAMETERS
+from ppmix._search.driver import Problem
 from ppmix._search.rival import Rival
 from ppmix._search.settings import SETTINGS
+from ppmix._sweep import bodies
+from ppmix._sweep.data_pass import DataPass
 from ppmix.data.summary import Summary
 from ppmix.families.elliptical.structure import FULL
+from ppmix.families.low_rank.misfit import misfit, misfit_in_parts
 from ppmix.families.regression.family import MOST_COLUMNS_WITH_ERRORS
+from ppmix.models.low_rank import most_rank
 from ppmix.report import structure
 from ppmix.result import Fit
 
@@ -23,6 +28,8 @@ _FEW_ROWS_PER_COLUMN = 10
 # the second they start from the best fit, if the rows could determine a matrix at all.
 _MOST_SEARCHED_COLUMNS = 128
 _MOST_TRIED_COLUMNS = 512
+# In nats a row. Beyond it, a search with factor analysers is long, and leads astray.
+_SLIGHT_MISFIT = 1.0
 
 
 #: `ppmix.fit` on rows that are set up. It takes a model, and perhaps an `init` and a `rival`.
@@ -60,33 +67,47 @@ def best_structure(fit: Fitter, summary: Summary) -> Fit:
         # Each component costs a matrix, so a K that tiles the rows is no start for them.
         if best.n_components * d < 4 * summary.total:
             fits.append(fit(models.dnw(), init=best, rival=Rival(evidence(best), True)))
-    return _chosen(fits, summary)
+    best, *others = sorted(fits, key=evidence, reverse=True)
+    if not others:
+        return best
+    leads = (f"{evidence(best) - evidence(one):,.1f} over {structure(one)!r}" for one in others)
+    note = (
+        f"With {d:,} columns for {summary.total:,.0f} rows, covariance={structure(best)!r} was "
+        f"chosen by its log evidence: {' and '.join(leads)}. Give a model to set it yourself."
+    )
+    return replace(best, notes=(*best.notes, note))
 
 
-def suits_proxy(model: object, summary: Summary) -> TypeGuard[models.Model]:
-    """Whether these are Gaussians with matrices so large that factor analysers search first."""
+def suits_proxy(model: object, problem: Problem) -> TypeGuard[models.Model]:
+    """Whether these are Gaussians with large matrices, on rows that look to be of low rank."""
+    summary, d = problem.summary, problem.summary.n_numeric
     is_full = type(model) is type(models.dnw()) and getattr(model, "covariance", None) == "full"
-    return is_full and summary.n_numeric > _MOST_SEARCHED_COLUMNS and _takes_factors(summary)
+    if not (is_full and d > _MOST_SEARCHED_COLUMNS and _takes_factors(summary)):
+        return False
+    if summary.kinds is not None or np.isnan(problem.sample.x).any():
+        return False
+    gain = misfit_in_parts(problem.sample, summary, SETTINGS.first_k, most_rank(None, d))
+    return gain < _SLIGHT_MISFIT
 
 
-def by_proxy(fit: Fitter, model: models.Model, summary: Summary, *, may_choose: bool) -> Fit:
+def by_proxy(fit: Fitter, model: models.Model, problem: Problem, *, may_choose: bool) -> Fit:
     """Full covariances, from the clusters that factor analysers find at a cost linear in d.
 
-    With `may_choose` the better of the two is returned, unless that would give up the intervals
-    which only the matrices have.
+    With `may_choose`, the analysers themselves if matrices would add nothing: neither a better
+    density, nor intervals. The evidence is no guide to that, since it charges for all that the
+    matrices had to learn, and so may prefer analysers that predict new rows worse.
     """
     proxy = fit(models.dnw(covariance="factor", noise=model.noise))
-    k, d = proxy.n_components, summary.n_numeric
-    may_choose = may_choose and k * d + FULL.n_parameters(k, d) > MOST_PARAMETERS
-    rival = Rival(evidence(proxy), True) if may_choose else Rival()
-    # The proxy sees no clusters, or tiles the rows, where the covariances are not of low rank.
-    is_start = 1 < k <= 2 * SETTINGS.first_k
-    full = fit(model, init=proxy if is_start else None, rival=rival)
-    # At a given K no move follows a start, so a proxy that describes the rows worse is not enough.
-    is_given = full.k_limits[0] == full.k_limits[1]
-    if is_start and is_given and (full.log_evidence or -np.inf) > evidence(proxy):
-        full = max(full, fit(model), key=evidence)
-    return _chosen([proxy, full], summary) if may_choose else full
+    k, d = proxy.n_components, problem.summary.n_numeric
+    has_intervals = k * d + FULL.n_parameters(k, d) <= MOST_PARAMETERS
+    if may_choose and not has_intervals and _misfit(proxy, problem) < 0:
+        note = (
+            f"With {d:,} columns, covariance='factor' was chosen, since it leaves nothing for "
+            "full matrices to explain. Give a model to set it yourself."
+        )
+        return replace(proxy, notes=(*proxy.notes, note))
+    # Analysers that do not suit the rows may see no clusters in them, or tile them.
+    return fit(model, init=proxy if 1 < k <= 2 * SETTINGS.first_k else None)
 
 
 def evidence(found: Fit) -> float:
@@ -98,14 +119,8 @@ def _takes_factors(summary: Summary) -> bool:
     return {*summary.extras.names} <= {"groups"}
 
 
-def _chosen(fits: list[Fit], summary: Summary) -> Fit:
-    best, *others = sorted(fits, key=evidence, reverse=True)
-    if not others:
-        return best
-    leads = (f"{evidence(best) - evidence(one):,.1f} over {structure(one)!r}" for one in others)
-    note = (
-        f"With {summary.n_numeric:,} columns for {summary.total:,.0f} rows, "
-        f"covariance={structure(best)!r} was chosen by its log evidence: {' and '.join(leads)}. "
-        "Give a model to set it yourself."
-    )
-    return replace(best, notes=(*best.notes, note))
+def _misfit(proxy: Fit, problem: Problem) -> float:
+    guide = proxy.declaration.guide
+    at = guide.components()
+    label = DataPass(problem.sample, guide.observation).each_row(at, bodies.most_probable)
+    return misfit(replace(problem.sample, label=label), at.coefficients, 1 / at.precision[0])

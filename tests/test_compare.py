@@ -138,6 +138,28 @@ def test_select_finds_the_family_the_structure_and_k():
     assert table.best.log_evidence > ppmix.fit(x, models.student_t()).log_evidence - 1
 
 
+def test_select_leaves_only_the_hopeless_unfinished_and_says_so():
+    x = blobs(600, seed=4)[0] @ [[1, 0.9], [0, 0.1]]
+    table = ppmix.select(x, family="gaussian", covariance=["full", "tied", "spherical"])
+    left = [entry for entry in table.entries if not table[entry.name].converged]
+    assert {entry.covariance for entry in left} == {"spherical"}
+    for entry in left:
+        assert entry.difference < -30 and "unfinished" in table[entry.name].stop_reason
+        assert any(entry.name in note and "too low" in note for note in table.notes)
+
+
+def test_select_follows_a_structure_that_wins_only_with_more_components():
+    rng = np.random.default_rng(0)
+    centres = np.array([(2.8 * i, 9 * j) for i in range(4) for j in range(3)])
+    x = centres[np.arange(1200) % 12] + rng.normal(size=(1200, 2))
+    x = x @ [[1, 1], [-1, 1]]
+    table = ppmix.select(x, family="gaussian", covariance=["full", "spherical"], noise=False)
+    alone = ppmix.fit(x, models.dnw(covariance="spherical"))
+    assert table["gaussian full"].n_components < alone.n_components
+    assert table.best_name == "gaussian spherical"
+    assert table.best.log_evidence > alone.log_evidence - 1
+
+
 def test_select_passes_options_on_and_skips_twins_in_one_column():
     table = ppmix.select(X[:, 0], family="gaussian", noise=False, max_components=2)
     assert list(table.to_frame().covariance.sort_values()) == ["full", "tied"]

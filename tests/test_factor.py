@@ -17,6 +17,7 @@ import ppmix
 from ppmix._sweep import programs, slabs
 from ppmix._sweep.data_pass import DataPass
 from ppmix.data.rows import Rows
+from ppmix.families.low_rank.misfit import misfit
 from ppmix.models import dnw
 from ppmix.sklearn import MixtureModel
 
@@ -292,6 +293,32 @@ def test_the_choice_loses_no_evidence_to_full_covariances():
     fit = ppmix.fit(x)
     assert fit.log_evidence >= ppmix.fit(x, dnw()).log_evidence
     assert "'factor' was chosen" not in fit.notes[-1]
+
+
+def test_the_misfit_is_what_the_true_covariance_would_gain():
+    rng = np.random.default_rng(0)
+    d, n = 30, 40_000
+    coefficients, psi = rng.normal(size=(1, 3, d)), rng.uniform(0.5, 2, d)
+    fitted = coefficients[0, 1:].T @ coefficients[0, 1:] + np.diag(psi)
+    root = np.linalg.cholesky(fitted) @ (np.eye(d) + 0.02 * rng.normal(size=(d, d)))
+    x = coefficients[0, 0] + rng.normal(size=(n, d)) @ root.T
+    ratios = np.linalg.eigvals(np.linalg.solve(fitted, root @ root.T)).real
+    divergence = (ratios - 1 - np.log(ratios)).sum() / 2
+    rows = Rows(x, rng.uniform(0.5, 2, n), label=np.zeros(n, int))
+    assert misfit(rows, coefficients, psi) == pytest.approx(divergence, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "k, widths, chosen", [(12, [1, 1], "factor"), (12, [1, 1.25], "full"), (3, [1, 1], "full")]
+)
+def test_many_columns_keep_their_matrices_for_a_better_density_or_intervals(k, widths, chosen):
+    rng = np.random.default_rng(3)
+    d, z = 130, np.arange(1320) % k
+    x = np.einsum("nr,nrd->nd", rng.normal(size=(len(z), 1)), rng.normal(size=(k, 1, d))[z])
+    x += 2 * rng.normal(size=(k, d))[z] + rng.normal(size=x.shape) * np.take(widths, z % 2)[:, None]
+    fit = ppmix.fit(x, n_components=None if chosen == "factor" else k)
+    assert fit.density.family.structure_name == chosen
+    assert ari(z, fit.predict(x)) == 1
 
 
 def test_a_long_table_keeps_full_covariances(small):

@@ -151,8 +151,9 @@ class Search:
         trials, starts = self.trials, self.starts
         k = trials.bounds.fewest
         start = parts if len(parts.count) == k else starts.by_kmeans(k)
-        # In many columns a poor start crawls for long, and a good one needs no steps.
-        effort = SETTINGS.glance if self._has_many_columns else SETTINGS.careful
+        # In many columns, only matrices repay the long crawl from a poor start.
+        is_brief = self._has_many_columns and starts.family.block_size == 1
+        effort = SETTINGS.glance if is_brief else SETTINGS.careful
         trial = trials.attempt(start, effort)
         for form in range(1, len(trials.loops)):
             trials.attempt(trial.stats.at, effort, form=form)
