@@ -3,8 +3,11 @@
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from ppmix.data.columns import Columns
 from ppmix.data.kinds import CATEGORICAL
+from ppmix.data.recodings import find_recodings, with_recodings
 from ppmix.data.redundancy import find_redundant
 from ppmix.data.rows import Rows
 from ppmix.data.sorting import Sorted, check_counts, sort_columns
@@ -26,6 +29,7 @@ class Described(NamedTuple):
     sample: Rows
     summary: Summary
     columns: Columns
+    parts: np.ndarray | None = None  # as `Summarised` has them
 
 
 def describe(rows: Rows, table: Table, rules: Rules | None, missing: bool) -> Described:
@@ -38,10 +42,16 @@ def describe(rows: Rows, table: Table, rules: Rules | None, missing: bool) -> De
         given = given_kinds(rules.kinds, columns)
         found = sort_columns(rows, sample, columns, given, by_values=rules.by_values)
         check_counts(rows, found.counts, names)
+        recodings = (
+            find_recodings(rows, sample, columns, found.categories) if rules.sets_aside else []
+        )
         # A column that follows from others would still have errors and slopes of its own.
         if rules.sets_aside and not rows.extras.keys() & {"covariates", "errors"}:
-            columns = find_redundant(rows, sample.x, names, found.nominal)
+            columns = find_redundant(
+                rows, sample.x, names, [*found.nominal, *(one.column for one in recodings)]
+            )
             columns = found.with_exact_copies(columns).coded_as(table)
+        columns = with_recodings(columns, recodings)
     if columns.aside.size:
         rows = rows.with_columns(columns)
         rows = rows.without_empty() if missing else rows
@@ -50,9 +60,9 @@ def describe(rows: Rows, table: Table, rules: Rules | None, missing: bool) -> De
     kinds = found.kinds(columns, sample)
     if kinds is None:
         about_lines = rules is not None and "covariates" in rows.extras
-        summary = summarise(rows, names, sample, about_lines)[0]
-        summary = summary if rules is None else of_residuals(summary, rows, sample)
-        return Described(rows, sample, summary, columns)
+        plain = summarise(rows, names, sample, about_lines)
+        summary, parts = plain if rules is None else of_residuals(plain, rows, sample)
+        return Described(rows, sample, summary, columns, parts)
     if not kinds.numeric.size and "errors" in rows.extras:
         raise ValueError(
             "errors= needs a numeric column, but x has only categories and counts. If "
