@@ -1,56 +1,72 @@
-"""Choosing between covariance structures by their evidence, without searching each in full."""
+"""Choosing a covariance structure for many columns, without searching each in full."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import TypeGuard
+
+import numpy as np
 
 from ppmix import models
+from ppmix._posterior.intervals import MOST_PARAMETERS
+from ppmix._search.driver import Problem
+from ppmix._search.rival import Rival
+from ppmix._search.settings import SETTINGS
+from ppmix._sweep import bodies
+from ppmix._sweep.data_pass import DataPass
 from ppmix.data.summary import Summary
+from ppmix.families.elliptical.structure import FULL
+from ppmix.families.low_rank.misfit import misfit, misfit_in_parts
 from ppmix.families.regression.family import MOST_COLUMNS_WITH_ERRORS
+from ppmix.models.low_rank import most_rank
 from ppmix.report import structure
 from ppmix.result import Fit
 
 # With fewer columns, or more rows for each, a learned Wishart prior keeps full covariances in hand.
-_MANY_COLUMNS = 32
+MANY_COLUMNS = 32
 _FEW_ROWS_PER_COLUMN = 10
 # A sweep with full covariances costs K d^3. Up to the first size they get a whole search. Up to
-# the second they get one ascent from the best fit, if the rows could determine a matrix at all.
+# the second they start from the best fit, if the rows could determine a matrix at all.
 _MOST_SEARCHED_COLUMNS = 128
 _MOST_TRIED_COLUMNS = 512
-_SPARE_COMPONENTS = 10
-_HOPELESS_PER_ROW = 0.1
+# In nats a row. Beyond it, a search with factor analysers is long, and leads astray.
+_SLIGHT_MISFIT = 1.0
 
 
-#: `ppmix.fit` on given rows. It takes a model, and options that replace those of the user.
+#: `ppmix.fit` on rows that are set up. It takes a model, and perhaps an `init` and a `rival`.
 Fitter = Callable[..., Fit]
+
+
+@dataclass(frozen=True)
+class Contest:
+    """In place of a model: it fits built-in ones to rows that `ppmix.fit` sets up once."""
+
+    run: Callable[[Fitter, Summary], Fit]
 
 
 def is_wide(summary: Summary) -> bool:
     """Whether the numeric columns are many for the rows."""
     d = summary.n_numeric
-    return d >= _MANY_COLUMNS and summary.total < _FEW_ROWS_PER_COLUMN * d
+    return d >= MANY_COLUMNS and summary.total < _FEW_ROWS_PER_COLUMN * d
 
 
-def best_structure(fit: Fitter, summary: Summary, *, may_cap: bool) -> Fit:
+def best_structure(fit: Fitter, summary: Summary) -> Fit:
     """The Gaussian mixture with the highest evidence, with a note that says which it is."""
     d = summary.n_numeric
-    extras = summary.extras.names
-    if "errors" in extras and d > MOST_COLUMNS_WITH_ERRORS:
+    if "errors" in summary.extras.names and d > MOST_COLUMNS_WITH_ERRORS:
         diagonal = fit(models.dnw(covariance="diag"))
         note = f"With errors in {d:,} columns, covariance='diag' is the one that can be fitted."
         return replace(diagonal, notes=(*diagonal.notes, note))
-    takes_factors = {*extras} <= {"groups"}
+    takes_factors = _takes_factors(summary)
     is_searched = d <= _MOST_SEARCHED_COLUMNS or (not takes_factors and d <= _MOST_TRIED_COLUMNS)
     fits = [fit(models.dnw())] if is_searched else []
     for covariance in ("factor", "diag") if takes_factors else ("diag",):
-        best = max(fits, key=evidence, default=None)
-        fits.append(challenger(fit, models.dnw(covariance=covariance), best if may_cap else None))
+        rival = Rival(max(map(evidence, fits))) if fits else Rival()
+        fits.append(fit(models.dnw(covariance=covariance), rival=rival))
     if not is_searched and d <= _MOST_TRIED_COLUMNS and summary.total > 2 * d:
         best = max(fits, key=evidence)
         # Each component costs a matrix, so a K that tiles the rows is no start for them.
         if best.n_components * d < 4 * summary.total:
-            full = fit(models.dnw(), init=best, n_components=best.n_components)
-            is_ahead = evidence(full) > evidence(best)
-            fits.append(fit(models.dnw(), init=full) if is_ahead else full)
+            fits.append(fit(models.dnw(), init=best, rival=Rival(evidence(best), True)))
     best, *others = sorted(fits, key=evidence, reverse=True)
     if not others:
         return best
@@ -62,21 +78,49 @@ def best_structure(fit: Fitter, summary: Summary, *, may_cap: bool) -> Fit:
     return replace(best, notes=(*best.notes, note))
 
 
-def challenger(fit: Fitter, model: models.Model, best: Fit | None) -> Fit:
-    """A structure that does not suit the rows would tile them with hundreds of components.
+def suits_proxy(model: object, problem: Problem) -> TypeGuard[models.Model]:
+    """Whether these are Gaussians with large matrices, on rows that look to be of low rank."""
+    summary, d = problem.summary, problem.summary.n_numeric
+    is_full = type(model) is type(models.dnw()) and getattr(model, "covariance", None) == "full"
+    if not (is_full and d > _MOST_SEARCHED_COLUMNS and _takes_factors(summary)):
+        return False
+    if summary.kinds is not None or np.isnan(problem.sample.x).any():
+        return False
+    gain = misfit_in_parts(problem.sample, summary, SETTINGS.first_k, most_rank(None, d))
+    return gain < _SLIGHT_MISFIT
 
-    So beside a `best` fit K is capped at first, and the cap is lifted only if it could still win.
+
+def by_proxy(fit: Fitter, model: models.Model, problem: Problem, *, may_choose: bool) -> Fit:
+    """Full covariances, from the clusters that factor analysers find at a cost linear in d.
+
+    With `may_choose`, the analysers themselves if matrices would add nothing: neither a better
+    density, nor intervals. The evidence is no guide to that, since it charges for all that the
+    matrices had to learn, and so may prefer analysers that predict new rows worse.
     """
-    if best is None:
-        return fit(model)
-    cap = 2 * best.n_components + _SPARE_COMPONENTS
-    found = fit(model, max_components=cap)
-    behind = evidence(best) - evidence(found)
-    if found.n_components < cap or behind > _HOPELESS_PER_ROW * found.data.total:
-        return found
-    return fit(model, init=found)
+    proxy = fit(models.dnw(covariance="factor", noise=model.noise))
+    k, d = proxy.n_components, problem.summary.n_numeric
+    has_intervals = k * d + FULL.n_parameters(k, d) <= MOST_PARAMETERS
+    if may_choose and not has_intervals and _misfit(proxy, problem) < 0:
+        note = (
+            f"With {d:,} columns, covariance='factor' was chosen, since it leaves nothing for "
+            "full matrices to explain. Give a model to set it yourself."
+        )
+        return replace(proxy, notes=(*proxy.notes, note))
+    # Analysers that do not suit the rows may see no clusters in them, or tile them.
+    return fit(model, init=proxy if 1 < k <= 2 * SETTINGS.first_k else None)
 
 
 def evidence(found: Fit) -> float:
     assert found.log_evidence is not None
     return found.log_evidence
+
+
+def _takes_factors(summary: Summary) -> bool:
+    return {*summary.extras.names} <= {"groups"}
+
+
+def _misfit(proxy: Fit, problem: Problem) -> float:
+    guide = proxy.declaration.guide
+    at = guide.components()
+    label = DataPass(problem.sample, guide.observation).each_row(at, bodies.most_probable)
+    return misfit(replace(problem.sample, label=label), at.coefficients, 1 / at.precision[0])
