@@ -189,7 +189,12 @@ class Fit(Fitted):
                 return weights[:k]
             # The components are uncertain too, and the estimate moves with them.
             others = plausible(self, proportions.N_PLAUSIBLE, np.random.default_rng(0))
-            moved = (replace(self, density=other)._likelihood(rows) for other in others)
+            moved = (
+                likelihood
+                if other is self.density
+                else replace(self, density=other)._likelihood(rows)
+                for other in others
+            )
             variance = np.var([proportions.estimate(each, concentration) for each in moved], axis=0)
             variance += proportions.variance(likelihood, concentration, weights)
             return proportions.intervals(weights, variance, level)[:k]
