@@ -9,6 +9,7 @@ import numpy as np
 from ppmix._reading.reading import Reading
 from ppmix._search.growth import grow
 from ppmix._search.loop import Ascent, Loop, tolerance
+from ppmix._search.rival import Rival
 from ppmix._search.search import Search
 from ppmix._search.settings import SETTINGS
 from ppmix._search.starts import Start, Starts
@@ -57,6 +58,7 @@ class Driver:
     on_step: Callable[[State], None]
     escapes: bool = False  # whether to search after all, if a start leads to a saddle
     may_slide: bool = False  # whether the last ascent may, as every trial does
+    rival: Rival = Rival()  # noqa: RUF009
 
     def fit(self, readings: list[Reading], init: Init | None = None) -> Outcome:
         problem, guide = self.problem, readings[0].any_guide
@@ -65,14 +67,19 @@ class Driver:
         start = None if init is None else init(starts)
         if self.moves:
             search = self._searched(readings, starts, start)
-            search.finish(self.tol, self.max_iter, self.may_slide)
-            best = search.refine(self.tol, self.max_iter)
-            loop, ascent = search.trials.loops[best.form], best.ascent
+            best = search.trials.best
+            ascent = best.ascent._replace(converged=False)
+            if best.score >= self.rival.near:
+                search.finish(self.tol, self.max_iter, self.may_slide)
+                best = search.refine(self.tol, self.max_iter)
+                ascent = best.ascent
+            loop = search.trials.loops[best.form]
         else:
             search = self._search(readings, self._all_rows(), starts)
             loop, k = search.trials.loops[0], min(self.bounds.most, len(problem.sample))
             start = starts.by_kmeans(max(k, self.bounds.fewest)) if start is None else start
-            ascent = loop.run(loop.enter(start), self.tol, self.max_iter, may_slide=self.may_slide)
+            first = loop.enter(start)
+            ascent = loop.run(first, self.tol, self.max_iter, self.rival.near, self.may_slide)
             if self.escapes and loop.reading.one_fits_all and self._is_saddle(ascent):
                 return replace(self, moves=True).fit(readings, _like(ascent.state))
             ascent = loop.refined(ascent, self.tol, self.max_iter)
@@ -149,7 +156,10 @@ class Driver:
             )
             for reading in readings
         ]
-        return Search(Trials(loops, self.bounds), data, sample, starts, rows is self._all_rows())
+        is_last = rows is self._all_rows()
+        # A sample's scores say nothing beside a rival's.
+        trials = Trials(loops, self.bounds, rival=self.rival if is_last else Rival())
+        return Search(trials, data, sample, starts, is_last)
 
 
 def _like(state: State) -> Init:

@@ -23,6 +23,10 @@ class Settings:
     first_k: int = 25
     #: A given K needs no search if its first start has clusters so many standard deviations apart.
     apart: float = 4.5
+    #: In more columns each level costs much, and the score has one sharp peak. See `plunge`.
+    many_columns: int = 64
+    #: There a descent or a trial ends once it has lost this much a row.
+    plunge: float = 3.0
     #: Rows are searched in samples that grow by this factor, so that few sweeps read them all.
     sample_growth: int = 12
 
@@ -39,6 +43,8 @@ class Settings:
     patience: float = 8
     #: A trial this far below another will not overtake it by converging.
     clear_loss: float = 10.0
+    #: Behind another model, a search stops unless so many times its last two moves would draw near.
+    chase: float = 3
     #: A move must gain this much to count.
     real_gain: float = 0.05
     #: At the same K it must gain this much, or it may be the same optimum, a little more converged.

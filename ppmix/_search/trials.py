@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppmix._search.loop import Ascent, Loop, negligible
+from ppmix._search.rival import Rival
 from ppmix._search.settings import SETTINGS, Effort
 from ppmix._search.starts import Start
 from ppmix.families.records import OwnStatistics
@@ -62,6 +63,7 @@ class Trials:
     loops: list[Loop]  # one for each candidate form of the model
     bounds: Bounds
     at_k: dict[int, Trial] = field(default_factory=dict)
+    rival: Rival = Rival()  # noqa: RUF009
 
     @property
     def path(self) -> dict[int, float]:
@@ -83,11 +85,11 @@ class Trials:
         return self.go_on(self.loops[form].enter(start, guide), form, effort)
 
     def go_on(self, ascent: Ascent, form: int, effort: Effort) -> Trial:
-        rival = -np.inf
+        rival = self.rival.near if self.rival.is_favourite else -np.inf
         tol = effort.tol + effort.tol_per_row * ascent.state.stats.total
         if self.path:
             best = self.best
-            rival = best.score
+            rival = max(rival, best.score)
             # No trial need be more converged than its rival.
             tol = max(tol, best.drift if best.careful else 0.0)
         most = len(ascent.history) + effort.steps
