@@ -52,17 +52,13 @@ def is_wide(summary: Summary) -> bool:
 def best_structure(fit: Fitter, summary: Summary) -> Fit:
     """The Gaussian mixture with the highest evidence, with a note that says which it is."""
     d = summary.n_numeric
-    if "errors" in summary.extras.names and d > MOST_COLUMNS_WITH_ERRORS:
-        diagonal = fit(models.dnw(covariance="diag"))
-        note = f"With errors in {d:,} columns, covariance='diag' is the one that can be fitted."
-        return replace(diagonal, notes=(*diagonal.notes, note))
-    takes_factors = _takes_factors(summary)
-    is_searched = d <= _MOST_SEARCHED_COLUMNS or (not takes_factors and d <= _MOST_TRIED_COLUMNS)
+    takes_full = "errors" not in summary.extras.names or d <= MOST_COLUMNS_WITH_ERRORS
+    is_searched = takes_full and d <= _MOST_SEARCHED_COLUMNS
     fits = [fit(models.dnw())] if is_searched else []
-    for covariance in ("factor", "diag") if takes_factors else ("diag",):
+    for covariance in ("factor", "diag"):
         rival = Rival(max(map(evidence, fits))) if fits else Rival()
         fits.append(fit(models.dnw(covariance=covariance), rival=rival))
-    if not is_searched and d <= _MOST_TRIED_COLUMNS and summary.total > 2 * d:
+    if takes_full and not is_searched and d <= _MOST_TRIED_COLUMNS and summary.total > 2 * d:
         best = max(fits, key=evidence)
         # Each component costs a matrix, so a K that tiles the rows is no start for them.
         if best.n_components * d < 4 * summary.total:
@@ -82,7 +78,7 @@ def suits_proxy(model: object, problem: Problem) -> TypeGuard[models.Model]:
     """Whether these are Gaussians with large matrices, on rows that look to be of low rank."""
     summary, d = problem.summary, problem.summary.n_numeric
     is_full = type(model) is type(models.dnw()) and getattr(model, "covariance", None) == "full"
-    if not (is_full and d > _MOST_SEARCHED_COLUMNS and _takes_factors(summary)):
+    if not (is_full and d > _MOST_SEARCHED_COLUMNS and {*summary.extras.names} <= {"groups"}):
         return False
     if summary.kinds is not None or np.isnan(problem.sample.x).any():
         return False
@@ -113,10 +109,6 @@ def by_proxy(fit: Fitter, model: models.Model, problem: Problem, *, may_choose: 
 def evidence(found: Fit) -> float:
     assert found.log_evidence is not None
     return found.log_evidence
-
-
-def _takes_factors(summary: Summary) -> bool:
-    return {*summary.extras.names} <= {"groups"}
 
 
 def _misfit(proxy: Fit, problem: Problem) -> float:

@@ -223,4 +223,5 @@ def test_too_many_columns_for_matrices_are_refused(rng):
     with pytest.raises(ValueError, match="limited to 32 columns"):
         ppmix.fit(x, dnw(), errors=np.full(x.shape, 0.1))
     fit = ppmix.fit(x, errors=np.full(x.shape, 0.1), n_components=1)
-    assert "covariance='diag'" in fit.notes[-1]
+    assert "'diag'" in fit.notes[-1] and "'factor'" in fit.notes[-1]
+    assert "'full'" not in fit.notes[-1]

@@ -44,7 +44,8 @@ def error_matrices(extras, n, d):
 
 def test_it_finds_the_clusters_their_ranks_and_slopes_and_what_the_errors_leave(tmp_path):
     x, extras, slopes, z = regressed(300, 40)
-    fit = ppmix.fit(x, FACTOR, **extras, max_components=4)
+    fit = ppmix.fit(x, **extras, max_components=4)
+    assert "covariance='factor' was chosen" in fit.notes[-1]
     assert fit.n_components == 2 and ari(z, fit.predict(x, **extras)) == 1
     assert fit.routes["analysers"] == "closed form (LinearAnalysers)"
     assert np.diff(fit.history).min() > -1e-7

@@ -205,12 +205,11 @@ def test_common_and_rare_gaps_have_the_density_of_the_model_when_compiled_too():
         np.testing.assert_allclose(getattr(compiled, name), getattr(eager, name), atol=1e-8)
 
 
-def test_what_has_no_regression_is_refused():
+@pytest.mark.parametrize("covariance", ["full", "factor"])
+def test_a_regression_cannot_be_conditioned(covariance):
     x, c = planes(60)
-    with pytest.raises(ValueError, match="'factor' takes no covariates"):
-        ppmix.fit(x, dnw(covariance="factor"), covariates=c)
     with pytest.raises(ValueError, match="cannot be conditioned"):
-        ppmix.fit(x, covariates=c, n_components=1).condition({0: 1.0})
+        ppmix.fit(x, dnw(covariance=covariance), covariates=c, n_components=1).condition({0: 1.0})
 
 
 def test_counts_alone_are_regressed_by_autodiff(rng):

@@ -113,10 +113,10 @@ def _candidates(
 ) -> list[Candidate]:
     """Those that these rows allow and tell apart."""
     d, extras = summary.n_numeric, {*summary.extras.names}
-    if len(structures) > 1 and ("gaussian" not in families or extras - {"groups"}):
+    if len(structures) > 1 and "gaussian" not in families:
         structures = [structure for structure in structures if structure != "factor"]
     if "errors" in extras and d > MOST_COLUMNS_WITH_ERRORS:
-        structures = [name for name in structures if name in ("diag", "spherical")] or structures
+        structures = [name for name in structures if name not in ("full", "tied")] or structures
     return [
         Candidate(family, structure, noisy)
         for structure, noisy, family in product(_distinct(structures, d), noises, families)
