@@ -16,6 +16,7 @@ Cold is a call after JAX's programs have been dropped. Warm is the next, on a co
 remembers nothing. MB is the rise in the process's own memory. The ratio is of warm times: to
 scikit-learn's `GaussianMixture`, given the true K, where that does the same job, and otherwise to
 the fit; a fit with no such peer is set against the default one. Growth is from the usual size.
+On so many rows `k_posterior` takes the bound; `k_posterior.py` times its sampling.
 Where the default draws go on to NUTS, `diagnose` pays for the chains and later lines reuse them.
 
 `targets` runs `select`, `to_arviz` and `diagnose` on gvhd_pos.csv, each in a new process, and
@@ -265,9 +266,10 @@ def table(args, folder):
                 continue
             warm[family, operation, rows, size] = took
             if family in PEER_STRUCTURES and operation in PEERS:
+                peer = PEERS[operation](job)  # first, so that its libraries are there to limit
                 # Threads that spin would be charged to the peer, and to whatever comes next.
                 with threadpool_limits(1 if args.clock == "cpu" else None):
-                    against, other = "peer", seconds(PEERS[operation](job), args.clock, repeats=2)
+                    against, other = "peer", seconds(peer, args.clock, repeats=3)
             elif operation == "fit":
                 against, other = "default", warm.get(("default", "fit", rows, size), np.nan)
             else:
