@@ -136,6 +136,8 @@ CASES = {
     "counts": counts,
     "product": product,
     "t product": lambda rng: product(rng, df=5),
+    # The default prior on the df, above the least value that a fit takes.
+    "t product, any df": lambda rng: product(rng, df=1 + rng.exponential(2 / 0.03)),
     "regressions": regressions,
     "t regressions": lambda rng: regressions(rng, df=5),
     "errors": errors,

@@ -141,3 +141,17 @@ NEW_IN_FORMAT_3 = {
     },
     "autodiff": {"x": _COUNTS, "model": counts_by_autodiff, "covariates": _WAVE},
 }
+
+_WAVES = np.sin(np.outer(np.arange(120.0) ** 2, [2, 3, 5, 7]))
+_WIDE = 8 * Z[:, None] + _WAVES / 2 + np.cos(np.arange(120.0) ** 3)[:, None]
+
+#: Likewise for format 4.
+NEW_IN_FORMAT_4 = {
+    "factor-lines-errors": {
+        "x": _WIDE + _WAVE[:, None],
+        "model": models.dnw(covariance="factor", rank=1),
+        "covariates": _WAVE,
+        "errors": np.full(_WIDE.shape, 0.1),
+    },
+    "group-sticks": {"x": X, "model": models.dnw(weights="stick_breaking"), "groups": _TEXT},
+}

@@ -219,8 +219,8 @@ def test_files_that_are_cut_foreign_or_newer(path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match="not a saved fit"):
             ppmix.load(path)
-    with_text(b'"format": 3', b'"format": 4')
-    with pytest.raises(ValueError, match=r"format 4.*Upgrade"):
+    with_text(b'"format": 4', b'"format": 5')
+    with pytest.raises(ValueError, match=r"format 5.*Upgrade"):
         ppmix.load(path)
 
 

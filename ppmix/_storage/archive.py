@@ -15,7 +15,7 @@ from ppmix._storage.encoding import UnknownFamilyError, decode, encode
 from ppmix._util.atomic import replacing
 from ppmix._util.version import __version__
 
-FORMAT = 3
+FORMAT = 4
 PathLike = str | os.PathLike[str]
 
 # What a file that was cut, altered or made by something else can raise on the way.
