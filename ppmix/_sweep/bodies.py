@@ -37,6 +37,7 @@ class Plan(NamedTuple):
     kernel: Any  # a `Kernel`, with whatever more the body asks of it
     assign: Assign = soft_assign
     n_groups: int = 0  # by which a sweep sums the shares
+    has_runs: bool = False  # whether compiled chunks hold their groups `in_runs`
 
 
 Body = Callable[[Namespace, Plan, Terms, Chunk], Any]
@@ -49,7 +50,8 @@ def _score(xp: Namespace, plan: Plan, terms: Terms, chunk: Chunk) -> tuple[Array
         background = terms.log_noise + terms.noise.log_density(xp, chunk.x)
         logits = xp.concatenate([logits, background[None]])
     if terms.group_offset is not None and "groups" in chunk.extras:
-        logits = logits + groups.looked_up(xp, terms.group_offset, chunk.extras["groups"])
+        of_rows = chunk.extras["groups"]
+        logits = groups.offset(xp, logits, terms.group_offset, of_rows, plan.has_runs)
     if chunk.label is not None:
         owner = xp.arange(len(logits))[:, None] if terms.owner is None else terms.owner
         allowed = (chunk.label < 0) | (chunk.label == owner[: len(logits)])
@@ -66,7 +68,7 @@ def statistics(xp: Namespace, plan: Plan, terms: Terms, chunk: Chunk) -> tuple[C
     share = None if plan.kernel.sums_weights and terms.noise is None else weight.sum(1)
     by_group = None
     if plan.n_groups:
-        by_group = groups.summed(xp, weight, chunk.extras["groups"], plan.n_groups)
+        by_group = groups.summed(xp, weight, chunk.extras["groups"], plan.n_groups, plan.has_runs)
     counts = Counts(count, share, (value * chunk.weight).sum(), chunk.weight.sum(), by_group)
     return counts, plan.kernel.sums(xp, scored, chunk, weight[: len(terms.log_weight)])
 

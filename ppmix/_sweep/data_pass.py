@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppmix._sweep import bodies, misfits, programs, regions, slabs, whole
+from ppmix._sweep import bodies, groups, misfits, programs, regions, slabs, whole
 from ppmix._sweep.assignment import Assign, soft_assign
 from ppmix._sweep.bodies import Body
 from ppmix._sweep.job import Job
@@ -99,8 +99,7 @@ class DataPass:
     def _may_have_regions(self) -> bool:
         rows = self.rows
         is_plain = rows.label is None and not rows.extras and not rows.streamed
-        on_cpu = all(device.platform == "cpu" for device in self.layout.devices)
-        return is_plain and on_cpu and isinstance(self.family, Ellipsoids)
+        return is_plain and self._on_cpu and isinstance(self.family, Ellipsoids)
 
     def _sorted(self, at: Any, n: int) -> regions.Regions:
         nearest = self.each_row(at._replace(log_noise=None), bodies.most_probable)
@@ -134,7 +133,8 @@ class DataPass:
         self, at: AnyComponents, assign: Assign, parameter: Any
     ) -> list[OwnStatistics]:
         """Those of this process's complete rows, and of its others."""
-        job = self._job(at, bodies.statistics, assign, parameter, n_groups=self._n_groups)
+        by_group = {"n_groups": self._n_groups, "has_runs": self._has_runs}
+        job = self._job(at, bodies.statistics, assign, parameter, **by_group)
         if whole.suits(self.rows, job) and not self.has_missing:
             return [job.statistics(Holes.NONE, *whole.sums(job, self._whole))]
         sums: dict[tuple[Holes, bool], Any] = {}
@@ -207,6 +207,17 @@ class DataPass:
     def _n_groups(self) -> int:
         return int(self.rows.extras["groups"].max()) + 1 if "groups" in self.rows.extras else 0
 
+    @property
+    def _has_runs(self) -> bool:
+        """Sorting pays for rows that are kept, unless padding the groups would add over a tenth."""
+        in_a_batch = min(len(self.rows), PIECE_CELLS // self.rows.n_columns)
+        are_large = 0 < 5 * groups.RUN * self._n_groups <= in_a_batch
+        return are_large and self.layout.compiled and self._on_cpu and not self.rows.streamed
+
+    @property
+    def _on_cpu(self) -> bool:
+        return all(device.platform == "cpu" for device in self.layout.devices)
+
     def _job(self, components: AnyComponents, *how: Any, **options: Any) -> Job:
         return Job(self.family, self.layout, self.one_k, self._memo, components, *how, **options)
 
@@ -222,9 +233,11 @@ class DataPass:
             return vars(self).get("_kept") or self._cut(self.layout)
         return self._kept or self._cut(self.layout)
 
-    def _cut(self, layout: Layout) -> Iterator[Maker]:
+    def _cut(self, layout: Layout, has_runs: bool = False) -> Iterator[Maker]:
         for batch in self.rows.batches():
-            for make in slabs.cut(self.family.encoded(batch), layout, self.family.block_size):
+            for make in slabs.cut(
+                self.family.encoded(batch), layout, self.family.block_size, has_runs
+            ):
                 yield lambda make=make: programs.place(make(), layout)  # type: ignore[misc]
 
     @property
@@ -239,7 +252,7 @@ class DataPass:
     def _kept(self) -> list[Slab] | None:
         if Rows(self._local_x).streamed and not is_small(self._local_x):
             return None
-        return list(programs.map_on(self.layout, call, self._cut(self.layout)))
+        return list(programs.map_on(self.layout, call, self._cut(self.layout, self._has_runs)))
 
 
 def _layout(n_rows: int, block_size: int) -> Layout:

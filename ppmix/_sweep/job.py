@@ -45,6 +45,7 @@ class Job:
     parameter: Array = None
     predictive: bool = False
     n_groups: int = 0
+    has_runs: bool = False  # of groups, among the complete rows
     prepared: dict[Holes, tuple[Plan, Terms]] = field(default_factory=dict)
 
     @property
@@ -90,7 +91,8 @@ class Job:
         terms = Terms(
             own, log_weight[:, None], noise, at.log_noise, parameter, owner, self._offsets()
         )
-        plan = Plan(self.body, kernel, self.assign, self.n_groups)
+        has_runs = self.has_runs and holes is Holes.NONE
+        plan = Plan(self.body, kernel, self.assign, self.n_groups, has_runs)
         # Of two threads that prepare at once, both must go on with the first one's terms.
         return self.prepared.setdefault(holes, (plan, terms))
 

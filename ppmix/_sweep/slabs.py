@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ppmix._sweep.groups import in_runs
 from ppmix.data.rows import Batch, is_ordinary
 from ppmix.families.records import AMOUNTS, Chunk, Holes
 
@@ -67,11 +68,15 @@ class Slab(NamedTuple):
 Maker = Callable[[], Slab]
 
 
-def cut(batch: Batch, layout: Layout, block_size: int) -> Iterator[Maker]:
+def cut(batch: Batch, layout: Layout, block_size: int, has_runs: bool = False) -> Iterator[Maker]:
     """The slabs of one batch. Complete rows are kept apart from the others, on the fast path."""
     cells = batch.extras.get(AMOUNTS, batch.x)
+
+    def ordered(rows: np.ndarray | range) -> np.ndarray | range:
+        return in_runs(rows, batch.extras["groups"]) if has_runs else rows
+
     if is_ordinary(cells):
-        yield from _stack(batch, layout, Holes.NONE, range(len(batch.x)))
+        yield from _stack(batch, layout, Holes.NONE, ordered(range(len(batch.x))))
         return
     missing = np.isnan(cells)
     n_missing = np.count_nonzero(missing, axis=1)
@@ -83,7 +88,7 @@ def cut(batch: Batch, layout: Layout, block_size: int) -> Iterator[Maker]:
 
     complete = np.flatnonzero(n_missing == 0)
     rows = np.flatnonzero(n_missing)
-    yield from _stack(batch, suited(len(complete)), Holes.NONE, complete)
+    yield from _stack(batch, suited(len(complete)), Holes.NONE, ordered(complete))
     if block_size == 1 or not rows.size:
         yield from _stack(batch, suited(len(rows)), Holes.MANY_PATTERNS, rows)
         return
