@@ -63,6 +63,29 @@ def test_regions_lose_nothing_as_components_move(seed, size, has_holes):
             np.testing.assert_allclose(getattr(got, name), getattr(expected, name), 1e-8, 1e-6)
 
 
+def assert_regions_follow(rows, before, after):
+    by_regions, plain = (DataPass(rows, Elliptical(D, D), how) for how in (None, slabs.EAGER))
+    for _ in range(12):
+        by_regions(before)
+    assert by_regions._regions.share < 0.4
+    np.testing.assert_allclose(by_regions(after).count, plain(after).count, 1e-8, 1e-12)
+
+
+@pytest.mark.parametrize("shape", [None, np.full(K, 500.0)])
+def test_regions_follow_tails_that_grow_heavy(rng, shape):
+    x, means = scattered(rng, 1500, 25)
+    x += rng.standard_t(3, x.shape)  # so that no region's value falls
+    at = Components.gaussian(np.full(K, 1 / K), means, np.tile(np.eye(D), (K, 1, 1, 1)))
+    heavy = at._replace(shape=np.ones(K), rate=np.ones(K))
+    assert_regions_follow(Rows(x), at._replace(shape=shape, rate=shape), heavy)
+
+
+def test_rows_of_tiny_weight_find_a_far_component_when_theirs_is_gone(rng):
+    x, means = scattered(rng, 1500, 25)
+    at = Components.gaussian(np.full(K, 1 / K), means, np.tile(np.eye(D), (K, 1, 1, 1)))
+    assert_regions_follow(Rows(x, np.full(len(x), 1e-5)), at, at.take(np.arange(10, K)))
+
+
 def test_regions_are_given_up_where_every_component_reaches_every_row(rng):
     x, means = scattered(rng, 1500, 1)
     at = Components.gaussian(np.full(K, 1 / K), means, np.tile(np.eye(D), (K, 1, 1, 1)))

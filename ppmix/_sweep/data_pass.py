@@ -109,6 +109,7 @@ class DataPass:
         return regions.Regions(
             [DataPass(part, self.family, self.layout) for part in parts],
             np.array([len(part) for part in parts]),
+            min(float(self.rows.weights.mean()), 1.0),
             partial(programs.map_on, self.layout),
         )
 

@@ -2,8 +2,9 @@
 
 A component whose responsibilities in a region add up to exp(-r^2 / 2) lies about r of its standard
 deviations away. As it moves and widens, r is lowered by the triangle inequality, as in Elkan's
-k-means. It is left out while r is large, and measured again once r is not. Leaving one out
-restricts q(assignments), so a sweep's value is a lower bound in any case.
+k-means. It is left out while r is large, and measured again once r is not. This r is an estimate,
+since a responsibility depends on the other components too. But leaving one out only restricts
+q(assignments), so a sweep's value is a lower bound in any case.
 """
 
 from collections.abc import Callable, Iterable
@@ -46,6 +47,7 @@ class Regions:
 
     sweeps: list[Callable[[Components], Statistics]]
     sizes: np.ndarray  # (R,) rows
+    row_weight: float  # at most 1; counts and values are measured in it, as it may be tiny
     each: Callable[..., Iterable[Statistics]]  # `map`, perhaps on threads
     last: Components | None = None
 
@@ -68,10 +70,11 @@ class Regions:
         at, sweep = self.last, self.sweeps[region]
         is_near = self.distance[region] < _FAR
         stats = _with_some(sweep, at, is_near) if 0 < is_near.sum() < len(is_near) else None
-        if stats is None or stats.value < self.value[region] - _FALL:
+        row = self.row_weight
+        if stats is None or stats.value < self.value[region] - _FALL * row:
             stats, is_near = sweep(at), np.ones_like(is_near)
         self.value[region] = stats.value
-        gap = -np.log(np.clip(stats.count[is_near], 1e-300, 1))
+        gap = -np.log(np.clip(stats.count[is_near] / row, 1e-300, 1))
         self.distance[region, is_near] = np.sqrt(2 * gap)
         return stats
 
@@ -102,7 +105,14 @@ def _carried(distance: np.ndarray, old: Components, new: Components) -> np.ndarr
     shift = np.sqrt(blocks.quadratic(new.precision, new.mean - old.mean))
     distance = np.maximum(distance[:, nearest] * np.sqrt(np.maximum(1 - stretch, 0)) - shift, 0)
     rise = np.maximum(2 * (new.log_weight - old.log_weight) + new.log_det - old.log_det, 0)
-    return np.sqrt(np.maximum(distance**2 - rise, 0))
+    return np.sqrt(np.maximum(_tails_kept(old, new) * distance**2 - rise, 0))
+
+
+def _tails_kept(old: Components, new: Components) -> np.ndarray | float:
+    """(K,) the least share of a Student-t's r^2 = (2 a + d) ln(1 + D / 2b) that new tails leave."""
+    if old.shape is None or new.shape is None:
+        return float(old.shape is None and new.shape is None)
+    return np.minimum(new.shape / old.shape, 1) * np.minimum(old.rate / new.rate, 1)
 
 
 def _unit(at: Components) -> np.ndarray:
