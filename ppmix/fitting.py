@@ -115,7 +115,7 @@ def fit(
     _check_model(model)
     objective = as_objective(objective)
     check_count("max_iter", max_iter)
-    may_slide = tol is None
+    may_slide = tol is None and search != "prune"  # spare components starve only by sliding
     tol = SETTINGS.tol if tol is None else tol
     check_numbers("tol", tol, low=0, inclusive=True)
     if np.ndim(tol):

@@ -9,6 +9,7 @@ from sklearn.metrics import adjusted_rand_score
 from support import blobs, exact_evidence, numpyro_elbo, with_holes
 
 import ppmix
+from ppmix._search.loop import Ascent
 from ppmix._search.settings import SETTINGS
 from ppmix.data.cuts import best_cut, partition
 from ppmix.distributions import NoiseBox
@@ -182,3 +183,15 @@ def test_components_that_tile_a_shape_stop_sliding_unless_tol_is_given(rng, monk
     assert quick.score_samples(new).mean() > exact.score_samples(new).mean() - 0.002
     # The rows' own density has an entropy of 2 (1 + Euler's constant) + ln 4.
     assert quick.score_samples(new).mean() > -2 * (1 + np.euler_gamma) - np.log(4) - 0.05
+
+
+def test_pruning_waits_for_many_spare_components_to_starve(rng):
+    x = rng.standard_normal((10_000, 2)) + 20 * rng.integers(4, size=(10_000, 2))
+    how = {"search": "prune", "max_components": 50, "objective": "mml"}
+    fit, exact = ppmix.fit(x, **how), ppmix.fit(x, tol=1e-3, **how)
+    assert fit.n_components == exact.n_components < 50
+
+
+def test_an_ascent_that_leaps_and_then_stands_still_has_no_pace():
+    assert Ascent(None, (0.0, 500.0, 500.0, 500.0)).pace == 0
+    assert Ascent(None, (0.0, 2.0, 4.0, 6.0)).pace == 2 * SETTINGS.window

@@ -29,8 +29,8 @@ class Ascent(NamedTuple):
 
     @property
     def pace(self) -> float:
-        """What its last window gained."""
-        return float(np.ptp(self.history[-1 - SETTINGS.window :])) if self.history else 0.0
+        """What it gains in a window, by its last two steps: one before them may be a leap."""
+        return float(np.ptp(self.history[-3:])) * SETTINGS.window / 2 if self.history else 0.0
 
 
 @dataclass(frozen=True)
