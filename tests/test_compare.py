@@ -160,6 +160,12 @@ def test_select_follows_a_structure_that_wins_only_with_more_components():
     assert table.best.log_evidence > alone.log_evidence - 1
 
 
+def test_as_many_equal_spheres_as_columns_are_not_read_as_tied():
+    half = np.random.default_rng(0).normal(size=(100, 2)) + 5
+    fit = ppmix.fit(np.r_[half, -half], models.dnw(covariance="spherical"), n_components=2)
+    assert fit.routes == ppmix.fit(X, models.dnw(covariance="spherical"), n_components=2).routes
+
+
 def test_select_passes_options_on_and_skips_twins_in_one_column():
     table = ppmix.select(X[:, 0], family="gaussian", noise=False, max_components=2)
     assert list(table.to_frame().covariance.sort_values()) == ["full", "tied"]

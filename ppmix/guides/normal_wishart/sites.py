@@ -56,7 +56,9 @@ def _find_precisions(trace: Trace) -> tuple[Latent, tuple[int, ...], tuple[int, 
     full = trace.precisions.shape
     for latent in trace.of_type(*_WISHARTS, *_GAMMAS):
         size = 1 if type(latent.prior) in _GAMMAS else latent.site.shape[-1]
-        for pooled in ((), (0,), (1,), (0, 1)):
+        # With K = d and equal precisions, only the site's shape tells spherical from tied.
+        singly = ((1,), (0,)) if latent.site.shape == (full[0], 1) else ((0,), (1,))
+        for pooled in ((), *singly, (0, 1)):
             shape = tuple(1 if axis in pooled else n for axis, n in enumerate(full))
             if size != full[-1] or latent.value.size != np.prod(shape):
                 continue
