@@ -45,6 +45,8 @@ class Settings:
     clear_loss: float = 10.0
     #: Behind another model, a search stops unless so many times its last two moves would draw near.
     chase: float = 3
+    #: And its trials converge only to this share of the gap.
+    of_gap: float = 0.005
     #: A move must gain this much to count.
     real_gain: float = 0.05
     #: At the same K it must gain this much, or it may be the same optimum, a little more converged.

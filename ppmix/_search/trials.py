@@ -92,6 +92,7 @@ class Trials:
             rival = max(rival, best.score)
             # No trial need be more converged than its rival.
             tol = max(tol, best.drift if best.careful else 0.0)
+            tol = max(tol, SETTINGS.of_gap * (self.rival.near - best.score))
         most = len(ascent.history) + effort.steps
         ascent = self.loops[form].run(ascent, tol, most, rival, may_slide=True)
         return self.record(ascent, form, careful=effort is SETTINGS.careful)
