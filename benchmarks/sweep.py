@@ -2,9 +2,9 @@
 
     python benchmarks/sweep.py [--only gaussian ...] [--torch-python PATH]
 
-ppmix's time is that of a whole warm `ppmix.fit(x, n_components=K, tol=0, max_iter=...)`, set-up
-included, over its sweeps. A peer's is the difference between a long and a short fit, so its set-up
-is left out. gmmx and pomegranate compute in float32.
+A sweep's time is the difference between a long and a short fit, each the best of three. ppmix's
+is also given with its set-up: a whole warm `ppmix.fit(x, n_components=K, tol=0, max_iter=...)` over
+its sweeps. gmmx and pomegranate compute in float32.
 """
 
 import argparse
@@ -88,7 +88,7 @@ def peer_sweep(peer, n, d, k, args):
     more = 1 if d > 8 else 4
     for sweeps in (1, 1 + more) if peer is gmmx else (1,):
         run(sweeps)  # compiles, or warms the caches
-    short, long = (seconds(partial(run, sweeps), args.clock) for sweeps in (1, 1 + more))
+    short, long = (seconds(partial(run, sweeps), args.clock, 3) for sweeps in (1, 1 + more))
     return (long - short) / more / n * 1e9
 
 
@@ -97,24 +97,23 @@ def our_sweep(n, d, k, args, model=None, missing=0.0, sweeps=100):
 
     x = clusters(n, d, k, missing=missing)[0]
     fit = partial(ppmix.fit, x, model, n_components=k, tol=0)
-    cold, short = (seconds(partial(fit, max_iter=1), args.clock) for _ in range(2))
-    whole = seconds(partial(fit, max_iter=sweeps), args.clock, repeats=1)
-    each = whole / sweeps / n * 1e9
+    cold = seconds(partial(fit, max_iter=1), args.clock)
+    short, whole = (seconds(partial(fit, max_iter=m), args.clock, 3) for m in (1, sweeps))
+    each, with_set_up = (whole - short) / (sweeps - 1) / n * 1e9, whole / sweeps / n * 1e9
     print(
         f"{n:,} x {d}, K = {k}{f', {missing:.0%} missing' if missing else ''}: "
-        f"{each:,.0f} ns a row (with max_iter=1: {cold:.2f} s at first, then {short:.3f} s)",
+        f"{each:,.0f} ns a row, or {with_set_up:,.0f} with the set-up over {sweeps} sweeps "
+        f"(max_iter=1: {cold:.2f} s at first, then {short:.3f} s)",
         flush=True,
     )
-    return each
+    return np.array([each, with_set_up])
 
 
 def against(peers, ours, n, d, k, args):
     for peer in peers:
         if theirs := peer_sweep(peer, n, d, k, args):
-            print(
-                f"  {peer.__name__:16}{theirs:9,.0f} ns a row, {theirs / ours:5.1f} times",
-                flush=True,
-            )
+            times = "{:5.1f} times, or {:.1f} with the set-up".format(*theirs / ours)
+            print(f"  {peer.__name__:16}{theirs:9,.0f} ns a row, {times}", flush=True)
 
 
 def gaussian(args):
@@ -131,8 +130,8 @@ def student(args):
 
 
 def missing(args):
-    complete = our_sweep(N, 8, 10, args)
-    print(f"  {our_sweep(N, 8, 10, args, missing=0.2) / complete:.1f} times a complete sweep")
+    complete = our_sweep(N, 8, 10, args)[0]
+    print(f"  {our_sweep(N, 8, 10, args, missing=0.2)[0] / complete:.1f} times a complete sweep")
     for n in 40_000, 160_000:
         our_sweep(n, 30, 10, args, missing=0.2, sweeps=10)
 

@@ -16,7 +16,7 @@ from scipy.stats import beta
 from support import MANY, TRIANGLE, exact_evidence, with_holes
 
 import ppmix
-from ppmix._sweep import slabs
+from ppmix._sweep import bodies, slabs
 from ppmix._sweep.data_pass import DataPass
 from ppmix.data.rows import Rows
 from ppmix.guides import hierarchy
@@ -159,16 +159,21 @@ def test_a_component_of_one_small_group_is_found_beside_a_large_one():
     assert max(fit.group_weights[g][0] for g in range(150)) < 0.01
 
 
-def test_the_compiled_pass_sums_as_numpy_does():
+@pytest.mark.parametrize("kind", ["in runs", "with gaps", "too small for runs"])
+def test_the_compiled_pass_sums_as_numpy_does(kind, monkeypatch):
+    if kind == "too small for runs":
+        monkeypatch.setattr(DataPass, "_has_runs", False)
     weights = np.random.default_rng(0).dirichlet(np.ones(3), 7)
     x, groups, _ = grouped(weights, MANY // 7, TRIANGLE / 3)
     fit = ppmix.fit(x[:300], dnw(noise=True), groups=groups[:300], n_components=3, init=TRIANGLE)
     guide = fit.declaration.guide
+    groups = np.random.default_rng(0).permutation(groups)
+    x[::5, 0] = np.nan if kind == "with gaps" else 0
     rows = Rows(x, 1.0 + groups % 2, extras={"groups": groups.astype(np.int32)})
-    compiled, eager = (
-        DataPass(rows, guide.observation, layout)(guide.components())
-        for layout in (None, slabs.EAGER)
-    )
+    passes = [DataPass(rows, guide.observation, layout) for layout in (None, slabs.EAGER)]
+    compiled, eager = (data(guide.components()) for data in passes)
+    assert passes[0]._has_runs == (kind != "too small for runs")
+    np.testing.assert_allclose(*(data.each_row(compiled.at, bodies.log_density) for data in passes))
     np.testing.assert_allclose(compiled.group_share, eager.group_share, rtol=1e-9)
     np.testing.assert_allclose(eager.group_share.sum(0), np.bincount(groups, rows.weight))
     assert compiled.value == pytest.approx(eager.value, rel=1e-12)
