@@ -195,3 +195,12 @@ def test_pruning_waits_for_many_spare_components_to_starve(rng):
 def test_an_ascent_that_leaps_and_then_stands_still_has_no_pace():
     assert Ascent(None, (0.0, 500.0, 500.0, 500.0)).pace == 0
     assert Ascent(None, (0.0, 2.0, 4.0, 6.0)).pace == 2 * SETTINGS.window
+
+
+@pytest.mark.parametrize(("seed", "heavy"), [(0, 1e7), (3, 1e4)])
+def test_rounding_error_about_a_heavy_row_is_no_width_to_learn(seed, heavy):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(0, 40, (12, 3))[rng.integers(12, size=400)] + rng.normal(size=(400, 3))
+    weight = rng.choice([0, 1, heavy], 400)
+    fit = ppmix.fit(x, max_components=25, sample_weight=weight, weighting="counts")
+    assert np.isfinite(fit.elbo) and (np.linalg.eigvalsh(fit.covariances) > 0).all()

@@ -16,6 +16,8 @@ from ppmix.guides.normal_wishart.conjugate import Conjugate
 
 # A component may take a narrowing if its variance is below this share of the typical one.
 _NARROW = 0.25
+# Below this share, a component's scatter may be less than the rounding error of its sums.
+_DOUBTFUL = 0.01
 
 
 def choose(prior: Conjugate, stats: Statistics, least: float) -> np.ndarray | None:
@@ -43,12 +45,21 @@ def kept(factor: Conjugate, stats: Statistics, least: float) -> np.ndarray | Non
 
 
 def _relative_variance(prior: Conjugate, stats: Statistics) -> np.ndarray:
-    """(K,) dof tr(W_k S^-1) / (n_k - 1) d, with W_k the scatter of a component's n_k rows."""
+    """(K,) dof tr(W_k S^-1) / (n_k - 1) d, with W_k the scatter of a component's n_k rows.
+
+    It is 0 where rounding leaves W_k so negative in some direction that a prior so narrow fails.
+    """
     stats = prior.without_slopes(stats, np.zeros(len(stats.mass)))
     shift = stats.first / np.maximum(stats.pull, 1e-100)[:, None]
     within = stats.second - blocks.outer(stats.first, shift, prior.size)
     trace = (within * blocks.inverse(prior.scatter)).sum((1, 2, 3))
-    return prior.dof * trace / (np.maximum(stats.mass - prior.n_located, 1) * shift.shape[1])
+    variance = prior.dof * trace / (np.maximum(stats.mass - prior.n_located, 1) * shift.shape[1])
+    for k in np.flatnonzero(variance < _DOUBTFUL):
+        try:
+            blocks.log_det(within[k] + variance[k] / 100 * prior.scatter[0])
+        except np.linalg.LinAlgError:
+            variance[k] = 0
+    return variance
 
 
 def log_evidence(prior: Conjugate, stats: Statistics, narrowing: np.ndarray) -> np.ndarray:
