@@ -25,7 +25,8 @@ _CAREFUL_COST = 10  # about how many times the gradients of a first run's draws 
 # Gradients x work that are spent unasked: about a minute.
 _MOST_UNASKED = 2 * 10**10
 _LEAST_WORK = 4000  # what NUTS itself adds to each gradient
-_FEWEST_GRADIENTS = 15_000  # that a chain takes
+# A chain takes this many gradients in 10 dimensions, and more as their fourth root.
+_FEWEST_GRADIENTS = 15_000
 
 
 class Chains(NamedTuple):
@@ -77,7 +78,7 @@ def unasked_chains(fit: Fitted, rows: Rows, rng: np.random.Generator) -> Chains 
     """None if they would take minutes. A quick run that fails is repeated with more care."""
     cost = work(fit, rows) + _LEAST_WORK
     allowance = _MOST_UNASKED / CHAINS / cost
-    if allowance < _FEWEST_GRADIENTS:
+    if allowance < _FEWEST_GRADIENTS * max(sampling.n_entries(fit) / 10, 1) ** 0.25:
         return None
     chains = None
     with suppress(TooSlowError):
