@@ -13,10 +13,10 @@ from own_models import X, dirichlet, normal_gamma, observe
 from support import blobs
 
 import ppmix
-from ppmix import fitting
 from ppmix._reading.reading import Reading
 from ppmix._reading.supports import support
 from ppmix._util.isolation import scoped
+from ppmix.fitting import limits
 from ppmix.models import Model, dnw
 
 LINE, ON_LINE = blobs(150, [[-8], [0], [8]], seed=3)
@@ -187,7 +187,7 @@ def test_a_subclass_has_the_noise_and_the_resolution_that_it_is_given(kind):
 
 def test_the_memory_limit_is_noted_and_leaves_diagonal_models_more_room(monkeypatch):
     x = blobs(500, 12 * np.eye(5))[0]
-    monkeypatch.setattr(fitting, "MOST_STATE", 3 * 5 * 5)
+    monkeypatch.setattr(limits, "MOST_STATE", 3 * 5 * 5)
     full, diagonal = ppmix.fit(x), ppmix.fit(x, dnw(covariance="diag"))
     assert full.n_components == 3 and "fit in memory" in full.notes[-1]
     assert diagonal.n_components == 5 and not diagonal.notes

@@ -9,24 +9,15 @@ import jax
 import numpy as np
 
 from ppmix import models
-from ppmix._fitted.declaration import Declaration
-from ppmix._k_posterior import rows_for_k
-from ppmix._posterior.drawn_intervals import rows_for_intervals
-from ppmix._posterior.settling import settle
-from ppmix._posterior.typical import profile_of
 from ppmix._reading.autodiff import atoms_of
-from ppmix._reading.reading import Reading
 from ppmix._reading.spelling import OwnModel
-from ppmix._reading.stand_in import on_stand_in
 from ppmix._reading.tracing import ModelFn
-from ppmix._search.driver import Driver, Init, Outcome, Problem
+from ppmix._search.driver import Driver, Problem
 from ppmix._search.progress import reporting
 from ppmix._search.rival import Rival
 from ppmix._search.settings import SETTINGS
-from ppmix._search.trials import Bounds
 from ppmix._util.arguments import check_choice, check_count, check_numbers
 from ppmix._util.isolation import one_blas_thread
-from ppmix.data.census import take_census
 from ppmix.data.columns import Columns
 from ppmix.data.describing import Rules, describe, nominal_columns
 from ppmix.data.extras import Extras
@@ -37,16 +28,15 @@ from ppmix.data.processes import is_global
 from ppmix.data.rows import Mirror, Rows
 from ppmix.data.set_up import read_for_set_up
 from ppmix.data.table import Table, as_table, as_weights, column_name
-from ppmix.data.weighting import WEIGHTINGS, Weighed, weigh
-from ppmix.families.abilities import Differentiates, Ellipsoids, required
+from ppmix.data.weighting import WEIGHTINGS, weigh
+from ppmix.families.abilities import Ellipsoids, required
+from ppmix.fitting.building import result_of
+from ppmix.fitting.limits import bounds_on_k, keeps_matrices, memory_limit
+from ppmix.fitting.routes import own_model, readings_of, run
 from ppmix.objectives import VB, Objective, as_objective
-from ppmix.report import notes_on
 from ppmix.result import Fit
 from ppmix.structures import Contest, best_structure, by_proxy, is_wide, suits_proxy
 from ppmix.warm_start import as_init
-
-#: The most entries in the K covariance matrices. A sweep holds about ten copies: 4 GB.
-MOST_STATE = 50_000_000
 
 
 class ConvergenceWarning(UserWarning):
@@ -139,13 +129,13 @@ def fit(
             "and those of groups are integrated out. Use 'vb', 'map' or 'byy'."
         )
     if model is not None and getattr(model, "kinds", None) is None:
-        _memory_limit(
-            max(rows.n_columns - len(table.levels), 1), n_components or 2, _has_matrices(model)
+        memory_limit(
+            max(rows.n_columns - len(table.levels), 1), n_components or 2, keeps_matrices(model)
         )
     rows = read_for_set_up(rows, table.names)
     missing = rows.refuse_extremes(table.names)
     if model is not None and not isinstance(model, models.Model):
-        model = _own_model(model, table, rows, extras, n_components)
+        model = own_model(model, table, rows, extras, n_components)
         rows = replace(rows, extras={**rows.extras, **model.own})
         n_components = model.written_k or n_components
     k_limits = (n_components or max(len(classes), 1), n_components or max_components)
@@ -153,15 +143,15 @@ def fit(
     def fitted(model: ModelFn, init: Any = init, rival: Rival = Rival()) -> Fit:  # noqa: B008
         """One model's fit to the problem below."""
         d = max(rows.n_columns - len(problem.summary.centre) + problem.summary.n_numeric, 1)
-        most_tried = _memory_limit(d, n_components or 2, _has_matrices(model))
-        bounds = _bounds(problem, n_components, max_components, most_tried)
+        most_tried = memory_limit(d, n_components or 2, keeps_matrices(model))
+        bounds = bounds_on_k(problem, n_components, max_components, most_tried)
         fixed = bounds.fewest == bounds.most
         moves = search == "moves" and not (fixed and (tol == 0 or init is not None))
         most = None if moves else max_components
         start = None
         if init is not None:
             start = as_init(init, problem, columns, classes, unlabelled, n_components, most)
-        readings = _readings(model, problem, n_components, moves)
+        readings = readings_of(model, problem, n_components, moves)
         family = readings[0].any_guide.observation
         family.check_rows(problem.rows, missing)
         if table.levels and not isinstance(model, models.Model) and isinstance(family, Ellipsoids):
@@ -173,8 +163,8 @@ def fit(
         for ability in objective.needs:
             required(family, ability, f"objective={objective.name!r}")
         if family.block_size > 1:
-            most_tried = _memory_limit(d, bounds.fewest, has_matrices=True)
-            bounds = _bounds(problem, n_components, max_components, most_tried)
+            most_tried = memory_limit(d, bounds.fewest, has_matrices=True)
+            bounds = bounds_on_k(problem, n_components, max_components, most_tried)
         if search == "prune" and max_components is None:
             bounds = bounds._replace(most=max(min(bounds.most, SETTINGS.first_k), bounds.fewest))
         rng = np.random.default_rng(seed)
@@ -183,8 +173,8 @@ def fit(
             problem, objective, bounds, tol, max_iter, moves, rng, on_step, escapes, may_slide
         )
         driver = replace(driver, rival=rival) if tol else driver
-        outcome = _run(driver, readings, start)
-        result = _result(
+        outcome = run(driver, readings, start)
+        result = result_of(
             outcome, driver, columns, classes, rows, weighed, missing, max_components, k_limits
         )
         if n_components is not None or result.n_components < most_tried:
@@ -227,12 +217,6 @@ def _check_model(model: Any) -> None:
         )
 
 
-def _has_matrices(model: ModelFn) -> bool:
-    """Only reading a model of the user's shows whether it has them."""
-    covariance = getattr(model, "covariance", None)
-    return covariance in ("full", "tied") or isinstance(model, models.Improper)
-
-
 def _rows(
     table: Table, sample_weight: Any, labels: Any, unlabelled: Hashable
 ) -> tuple[Rows, list[Hashable]]:
@@ -241,20 +225,6 @@ def _rows(
         return rows, []
     classes, label = as_classes(labels, len(rows), unlabelled)
     return replace(rows, label=label if classes else None), classes
-
-
-def _memory_limit(d: int, k: Any, has_matrices: bool) -> int:
-    """The largest K whose state fits, which must be at least `k`."""
-    check_count("n_components", k)
-    if not has_matrices:
-        return max(MOST_STATE // d, k)
-    if k * d * d > MOST_STATE:
-        raise ValueError(
-            f"{k} covariance matrices of {d} x {d} would not fit in memory: the limit is "
-            f"K x d x d <= {MOST_STATE:,}. Use ppmix.models.dnw(covariance='factor') or 'diag', "
-            "reduce the columns, for example by PCA, or lower K."
-        )
-    return MOST_STATE // (d * d)
 
 
 def _rules(model: ModelFn, objective: Objective) -> Rules | None:
@@ -274,149 +244,3 @@ def _problem(
 ) -> tuple[Problem, Columns]:
     rows, sample, summary, columns, parts = describe(rows, table, rules, missing)
     return Problem(rows, sample, summary._replace(extras=extras), n_classes, parts), columns
-
-
-def _bounds(
-    problem: Problem, n_components: int | None, max_components: int | None, limit: int
-) -> Bounds:
-    rows, n_classes = problem.rows, problem.n_classes
-    for name, k in (("n_components", n_components), ("max_components", max_components)):
-        if k is not None:
-            check_count(name, k)
-            if k < n_classes:
-                raise ValueError(f"The labels hold {n_classes} classes, more than {name}={k}.")
-    if n_classes > limit:
-        raise ValueError(f"The labels hold {n_classes} classes, but only {limit} fit in memory.")
-    distinct = len(problem.sample)
-    if n_components is None:
-        limit = max(min(limit, distinct), n_classes)
-        return Bounds(max(n_classes, 1), min(max_components or limit, limit), limit)
-    if max_components is not None and n_components > max_components:
-        raise ValueError(f"n_components={n_components} is above max_components={max_components}.")
-    if n_components > distinct and n_components > (distinct := rows.count_distinct(n_components)):
-        raise ValueError(
-            f"n_components={n_components} is above the {distinct} distinct rows of x. Lower it, "
-            "or leave it out to have K found."
-        )
-    k = int(n_components)
-    return Bounds(k, k, max(min(limit, distinct), k))
-
-
-def _own_model(
-    function: ModelFn, table: Table, rows: Rows, extras: Extras, n_components: int | None
-) -> OwnModel:
-    k = n_components or 2
-    if rows.streamed and not rows.extras:
-        model = on_stand_in(function, rows, table.is_vector, k)
-    else:
-        # A prior may be computed from x or its extras, so the model sees all of them.
-        x = np.asarray(table.values)
-        model = OwnModel(
-            function, x[:, 0] if table.is_vector else x, extras.as_given(rows.extras), k
-        )
-    model.check_k(n_components or model.written_k or k)
-    return model
-
-
-def _readings(model: ModelFn, problem: Problem, fixed_k: int | None, moves: bool) -> list[Reading]:
-    if isinstance(model, OwnModel):
-        return [Reading(model, model.x, fixed_k, problem.sample)]
-    assert isinstance(model, models.Model)
-    stub = problem.summary.centre[None]
-    # Only a search chooses between forms.
-    forms = model.candidates(problem.summary)[: None if moves else 1]
-    return [Reading(form, stub, fixed_k, problem.sample) for form in forms]
-
-
-def _run(driver: Driver, readings: list[Reading], init: Init | None) -> Outcome:
-    try:
-        if readings[0].one_fits_all:
-            return driver.fit(readings, init)
-        if isinstance(readings[0].any_guide.observation, Differentiates):
-            if driver.bounds.fewest == driver.bounds.most:
-                # Each K has programs of its own, and the model may run at no other.
-                driver = replace(
-                    driver, bounds=driver.bounds._replace(most_tried=driver.bounds.most)
-                )
-            return driver.fit(readings[:1], init)
-        if not isinstance(readings[0].any_guide.observation, Ellipsoids):
-            # A prior that was written for one K may run at no other.
-            moves = driver.moves and driver.bounds.fewest < driver.bounds.most
-            return replace(driver, moves=moves).fit(readings, init)
-        return driver.fit_by_proxy(readings, _proxy(readings[0], driver.problem), init)
-    except np.linalg.LinAlgError as error:
-        raise ValueError(
-            f"The fit broke down ({error}). A covariance has probably collapsed on repeated or "
-            "collinear rows: give the prior's scale a floor on the scale of the clusters."
-        ) from error
-
-
-def _proxy(reading: Reading, problem: Problem) -> list[Reading]:
-    """A built-in model like this one, which is quick to search with."""
-    guide = reading.any_guide
-    seen = guide.elliptical
-    family = models.student_t if any("tails" in f.roles for f in guide.factors) else models.dnw
-    covariance = seen.structure.name if seen.structure.has_matrices else "diag"
-    proxy = family(covariance=covariance, noise=seen.noise is not None)
-    return [
-        Reading(form, problem.summary.centre[None]) for form in proxy.candidates(problem.summary)
-    ]
-
-
-def _result(
-    outcome: Outcome,
-    driver: Driver,
-    columns: Columns,
-    classes: list[Hashable],
-    given: Rows,
-    weighed: Weighed,
-    missing: bool,
-    max_components: int | None,
-    k_limits: tuple[int, int | None],
-) -> Fit:
-    (state, history, converged), problem = outcome.ascent, driver.problem
-    if missing and columns.aside.size:
-        given = given.with_columns(columns).without_empty()
-    declaration = Declaration(
-        outcome.reading.model,
-        outcome.reading.x,
-        state.guide,
-        columns,
-        len(given),
-        given.weight,
-        given.label,
-        missing,
-        weighed.weighting,
-        problem.summary.extras,
-        kept_rows=rows_for_intervals(state.guide, problem.rows) or rows_for_k(problem),
-    )
-    if converged:
-        reason = f"converged: three sweeps gained less than {outcome.tol:.3g} nats"
-    elif outcome.path[state.n_components] < driver.rival.near:
-        reason = "was left unfinished, far behind another model's evidence"
-    elif driver.tol:
-        reason = f"did not converge in max_iter={driver.max_iter} sweeps; raise max_iter or tol"
-    else:
-        reason = f"ran max_iter={driver.max_iter} sweeps, as tol=0 asks"
-    return Fit.build(
-        declaration,
-        settle(outcome, driver),
-        classes=classes,
-        objective=driver.objective.name,
-        elbo=driver.objective.elbo(state),
-        log_evidence=driver.objective.log_evidence(state, problem.n_classes),
-        history=np.array(history),
-        path=outcome.path,
-        k_limits=(int(k_limits[0]), k_limits[1] and int(k_limits[1])),
-        converged=converged,
-        stop_reason=reason,
-        notes=(
-            *columns.notes(),
-            *notes_on(state, problem, max_components),
-            *weighed.notes,
-            *driver.objective.notes(state),
-        ),
-        data=problem.summary,
-        census=take_census(problem.rows, problem.sample),
-        profile=profile_of(state.guide, problem.sample),
-    )
