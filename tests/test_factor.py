@@ -342,3 +342,15 @@ def test_nothing_is_as_large_as_one_matrix(model, tmp_path):
 def test_far_more_columns_than_rows_give_no_spare_factors():
     x, _ = embeddings(0, 12, 3000, 2)
     assert ranks(ppmix.fit(x, FACTOR, n_components=2, search="prune")) == [0, 0]
+
+
+def test_analysers_too_large_to_correct_give_the_guide_s_draws_with_a_warning(rng):
+    z = np.arange(200) % 2
+    x = rng.normal(size=(200, 4)) @ rng.normal(size=(4, 300)) + rng.normal(size=(200, 300))
+    x += 3 * z[:, None]
+    fit = ppmix.fit(x, ppmix.models.dnw(covariance="factor", rank=4), n_components=2, init=z)
+    with pytest.warns(UserWarning, match="may be too narrow"):
+        draws = fit.to_arviz(x, draws=50, log_likelihood=False)
+    assert float(draws.posterior["weights"].std()) == pytest.approx((0.25 / 200) ** 0.5, rel=0.3)
+    with pytest.raises(ValueError, match="posterior='mean_field'"):
+        fit.diagnose(x)

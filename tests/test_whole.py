@@ -28,7 +28,7 @@ def as_on_a_gpu(monkeypatch):
             patch.setattr(data_pass, "_layout", lambda *_: layout)
             # The chunked pass has tests of its own, and runs on NumPy here.
             cut = data_pass.DataPass._cut
-            patch.setattr(data_pass.DataPass, "_cut", lambda self, _: cut(self, slabs.EAGER))
+            patch.setattr(data_pass.DataPass, "_cut", lambda self, *_: cut(self, slabs.EAGER))
             return ppmix.fit(x, **START | options), calls
 
     return fit

@@ -67,6 +67,11 @@ def default_draws(fit: Fitted, rows: Rows, n: int, rng: np.random.Generator) -> 
 
 def _caution(fit: Fitted, chosen: Plan) -> str | None:
     """Of an approximation that is taken as it is."""
+    if chosen.method == "mean_field":
+        return (
+            "The draws are the mean-field guide's, and may be too narrow: factor analysers with "
+            f"over {MOST_PARAMETERS:,} parameters cannot be corrected."
+        )
     check = chosen.check
     if check is not None and not check.passes:
         reason = f"k-hat is {check.khat:.2f}, above {check.limit:.2g}"
@@ -83,6 +88,8 @@ def _caution(fit: Fitted, chosen: Plan) -> str | None:
 
 
 def _checked(fit: Fitted, rows: Rows, is_whole: bool) -> Plan:
+    if is_beyond_correction(fit):
+        return Plan("mean_field")
     how = sampling.method(fit, "corrected")
     if not is_whole or work(fit, rows) > _MOST_CHECKED:
         return Plan(how)
@@ -99,6 +106,12 @@ def _checked(fit: Fitted, rows: Rows, is_whole: bool) -> Plan:
 def has_factors(fit: Fitted) -> bool:
     """Whether the components are factor analysers, whose loadings can turn along a thin ridge."""
     return fit.declaration.guide.observation.structure_name == "factor"
+
+
+def is_beyond_correction(fit: Fitted) -> bool:
+    """Whether only the guide can give draws: analysers have no linear response."""
+    has_spread = not fit.declaration.guide.is_point
+    return has_factors(fit) and has_spread and sampling.n_entries(fit) > MOST_PARAMETERS
 
 
 def _suits_nuts(fit: Fitted) -> bool:

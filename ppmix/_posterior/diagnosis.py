@@ -10,7 +10,7 @@ import numpy as np
 from ppmix._fitted.record import Fitted
 from ppmix._posterior import sampling
 from ppmix._posterior.chains import CHAIN_LENGTH, RHAT_LIMIT, run_chains
-from ppmix._posterior.default import Plan, plan
+from ppmix._posterior.default import Plan, is_beyond_correction, plan
 from ppmix._posterior.importance import Check, weighted_batches
 from ppmix._posterior.response import standing_for
 from ppmix._sweep import bodies
@@ -92,6 +92,11 @@ def diagnose(
     if draws is not None:
         check_count("draws", draws, least=100)
     rng = np.random.default_rng(seed)
+    if posterior == "corrected" and is_beyond_correction(fit):
+        raise ValueError(
+            "These factor analysers have too many parameters for corrected draws. To check the "
+            "guide's own, which can take minutes, use diagnose(x, posterior='mean_field')."
+        )
     rows = sampling.fitted_rows(fit, x, **extras)
     how, is_resampled, check, chains = (
         plan(fit, rows) if posterior == "corrected" else Plan(posterior)
@@ -161,7 +166,7 @@ def _advice(fit: Fitted, how: str, passed: bool, overlap: np.ndarray) -> list[st
     k = fit.n_components
     if not fit.converged:
         steps.append("Fit again with init=fit and a larger max_iter.")
-    if not passed:
+    if not passed and not is_beyond_correction(fit):
         remedies = {
             "mean_field": "Leave posterior= at its default, which corrects them.",
             "nuts": "Raise draws=, or try a smaller K or a stronger prior.",

@@ -103,7 +103,8 @@ def program(plan: Plan, devices: tuple[jax.Device, ...], terms: Terms, placed: P
         kernel, memo = plan.kernel.on_columns(compiled_math, terms.own, columns)
         weight = jnp.ones(columns.shape[1]) if placed.weight is None else placed.weight
         chunk = Chunk(None, weight, placed.label, None, memo, placed.extras)
-        found = plan.body(compiled_math, plan._replace(kernel=kernel), terms, chunk)
+        as_placed = plan._replace(kernel=kernel, has_runs=False)
+        found = plan.body(compiled_math, as_placed, terms, chunk)
         total = jax.tree.map(groups.added, groups.zeros_for(found), found)
         return jax.tree.map(lambda part: part[None], total)
 

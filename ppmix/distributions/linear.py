@@ -18,28 +18,15 @@ from ppmix.distributions.mixture import Mixture
 _LOG_2PI = np.log(2 * np.pi)
 
 
-class LinearMixture(Mixture):
-    """A `Mixture` of n rows that each have covariates c, a known error, or both:
+class WithExtras(dist.Distribution):
+    """A mixture, made over for rows that each have covariates, a known error, or both."""
 
-        value ~ the component, with the mean `means` + `coefficients` (c - the basis' centre)
-        row   ~ Normal(value, the error's covariance)
-
-    The noise component's density is that of the row itself.
-
-    Args:
-        mixture: gives everything else.
-        coefficients: (K, d, p), or None without covariates.
-        basis: of the covariates.
-        covariates: (n, p). Left out, a row lies at their centre.
-        errors: (n, d) standard deviations or (n, d, d) covariances. Left out, a row has none.
-    """
-
-    pytree_data_fields = ("coefficients", "covariates", "errors")  # type: ignore[assignment]
+    pytree_data_fields: Any = ("coefficients", "covariates", "errors")
     pytree_aux_fields = ("basis",)
 
     def __init__(
         self,
-        mixture: Mixture,
+        mixture: dist.Distribution,
         coefficients: Any = None,
         basis: Basis | None = None,
         covariates: Any = None,
@@ -54,6 +41,23 @@ class LinearMixture(Mixture):
         given = errors if covariates is None else covariates
         batch_shape = () if given is None else jnp.shape(given)[:1]
         dist.Distribution.__init__(self, batch_shape, mixture.event_shape)
+
+
+class LinearMixture(WithExtras, Mixture):
+    """A `Mixture` of n rows that each have covariates c, a known error, or both:
+
+        value ~ the component, with the mean `means` + `coefficients` (c - the basis' centre)
+        row   ~ Normal(value, the error's covariance)
+
+    The noise component's density is that of the row itself.
+
+    Args:
+        mixture: gives everything else.
+        coefficients: (K, d, p), or None without covariates.
+        basis: of the covariates.
+        covariates: (n, p). Left out, a row lies at their centre.
+        errors: (n, d) standard deviations or (n, d, d) covariances. Left out, a row has none.
+    """
 
     @property
     def _row_means(self) -> jax.Array:

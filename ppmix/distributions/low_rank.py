@@ -9,8 +9,7 @@ import numpyro.distributions as dist
 from jax.scipy.special import logsumexp
 from numpyro.distributions import constraints
 
-from ppmix.data.basis import Basis
-from ppmix.distributions.linear import coloured
+from ppmix.distributions.linear import WithExtras, coloured
 from ppmix.distributions.noise import NoiseBox
 
 # Of its variance, a column that is no wider than its dither keeps this share.
@@ -108,32 +107,11 @@ class LowRankMixture(dist.Distribution):
         return (log_det - jnp.linalg.slogdet(inner)[1] - distance) / 2
 
 
-class LinearLowRankMixture(LowRankMixture):
+class LinearLowRankMixture(WithExtras, LowRankMixture):
     """A `LowRankMixture` of n rows that each have covariates, a known error, or both.
 
     The arguments, and what they mean, are those of `LinearMixture`.
     """
-
-    pytree_data_fields = ("coefficients", "covariates", "errors")  # type: ignore[assignment]
-    pytree_aux_fields = ("basis",)
-
-    def __init__(
-        self,
-        mixture: LowRankMixture,
-        coefficients: Any = None,
-        basis: Basis | None = None,
-        covariates: Any = None,
-        errors: Any = None,
-    ) -> None:
-        for name, value in vars(mixture).items():
-            setattr(self, name, value)
-        self.coefficients = coefficients
-        self.basis = basis
-        self.covariates = covariates
-        self.errors = errors
-        given = errors if covariates is None else covariates
-        batch_shape = () if given is None else jnp.shape(given)[:1]
-        dist.Distribution.__init__(self, batch_shape, mixture.event_shape)
 
     def component_log_probs(self, value: Any) -> Any:
         shape = jnp.broadcast_shapes(jnp.shape(value), self.shape())
