@@ -37,7 +37,7 @@ EAGER = Layout(chunk_rows=2048, common_rows=128, threaded=False)
 WIDE = EAGER._replace(chunk_rows=1024, threaded=True)
 WIDE_ROWS = 512  # enough to repay the adding of a chunk's K x d x d sums
 CPU = Layout(
-    chunk_rows=256, common_rows=32, slab_cells=2**19, scratch_cells=40_000, eager_rows=8192
+    chunk_rows=256, common_rows=32, slab_cells=2**20, scratch_cells=40_000, eager_rows=8192
 )
 ACCELERATOR = Layout(
     chunk_rows=2**15, common_rows=2**12, slab_cells=2**22, scratch_cells=2**25, eager_rows=8192
