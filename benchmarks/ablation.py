@@ -1,4 +1,4 @@
-"""What each setting of the search, and each acceleration of an ascent, buys.
+"""What each move and main setting of the search, and each acceleration of an ascent, buys.
 
 Each is switched off in turn, and paired with the full search on the same problems. A loss is the
 fall in the fit's own score, in nats. The first row changes only the seed, to show what chance does.

@@ -11,6 +11,7 @@ from support import blobs, exact_evidence, numpyro_elbo, with_holes
 import ppmix
 from ppmix._search.loop import Ascent
 from ppmix._search.settings import SETTINGS
+from ppmix._search.trials import Trials
 from ppmix.data.cuts import best_cut, partition
 from ppmix.distributions import NoiseBox
 from ppmix.models import dnw, student_t
@@ -204,3 +205,22 @@ def test_rounding_error_about_a_heavy_row_is_no_width_to_learn(seed, heavy):
     weight = rng.choice([0, 1, heavy], 400)
     fit = ppmix.fit(x, max_components=25, sample_weight=weight, weighting="counts")
     assert np.isfinite(fit.elbo) and (np.linalg.eigvalsh(fit.covariances) > 0).all()
+
+
+@pytest.mark.parametrize(("most", "pays"), [(None, False), (2, True)])
+def test_a_cut_is_tried_on_all_of_many_rows_only_if_it_pays_on_fewer(rng, monkeypatch, most, pays):
+    monkeypatch.setattr(SETTINGS, "jury_rows", 40_000)
+    monkeypatch.setattr(SETTINGS, "likely_split", -np.inf)
+    x = rng.standard_normal((300_000, 2)) + 9 * rng.integers(3, size=(300_000, 1))
+    attempt, cut_on = Trials.attempt, set()
+
+    def watched(trials, start, effort, like=None, form=None):
+        trial = attempt(trials, start, effort, like, form)
+        if like is not None and trial.k > like.k:
+            cut_on.add(round(trial.stats.total))
+        return trial
+
+    monkeypatch.setattr(Trials, "attempt", watched)
+    fit = ppmix.fit(x, **({"max_components": most} if most else {}))
+    assert fit.n_components == (most or 3)
+    assert (len(x) in cut_on) == pays

@@ -109,15 +109,18 @@ class Driver:
         return replace(self, moves=moves).fit(readings, init)
 
     def _searched(self, readings: list[Reading], starts: Starts, start: Start | None) -> Search:
-        best = None
+        best, jury = None, None
         for rows in self._stages() if start is None else [self._all_rows()]:
-            search = self._search(readings, rows, starts)
+            search = replace(self._search(readings, rows, starts), jury=jury)
             if start is None and isinstance(starts.family, Differentiates):
                 grow(search)
             elif start is None:
                 search.explore()
             else:
                 search.resume(start, best)
+            # While K grows with the rows, cuts too fine for the sample to show pay as well.
+            has_kept_k = best is not None and best.k == search.trials.best.k
+            jury = search.trials if has_kept_k and len(rows) >= SETTINGS.jury_rows else None
             best = search.trials.best
             start = best.stats.at
         return search

@@ -30,6 +30,7 @@ class Search:
     sample: DataPass  # on which moves are worked out
     starts: Starts
     is_last: bool = True  # no search on more rows follows
+    jury: Trials | None = None  # on fewer rows, where cuts are tried first
     overshot: int = 0  # the K of the last stride that lost, or that hardly paid
 
     def explore(self) -> None:
@@ -190,7 +191,7 @@ class Search:
             n_clear = min(proposals.n_clear_splits, SETTINGS.clear_splits if self.is_last else 0)
             starts = proposals.splits(max(n_clear, SETTINGS.blind_splits))
         elif kind == "splits":
-            starts = proposals.splits(1, SETTINGS.likely_split)
+            starts = self._worth_all_rows(proposals.splits(1, SETTINGS.likely_split), best)
         elif kind == "relocations":
             starts = proposals.relocations() if thorough else []
         elif kind == "swaps":
@@ -204,11 +205,18 @@ class Search:
         """On many rows, a stride goes at most half way to a K that has proved too high."""
         best = proposals.trial
         is_short = self.overshot >= best.k and self.data is not self.sample
-        for start in proposals.strides(stride, (self.overshot - best.k) // 2 if is_short else None):
+        starts = proposals.strides(stride, (self.overshot - best.k) // 2 if is_short else None)
+        for start in self._worth_all_rows(starts, best):
             trial = self._try(start, best)
             if trial.score < best.score:
                 self.overshot = trial.k
             yield trial
+
+    def _worth_all_rows(self, cuts: list[Start], best: Trial) -> list[Start]:
+        """Those that pay on the jury's rows, as any cut would that the sample can really show."""
+        if self.jury is None or self.jury.best.k != best.k:
+            return cuts
+        return list(filter(self.jury.would_gain, cuts))
 
     def _swaps(self, best: Trial) -> list[Start]:
         """Moves back to the best K from the close trials beside it, and on from one that ties."""

@@ -1,4 +1,4 @@
-"""The numbers that steer the search, with reasons. `benchmarks/ablation.py` switches each off."""
+"""The numbers that steer the search, with reasons. `benchmarks/ablation.py` tries the main ones."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -83,6 +83,8 @@ class Settings:
     clear_splits: int = 8
     #: On more rows than moves are judged on, a split is tried only within this z of a clear one.
     likely_split: float = -1.0
+    #: On this many rows a cut pays if the sample can show it, so one that fails there is dropped.
+    jury_rows: int = 500_000
     #: Births look among so many of the least likely rows, which a sample may have missed.
     misfits: int = 256
     #: Clumps are sought around so many rows, of which a clump of 20 almost surely holds one.

@@ -1,6 +1,6 @@
 """Ascents on one set of rows, and the best of them at each K."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -83,6 +83,12 @@ class Trials:
             form = 0 if like is None else like.form
         guide = like.guide if like is not None and like.form == form else None
         return self.go_on(self.loops[form].enter(start, guide), form, effort)
+
+    def would_gain(self, start: Start) -> bool:
+        """Whether a trial from there beats the best. It is not kept."""
+        best = self.best
+        aside = replace(self, at_k={best.k: best})
+        return aside.attempt(start, SETTINGS.careful, like=best).score > best.score
 
     def go_on(self, ascent: Ascent, form: int, effort: Effort) -> Trial:
         rival = self.rival.near if self.rival.is_favourite else -np.inf
