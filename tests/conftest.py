@@ -1,3 +1,4 @@
+import importlib
 import io
 import os
 
@@ -22,6 +23,12 @@ settings.load_profile("seeded")
 # Hypothesis also draws numbers that it finds in whichever modules are loaded, so the examples
 # would depend on the order of the tests.
 providers._get_local_constants = Constants
+
+
+def pytest_configure(config):
+    # ArviZ 0.23 writes a file on the day's first import, and workers that race to it fail.
+    if config.getoption("numprocesses", None):
+        importlib.import_module("arviz")
 
 
 @pytest.fixture
