@@ -11,7 +11,7 @@ import pytest
 from support import blobs, with_holes
 
 import ppmix
-from ppmix._sweep import data_pass
+from ppmix._sweep import data_pass, slabs
 from ppmix.data import files, sources
 
 X, Z = blobs(9000)
@@ -96,7 +96,9 @@ def test_search_with_labels_weights_and_missing_cells(tmp_path, rng):
     np.testing.assert_array_equal(fit.impute(source), expected.impute(x))
 
 
-def test_memory_does_not_grow_with_the_rows(tmp_path):
+def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch):
+    # How many slabs are in flight at the peak is up to the threads, so each must weigh little.
+    monkeypatch.setattr(slabs, "CPU", slabs.CPU._replace(slab_cells=2**15))
     x = np.load(write_npy(tmp_path / "x.npy", blobs(3_000_000)[0]), mmap_mode="r")
     ppmix.fit(X, **QUICK)
     peaks = []
