@@ -270,6 +270,13 @@ def test_draws_give_each_mean_the_standard_error_of_its_rows(small):
     np.testing.assert_allclose(means.std(0), errors, rtol=0.25)
 
 
+def test_compare_samples_an_evidence_above_the_bound(small):
+    x, fit = small[0], small[2]
+    (entry,) = ppmix.compare([fit], x, draws=400).entries
+    assert entry.log_evidence < entry.sampled_evidence < entry.loo
+    assert entry.loo < fit.score_samples(x).sum()
+
+
 def test_select_and_the_estimator(small):
     x = small[0]
     table = ppmix.select(x, covariance=("diag", "factor"), noise=False, n_components=2)

@@ -7,11 +7,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from ppmix._fitted.record import Fitted
 from ppmix._fitted.recorded import Recorded
 from ppmix._sweep import bodies, programs, slabs
 from ppmix._sweep.data_pass import MOST_EAGER_ROWS, DataPass
 from ppmix.data.rows import Rows
 from ppmix.distributions import dither
+from ppmix.families.abilities import Ellipsoids
 from ppmix.families.records import Array, Chunk, Namespace, allowed
 from ppmix.guides import Components, Guide
 
@@ -36,6 +38,13 @@ class SiteDraws(NamedTuple):
 
     def take(self, index: np.ndarray | slice) -> "SiteDraws":
         return jax.tree.map(lambda values: values[index], self)
+
+
+def is_elliptical(fit: Fitted) -> bool:
+    """Whether weights, means and precisions alone give a row's density, as `Draws` has them."""
+    return (
+        isinstance(fit.declaration.guide.observation, Ellipsoids) and not fit.density.extras.names
+    )
 
 
 class Draws(NamedTuple):

@@ -16,7 +16,7 @@ from ppmix._posterior import naming, sampling
 from ppmix._posterior.axes import Axes, dimensions, site_axes
 from ppmix._posterior.compiled import Data
 from ppmix._posterior.default import Drawn, Plan, default_draws
-from ppmix._posterior.draws import AnyDraws, Draws, Sites
+from ppmix._posterior.draws import AnyDraws, Draws, Sites, is_elliptical
 from ppmix._posterior.likelihood import pointwise_log_likelihood
 from ppmix._posterior.variables import fitted_variables, latent_sites, unwrapped
 from ppmix._posterior.written import deterministic
@@ -179,7 +179,7 @@ def _parameters(fit: Fitted, draws: AnyDraws, rows: Rows, of_prior: bool) -> tup
 def _is_stock(fit: Fitted) -> bool:
     """Whether the model is a built-in one whose sites add nothing to the fit's variables."""
     is_built_in = type(fit.declaration.function) in (models.DNW, models.StudentT, models.Improper)
-    return is_built_in and sampling.is_elliptical(fit)
+    return is_built_in and is_elliptical(fit)
 
 
 def _deterministic(fit: Fitted, axes: dict[str, Axes], n_draws: int) -> list[str]:

@@ -13,7 +13,7 @@ from ppmix._fitted.record import Fitted
 from ppmix._posterior.alignment import aligned
 from ppmix._posterior.compiled import Compiled
 from ppmix._posterior.conjugate import Conjugate, is_conjugate
-from ppmix._posterior.draws import AnyDraws, Draws, Sampler, SiteDraws, joined
+from ppmix._posterior.draws import AnyDraws, Draws, Sampler, SiteDraws, is_elliptical, joined
 from ppmix._posterior.joint import Joint, Tuning, normal
 from ppmix._posterior.response import corrected_sampler
 from ppmix._posterior.scatter import freeing
@@ -22,7 +22,6 @@ from ppmix._util.isolation import scoped
 from ppmix.data.census import difference, fingerprint
 from ppmix.data.rows import Rows
 from ppmix.data.weighting import weigh
-from ppmix.families.abilities import Ellipsoids
 
 POSTERIORS = ("corrected", "linear_response", "laplace", "mean_field", "nuts")
 # The most entries in the drawn covariances. Several copies are held: about 4 GB.
@@ -60,13 +59,6 @@ def fitted_rows(fit: Fitted, x: object, **extras: object) -> Rows:
     raise ValueError(
         f"These are not the fitted rows: {problem}. Pass the x that was given to fit{order}. "
         "To judge new rows, use fit.score_samples(x) or ppmix.compare(fits, held_out=x)."
-    )
-
-
-def is_elliptical(fit: Fitted) -> bool:
-    """Whether weights, means and precisions alone give a row's density, as `Draws` has them."""
-    return (
-        isinstance(fit.declaration.guide.observation, Ellipsoids) and not fit.density.extras.names
     )
 
 
@@ -185,7 +177,7 @@ def is_whole(fit: Fitted, rows: Rows) -> bool:
 @contextmanager
 def compiled(fit: Fitted, hold_scatter: bool = False) -> Iterator[Compiled]:
     """The fit's model. Unless `hold_scatter`, its prior integrates over a learned scatter."""
-    free = None if hold_scatter or not is_elliptical(fit) else freeing(fit)
+    free = None if hold_scatter else freeing(fit)
     known = _models.setdefault(fit, {})
     if (free is None) not in known:
         known[free is None] = Compiled(replace(fit.declaration, guide=fit.posterior.guide), free)

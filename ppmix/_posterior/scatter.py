@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from ppmix._fitted.record import Fitted
+from ppmix._posterior.draws import is_elliptical
 from ppmix._util import blocks
 from ppmix.families.elliptical.structure import Structure
 from ppmix.families.records import Array, Namespace
@@ -64,6 +65,8 @@ def honest_guide(fit: Fitted) -> Guide:
 
 def freeing(fit: Fitted) -> FreeScatter | None:
     """What turns the prior of `fit.model` into that of `honest_guide`, with its scatter free."""
+    if not is_elliptical(fit):
+        return None
     guide = _with_full_scatter(fit)
     if (free := free_scatter(guide)) is None:
         return None
