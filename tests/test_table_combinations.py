@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import adjusted_rand_score
 
 import ppmix
 from ppmix.models import dnw, student_t
@@ -81,3 +82,11 @@ def test_the_rates_of_a_point_estimate_lie_in_their_intervals():
     fit = ppmix.fit(x, dnw(kinds="count"), "map", n_components=2)
     low, high = fit.intervals().means.T
     assert ((low < fit.means.T) & (high > fit.means.T)).all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_byy_outlasts_a_starved_component_beside_a_flag(seed):
+    rng = np.random.default_rng(seed)
+    z = rng.integers(3, size=250)
+    x = np.c_[12 * np.eye(5)[z] + rng.normal(size=(250, 5)), rng.random(250) < 0.04]
+    assert adjusted_rand_score(z, ppmix.fit(x, objective="byy").predict(x)) == 1

@@ -66,8 +66,11 @@ class Loop:
         if is_needed and not isinstance(self.sweep, _Repeatable):
             object.__setattr__(self, "sweep", _Repeatable(self.sweep))
 
-    def enter(self, start: Start, like: Guide | None = None) -> Ascent:
-        """The first state from a start or a move, with the hyper-parameters of `like`."""
+    def enter(self, start: Start, like: Guide | None = None, signed: bool = False) -> Ascent:
+        """The first state from a start or a move, with the hyper-parameters of `like`.
+
+        `signed` statistics, such as BYY's, may hold no covariance, so they are swept afresh.
+        """
         stats = start if hasattr(start, "at") else self.sweep(start)
         guide = like or self.reading.any_guide
         while (weakest := self._starved(stats, guide)) is not None:
@@ -80,7 +83,7 @@ class Loop:
                 weakest = largest
             kept = np.delete(kept, weakest)
             # Other families have no densities at a start, and a sweep would blend their clusters.
-            can_sweep = isinstance(guide.observation, Structured)
+            can_sweep = signed or isinstance(guide.observation, Structured)
             stats = self.sweep(stats.at.take(kept)) if can_sweep else stats.take(kept)
         guide = self.reading.guide(len(stats.count), like)
         owner = stats.at.owner
@@ -110,7 +113,7 @@ class Loop:
         accepted, secants, target = [state.value], None, None
         while len(history) < max_iter:
             if self._starved(state.stats, state.guide) is not None:
-                return afresh(self.enter(state.stats, state.guide))
+                return afresh(self.enter(state.stats, state.guide, not self.objective.extrapolates))
             crawls = len(accepted) > 1 and np.ptp(accepted[-2:]) < crawl * state.stats.total
             if secants and secants.n_seen >= SETTINGS.frame_steps:
                 secants = None
