@@ -263,6 +263,13 @@ def test_what_it_cannot_do_is_an_error(small, call, message):
         call(small[0], small[2])
 
 
+@pytest.mark.parametrize("objective", ["mml", "byy"])
+def test_what_it_cannot_do_is_the_same_error_beside_a_flag(small, objective):
+    x = small[0]
+    with pytest.raises(ValueError, match=f"'{objective}' is not available for LowRank"):
+        ppmix.fit(np.c_[x, np.arange(len(x)) % 2], FACTOR, objective)
+
+
 def test_draws_give_each_mean_the_standard_error_of_its_rows(small):
     x, fit = small[0], small[2]
     means = fit.to_arviz(x, 400, "laplace", log_likelihood=False).posterior["means"].values[0]

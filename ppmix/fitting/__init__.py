@@ -161,7 +161,8 @@ def fit(
                 "convert it to numbers, or use ppmix.models.dnw()."
             )
         for ability in objective.needs:
-            required(family, ability, f"objective={objective.name!r}")
+            for part in (family, family.of_amounts or family):  # a product asks its numeric part
+                required(part, ability, f"objective={objective.name!r}")
         if family.block_size > 1:
             most_tried = memory_limit(d, bounds.fewest, has_matrices=True)
             bounds = bounds_on_k(problem, n_components, max_components, most_tried)
