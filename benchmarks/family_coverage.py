@@ -1,6 +1,6 @@
 """How often the 90% intervals of each closed-form family cover, on overlapping components.
 
-    python benchmarks/coverage.py [--cases groups ...] [--data-sets 200] [--draws]
+    python benchmarks/family_coverage.py [--cases groups ...] [--data-sets 200] [--draws]
 
 Each fit is given K, and starts from the true assignments so that its components can be matched to
 the true ones. `--draws` adds the intervals of the linear response and mean-field draws.
