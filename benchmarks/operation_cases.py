@@ -13,7 +13,7 @@ from timing import clusters
 
 import ppmix
 from ppmix import models
-from ppmix.families.regression.family import MOST_COLUMNS_WITH_ERRORS
+from ppmix.families.regression.linear_rows import MOST_COLUMNS_WITH_ERRORS
 
 SIZES = {
     "usual": (2000, 4, 3),

@@ -16,7 +16,7 @@ from ppmix._sweep.data_pass import DataPass
 from ppmix.data.summary import Summary
 from ppmix.families.elliptical.structure import FULL
 from ppmix.families.low_rank.misfit import misfit, misfit_in_parts
-from ppmix.families.regression.family import MOST_COLUMNS_WITH_ERRORS
+from ppmix.families.regression.linear_rows import MOST_COLUMNS_WITH_ERRORS
 from ppmix.models.low_rank import most_rank
 from ppmix.report import structure
 from ppmix.result import Fit

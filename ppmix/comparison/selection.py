@@ -11,7 +11,7 @@ from ppmix.comparison.ranking import compare
 from ppmix.comparison.table import Comparison
 from ppmix.data.summary import Summary
 from ppmix.families.elliptical.structure import STRUCTURES
-from ppmix.families.regression.family import MOST_COLUMNS_WITH_ERRORS
+from ppmix.families.regression.linear_rows import MOST_COLUMNS_WITH_ERRORS
 from ppmix.fitting import fit
 from ppmix.result import Fit
 from ppmix.structures import MANY_COLUMNS, Contest, Fitter, evidence

@@ -6,11 +6,10 @@ from typing import Any, Self
 import numpy as np
 import numpyro.distributions as dist
 
-from ppmix.data.basis import Basis
 from ppmix.data.lines import design_of, least_squares
 from ppmix.data.residuals import error_variances, reliable_weights
 from ppmix.data.rows import Rows
-from ppmix.data.summary import Summary, plain_summary
+from ppmix.data.summary import Summary
 from ppmix.distributions import LinearLowRankMixture
 from ppmix.distributions.linear import coloured
 from ppmix.families.base import Likelihood, register
@@ -20,32 +19,19 @@ from ppmix.families.low_rank.errors import WithErrors
 from ppmix.families.low_rank.family import LowRank
 from ppmix.families.low_rank.records import Analysers
 from ppmix.families.records import Holes, Request
-from ppmix.families.regression.family import check_error_matrices, refuse_conditioning
+from ppmix.families.regression.linear_rows import LinearRows
 
 
 @register
 @dataclass(frozen=True, eq=False)
-class LinearLowRank(LowRank):
+class LinearLowRank(LinearRows, LowRank):
     """The r whitened covariates are factors that are known: their slopes are the first loadings.
 
     The components describe the residuals before the errors.
     """
 
-    basis: Basis | None = None  # None without covariates
-    has_errors: bool = False
-
-    @property
-    def n_slopes(self) -> int:
-        return 0 if self.basis is None else self.basis.rank
-
-    def name(self, at: Analysers) -> str:
-        return super().name(at) + ("" if self.basis is None else " regression")
-
     def n_parameters(self, k: int) -> int:
         return super().n_parameters(k) + k * self.n_columns * self.n_slopes
-
-    def check_rows(self, rows: Rows, missing: bool) -> None:
-        check_error_matrices(rows, self.n_columns, block_size=1)
 
     @classmethod
     def read(cls, observed: dist.Distribution) -> Likelihood | None:
@@ -75,18 +61,6 @@ class LinearLowRank(LowRank):
         return self.basis.whitened(extras["covariates"]) @ at.loadings[:, : self.n_slopes]
 
     # The search
-
-    def embed(self, x: np.ndarray) -> np.ndarray:
-        """Rows without covariates lie at their centre."""
-        return np.column_stack([np.zeros((len(x), self.n_slopes)), x])
-
-    def coordinates(self, rows: Rows) -> np.ndarray:
-        if not self.n_slopes:
-            return rows.x
-        return np.column_stack([design_of(rows, self.basis)[:, 1:], rows.x])
-
-    def embedded_summary(self, embedded: Rows, summary: Summary) -> Summary:
-        return plain_summary(embedded, None)
 
     def guess(self, rows: Rows, k: int, summary: Summary) -> Analysers:
         """The principal factors of each cluster's residuals, led by the precise rows."""
@@ -138,5 +112,5 @@ class LinearLowRank(LowRank):
         return super().cdf(self._at_centre(at), direction, residuals, extras)
 
     def condition(self, at: Analysers, row: np.ndarray) -> tuple[Self, Analysers]:
-        refuse_conditioning(self.basis)
+        self._refuse_conditioning()
         return super().condition(at, row)

@@ -8,11 +8,10 @@ import numpyro.distributions as dist
 from scipy.special import gammaincinv, ndtr, stdtr
 
 from ppmix._util import blocks
-from ppmix.data.basis import Basis
 from ppmix.data.lines import design_of, least_squares
 from ppmix.data.residuals import error_variances
 from ppmix.data.rows import Rows
-from ppmix.data.summary import Summary, plain_summary
+from ppmix.data.summary import Summary
 from ppmix.distributions import LinearMixture, unwrap
 from ppmix.distributions.linear import coloured
 from ppmix.families.base import Likelihood, register
@@ -23,36 +22,19 @@ from ppmix.families.elliptical.records import Components, Statistics
 from ppmix.families.records import Counts, Request
 from ppmix.families.regression import expanded, kernel
 from ppmix.families.regression.frame import LineFrame
-
-#: Each row and component has a matrix of its own to invert.
-MOST_COLUMNS_WITH_ERRORS = 32
+from ppmix.families.regression.linear_rows import LinearRows
 
 
 @register
 @dataclass(frozen=True, eq=False)
-class Linear(EllipticalBase):
-    """A row is its component's mean, plus slopes times its covariates, a residual and its error.
+class Linear(LinearRows, EllipticalBase):
+    """The components describe the residuals before the errors.
 
-    The components describe the residuals before the errors. They are no `Ellipsoids`, since a
-    row's density does not follow from its cells alone.
+    They are no `Ellipsoids`, since a row's density does not follow from its cells alone.
     """
-
-    basis: Basis | None = None  # None without covariates
-    has_errors: bool = False
-
-    @property
-    def n_slopes(self) -> int:
-        """r, for each component and column."""
-        return 0 if self.basis is None else self.basis.rank
-
-    def name(self, at: Components) -> str:
-        return super().name(at) + ("" if self.basis is None else " regression")
 
     def n_parameters(self, k: int) -> int:
         return super().n_parameters(k) + k * self.n_columns * self.n_slopes
-
-    def check_rows(self, rows: Rows, missing: bool) -> None:
-        check_error_matrices(rows, self.n_columns, self.block_size)
 
     # Reading a model
 
@@ -99,20 +81,6 @@ class Linear(EllipticalBase):
     def n_rounds(self) -> int:
         """A prior that lagged an extrapolation would pull harder than rows with large errors do."""
         return 3 if self.has_errors else 1
-
-    def embed(self, x: np.ndarray) -> np.ndarray:
-        """Rows without covariates lie at their centre."""
-        return np.column_stack([np.zeros((len(x), self.n_slopes)), x])
-
-    def coordinates(self, rows: Rows) -> np.ndarray:
-        """The whitened covariates, and then the cells."""
-        if not self.n_slopes:
-            return rows.x
-        return np.column_stack([design_of(rows, self.basis)[:, 1:], rows.x])
-
-    def embedded_summary(self, embedded: Rows, summary: Summary) -> Summary:
-        """Lines reach across the whole cloud, so it has no narrower scale to seek."""
-        return plain_summary(embedded, None)
 
     def guess(self, rows: Rows, k: int, summary: Summary) -> Components:
         """Least squares on each one's rows, which count as far as their errors allow."""
@@ -243,7 +211,7 @@ class Linear(EllipticalBase):
         return ndtr(standard) if at.shape is None else stdtr(2 * at.shape[:, None], standard)
 
     def condition(self, at: Components, row: np.ndarray) -> tuple[Self, Components]:
-        refuse_conditioning(self.basis)
+        self._refuse_conditioning()
         return super().condition(at, row)
 
 
@@ -261,23 +229,6 @@ def _cdf_with_error(at: Components, standard: np.ndarray, added: np.ndarray) -> 
     for weight, z in zip(weights, scales):
         total += weight * ndtr(standard / np.sqrt(1 / z[:, None] + added))
     return total / weights.sum()
-
-
-def check_error_matrices(rows: Rows, d: int, block_size: int) -> None:
-    errors = rows.extras.get("errors")
-    if errors is not None and (errors.ndim == 3 or block_size > 1) and d > MOST_COLUMNS_WITH_ERRORS:
-        raise ValueError(
-            f"With errors=, matrices are limited to {MOST_COLUMNS_WITH_ERRORS} columns, but x "
-            f"has {d}. Use covariance='diag' or 'factor', with standard deviations as errors."
-        )
-
-
-def refuse_conditioning(basis: Basis | None) -> None:
-    if basis is not None:
-        raise ValueError(
-            "A regression cannot be conditioned on cells alone. Use impute(x, covariates=), "
-            "with NaN in the cells to predict."
-        )
 
 
 def _raised(matrices: np.ndarray, least: np.ndarray) -> np.ndarray:
