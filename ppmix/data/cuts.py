@@ -23,6 +23,7 @@ _FINALISTS = 3
 _AXES = 8
 _MOST_WHITENED_COLUMNS = 128
 _MOST_CUTS = 512
+_MOST_MISSING = 0.75  # of an axis's squared length
 
 
 class Cut(NamedTuple):
@@ -47,7 +48,7 @@ def best_cut(x: np.ndarray, weight: np.ndarray, rounding: np.ndarray) -> Cut | N
     x, rounding = _standardised(x, missing, weight, rounding)
     few = slice(None, None, -(-len(x) // _MOST_VIEWED_ROWS))
     axes, whitening = _axes(x[few], weight[few], rounding)
-    views = np.concatenate([np.where(missing, np.nan, x).T, axes @ x.T])
+    views = np.concatenate([np.where(missing, np.nan, x).T, _views(axes, x, missing)])
     blur = np.concatenate([rounding, axes**2 @ rounding])
     chance_z = 1 + np.sqrt(2 * np.log(2 * len(views)))
     if few.step > 1:
@@ -56,7 +57,7 @@ def best_cut(x: np.ndarray, weight: np.ndarray, rounding: np.ndarray) -> Cut | N
     cut = _best_of(views, weight, blur, chance_z)
     if cut is None or cut.z < chance_z or whitening is None:
         return cut
-    return _turned(cut, x, weight, rounding, whitening)
+    return _turned(cut, x, missing, weight, rounding, whitening)
 
 
 def partition(
@@ -119,6 +120,15 @@ def _standardised(
     return x / np.sqrt(variance), rounding / variance
 
 
+def _views(axes: np.ndarray, x: np.ndarray, missing: np.ndarray) -> np.ndarray:
+    """(m, n) projections. Rows that lack most of an axis are NaN, or they would heap up at 0."""
+    views = axes @ x.T
+    if missing.any():
+        shares = axes**2 / (np.vecdot(axes, axes)[:, None] + 1e-300)
+        views[shares @ missing.T > _MOST_MISSING] = np.nan
+    return views
+
+
 def _axes(
     x: np.ndarray, weight: np.ndarray, rounding: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray | None]:
@@ -153,7 +163,12 @@ def leading_axes(x: np.ndarray, m: int) -> np.ndarray:
 
 
 def _turned(
-    cut: Cut, x: np.ndarray, weight: np.ndarray, rounding: np.ndarray, whitening: np.ndarray
+    cut: Cut,
+    x: np.ndarray,
+    missing: np.ndarray,
+    weight: np.ndarray,
+    rounding: np.ndarray,
+    whitening: np.ndarray,
 ) -> Cut:
     """Turn a cut to Fisher's discriminant between its sides, for as long as that clearly gains."""
     # A discriminant's d free numbers gain half a nat each on any rows.
@@ -162,7 +177,8 @@ def _turned(
         sides = weight * (cut.side == [[0], [1]])
         below, above = sides @ x / sides.sum(1, keepdims=True)
         axis = whitening.T @ (whitening @ (above - below))
-        turned = _best_of((x @ axis)[None], weight, axis[None] ** 2 @ rounding, cut.chance_z)
+        view = _views(axis[None], x, missing)
+        turned = _best_of(view, weight, axis[None] ** 2 @ rounding, cut.chance_z)
         if turned is None or turned.gain < cut.gain + 2 * free + 2:
             break
         same = np.array_equal(turned.side, cut.side)
