@@ -9,6 +9,7 @@ from ppmix._search.driver import Init, Problem
 from ppmix._search.starts import Start, Starts
 from ppmix._sweep import bodies
 from ppmix.data.columns import Columns
+from ppmix.data.covariates import Design
 from ppmix.data.labels import as_classes, recoded
 from ppmix.data.levels import decoded
 from ppmix.data.rows import Rows
@@ -98,7 +99,7 @@ def _from_fit(fit: Fit, problem: Problem, columns: Columns, classes: list[Hashab
         if not isinstance(starts.family, Ellipsoids) or fit.density.columns.levels:
             # Components that differ only in shape would be lost by starting from their means.
             x = decoded(columns.widen(starts.sample.x), columns.levels)[:, np.argsort(position)]
-            extras = _extras_for(fit, starts.sample, position)
+            extras = _extras_for(fit, starts.sample, position, problem.summary.extras.design)
             cluster = fit.density.predict_proba(x, **extras)[:, order].argmax(1)
             return starts.from_clusters(cluster, len(order), owner)
         assert fit.means is not None and fit.variances is not None
@@ -112,10 +113,17 @@ def _from_fit(fit: Fit, problem: Problem, columns: Columns, classes: list[Hashab
     return start
 
 
-def _extras_for(fit: Fit, rows: Rows, position: np.ndarray) -> dict[str, np.ndarray]:
-    """The rows' covariates and errors, if the fit had those; the errors in its columns' order."""
+def _extras_for(
+    fit: Fit, rows: Rows, position: np.ndarray, design: Design | None
+) -> dict[str, Any]:
+    """The rows' covariates and errors, if the fit had those, as it would take them from a user."""
     used = rows.extras.keys() & {*fit.density.extras.names} - {"groups"}
-    extras = {name: rows.extras[name] for name in used}
+    extras: dict[str, Any] = {name: rows.extras[name] for name in used}
+    if design is not None and "covariates" in extras:
+        cells = design.decoded(extras["covariates"])
+        theirs = getattr(fit.density.extras.design, "names", None)
+        is_named = design.names and theirs and set(theirs) <= set(design.names)
+        extras["covariates"] = dict(zip(design.names or (), cells.T)) if is_named else cells
     if "errors" in extras:
         order = np.argsort(position)
         errors = extras["errors"][:, order]

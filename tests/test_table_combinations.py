@@ -90,3 +90,15 @@ def test_byy_outlasts_a_starved_component_beside_a_flag(seed):
     z = rng.integers(3, size=250)
     x = np.c_[12 * np.eye(5)[z] + rng.normal(size=(250, 5)), rng.random(250) < 0.04]
     assert adjusted_rand_score(z, ppmix.fit(x, objective="byy").predict(x)) == 1
+
+
+@pytest.mark.parametrize("dtype", [str, "category"])
+def test_a_fit_on_text_covariates_starts_another(dtype):
+    known = ppmix.datasets.penguins().dropna(subset="sex")
+    x, c = known[["bill_depth_mm", "species"]], known[["island", "body_mass_g", "sex"]]
+    c = c.astype({"island": dtype, "sex": dtype})
+    fit = ppmix.fit(x, covariates=c)
+    again = ppmix.fit(x, covariates=c[c.columns[::-1]], init=fit, n_components=fit.n_components)
+    assert again.elbo == pytest.approx(fit.elbo, abs=0.1)
+    table = ppmix.select(x[["bill_depth_mm"]], covariates=c, covariance="full", noise=False)
+    assert sorted(table) == ["gaussian full", "student_t full"]

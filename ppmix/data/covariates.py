@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ppmix.data.levels import Levels, decoded
 from ppmix.data.sources import pieces
 from ppmix.data.table import Names, Table, as_table, column_name, matched
 
@@ -46,11 +47,20 @@ class Design(NamedTuple):
 
     def coded(self, given: Any) -> Any:
         """New rows in the user's columns, with codes for levels."""
-        levels = {j: own for j, own in enumerate(self.levels) if own is not None}
         try:
-            return matched(given, self.names, len(self.levels), levels, {})
+            return matched(given, self.names, len(self.levels), self._by_column(), {})
         except (TypeError, ValueError) as error:
             raise type(error)(f"In covariates: {error}") from None
+
+    def decoded(self, matrix: np.ndarray) -> np.ndarray:
+        """The user's columns, with their levels, from rows of the matrix."""
+        widths = [1 if own is None else len(own) - 1 for own in self.levels]
+        parts = np.split(matrix, np.cumsum(widths)[:-1], axis=1)
+        codes = [part @ np.arange(1, part.shape[1] + 1) for part in parts]
+        return decoded(np.column_stack(codes), self._by_column())
+
+    def _by_column(self) -> Levels:
+        return {j: own for j, own in enumerate(self.levels) if own is not None}
 
     def _labels(self) -> Names:
         if not any(self.levels):
