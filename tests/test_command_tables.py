@@ -123,3 +123,27 @@ def test_a_first_row_of_levels_is_not_taken_for_names(command):
     TABLE[["site", "colour"]].replace("007", "a").to_csv("w.csv", index=False, header=False)
     assert "--no-header" in command("fit w.csv", status=1).err
     assert "on 120 x 2 rows" in command("fit w.csv --no-header -k 1").out
+
+
+@pytest.mark.parametrize(
+    ("codes", "file", "options", "n_slopes"),
+    [
+        (["001", "002", "010"], "c.csv", "", 2),
+        (["001", "002", "010"], "c.parquet", "", 2),
+        (["001", "002", "010"], "c.csv", "--kinds site=numeric", 1),
+        ([1, 2, 10], "c.csv", "", 1),
+        ([1, 2, 10], "c.csv", "--kinds site=categorical", 2),
+        (["1", "2", "10"], "category.parquet", "", 2),
+    ],
+)
+def test_a_coded_covariate_has_a_slope_for_each_level(command, codes, file, options, n_slopes):
+    level = np.arange(120) % 3
+    table = pd.DataFrame({"y": TABLE.t + 5 * (level == 1), "site": np.take(codes, level)})
+    table = table.astype({"site": "category"}) if "category" in file else table
+    (table.to_csv if file.endswith("csv") else table.to_parquet)(file, index=False)
+    found = command(f"fit {file} --covariates site -k 1 --json --save f.ppmix {options}")
+    assert np.shape(json.loads(found.out)["coefficients"]) == (1, 1, n_slopes)
+    site = table.site.astype("category" if n_slopes == 2 else float)
+    expected = ppmix.fit(table.y, covariates=site, n_components=1)
+    scores = densities(command(f"predict f.ppmix {file}").out)
+    np.testing.assert_allclose(scores, expected.score_samples(table.y, covariates=site), atol=1e-3)

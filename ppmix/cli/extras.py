@@ -12,7 +12,7 @@ from ppmix.cli import levels
 from ppmix.cli.choosing import Choice, numbers
 from ppmix.cli.sheet import Column, Sheet
 from ppmix.data.covariates import Design
-from ppmix.data.levels import misread
+from ppmix.data.levels import are_codes, are_identifiers, misread
 
 if TYPE_CHECKING:
     from ppmix.result import Fit
@@ -25,6 +25,7 @@ class ExtraColumns:
     errors: list[tuple[Column | None, Column]]  # what each is the error of, if that was said
     groups: Column | None
     notes: list[str] = field(default_factory=list)
+    kinds: dict[Column, str] = field(default_factory=dict)  # of the covariates that were given one
 
     @classmethod
     def named(cls, sheet: Sheet, arguments: Namespace) -> Self:
@@ -72,6 +73,11 @@ class ExtraColumns:
             roles[column] = role
         return roles
 
+    def take_kinds(self, kinds: dict[Column, str]) -> dict[Column, str]:
+        """Keep those of the covariates, and return the others."""
+        self.kinds = {column: kind for column, kind in kinds.items() if column in self.covariates}
+        return {column: kind for column, kind in kinds.items() if column not in self.kinds}
+
     def read(self, chosen: Choice, fit: "Fit | None" = None) -> dict[str, Any]:
         """The keywords of `ppmix.fit`, or of this fit's methods."""
         extras: dict[str, Any] = {}
@@ -104,13 +110,17 @@ class ExtraColumns:
         return dict(zip(names, map(self._covariate_like, each, design.levels)))
 
     def _covariate(self, column: Column) -> Any:
-        if column.is_numeric or column.nested:
+        kind = self.kinds.get(column)
+        if column.nested or kind in ("numeric", "count") or (column.is_typed and not kind):
             return self._covariate_like(column, None)
         text = levels.texts(self.sheet, column)
-        if levels.as_booleans(text) is not None or misread(set(text) - {""}, len(text)):
+        is_declared = kind == "categorical" or column.is_category
+        if not (is_declared or _are_levels(column, text)):
             return self._covariate_like(column, None)
         self._refuse(column, text == "", "every row needs each covariate")
-        return levels.named(text, f"levels of {column.name!r}")
+        cells = levels.named(text, f"levels of {column.name!r}")
+        self.notes.append(f"Covariate {column.name!r} has {len(cells.unique()):,} levels")
+        return cells.dictionary_encode() if is_declared or column.is_numeric else cells
 
     def _covariate_like(self, column: Any, known: Sequence[Hashable] | None) -> Any:
         """Numbers, or else cells of the `known` levels."""
@@ -167,6 +177,14 @@ class ExtraColumns:
                 f"Groups that the fit has not seen, taken as unknown: {unseen!r:.200}"
             )
         return groups
+
+
+def _are_levels(column: Column, text: np.ndarray) -> bool:
+    """Whether cells that are not stored as numbers are names, codes among them."""
+    distinct = set(text) - {""}
+    if column.is_numeric:
+        return are_codes(distinct) and not are_identifiers(len(distinct), len(text))
+    return levels.as_booleans(text) is None and not misread(distinct, len(text))
 
 
 def _found(sheet: Sheet, names: Sequence[Hashable]) -> list[Column]:

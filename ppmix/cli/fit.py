@@ -84,7 +84,7 @@ def run(arguments: Namespace) -> None:
             reserved = dict.fromkeys(sheet.columns_named(arguments.exclude), "excluded")
             described = ExtraColumns.named(sheet, arguments)
             reserved |= described.roles | {label: "the labels", weight: "the weights"}
-            kinds = choosing.kinds(sheet, arguments.kinds)
+            kinds = described.take_kinds(choosing.kinds(sheet, arguments.kinds))
             chosen = choosing.choose(sheet, arguments.columns, reserved, kinds)
             extras = described.read(chosen)
             stream = sys.stderr if arguments.json else sys.stdout

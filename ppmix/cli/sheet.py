@@ -50,6 +50,10 @@ class Column:
         return self.stored is not None and any(is_kind(self.stored.type) for is_kind in kinds)
 
     @property
+    def is_category(self) -> bool:
+        return self.stored is not None and pa.types.is_dictionary(self.stored.type)
+
+    @property
     def nested(self) -> str | None:
         """What it holds, if each of its cells is several values."""
         if self.stored is None or not pa.types.is_nested(self.stored.type):

@@ -168,6 +168,11 @@ def levels_of(seen: Seen, what: str) -> tuple[Hashable, ...] | None:
         )
 
 
+def are_codes(texts: Collection[str]) -> bool:
+    """Whether all are digits, and some have zeros in front, as 007 has."""
+    return all(map(str.isdigit, texts)) and any(map(_PADDED.fullmatch, texts))
+
+
 def misread(texts: Collection[str], n_cells: int) -> Collection[str]:
     """If a column's distinct texts are really numbers, those that kept it from being read so.
 
@@ -176,7 +181,7 @@ def misread(texts: Collection[str], n_cells: int) -> Collection[str]:
     numerals = [text for text in texts if _NUMERAL.fullmatch(text)]
     words = set(texts).difference(numerals)
     is_whole = all(map(str.isdigit, numerals))
-    if len(numerals) <= len(words) or (is_whole and any(map(_PADDED.fullmatch, numerals))):
+    if len(numerals) <= len(words) or are_codes(numerals):
         return ()
     if is_whole and are_identifiers(len(texts), n_cells) and not words:
         return ()
