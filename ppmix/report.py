@@ -12,7 +12,9 @@ from ppmix._summary.layout import SCREEN_LINES, SCREEN_WIDTH
 from ppmix._summary.tables import Tables
 from ppmix._summary.topics import column_names, is_built_in
 from ppmix._util.text import Text, shortened
+from ppmix.data.columns import Columns
 from ppmix.data.kinds import KINDS
+from ppmix.data.residuals import columns_with_errors
 from ppmix.objectives.base import State
 
 _FEW_ROWS = 10
@@ -47,6 +49,27 @@ def notes_on(state: State, problem: Problem, max_components: int | None) -> list
             )
     if state.n_components == max_components and max_components > problem.n_classes:
         notes.append(f"K is at max_components={max_components}; more components may fit better.")
+    return notes
+
+
+def notes_on_units(problem: Problem, columns: Columns) -> list[str]:
+    """On columns whose kind changes what their errors or slopes mean."""
+    kinds = problem.summary.kinds
+    if kinds is None:
+        return []
+    labels = [columns.labels()[j] for j in columns.kept]
+    notes = []
+    if exact := [labels[j] for j in columns_with_errors(problem.sample) if j not in kinds.numeric]:
+        notes.append(
+            f"The errors of {exact} are not used: categories and counts are exact. If those are "
+            "measurements, give them the kind 'numeric'."
+        )
+    bent = [labels[j] for j in kinds.numeric[kinds.power.exponent != 1]]
+    if bent and "covariates" in problem.sample.extras:
+        notes.append(
+            f"The columns {bent} are skewed and show no dependence on the covariates. Their "
+            "coefficients are those of a power of the distance from their limit."
+        )
     return notes
 
 

@@ -119,6 +119,8 @@ def test_errors_follow_their_columns():
         ({"errors": [[1, 1], [None, 1], [1, 1]]}, "missing beside .* row 1, column 'a'"),
         ({"errors": np.tile([[1, 2], [2, 1]], (3, 1, 1))}, "semi-definite covariance in row 0"),
         ({"errors": [1, 1, 1]}, "x has 2 columns"),
+        ({"errors": {"aa": [1, 1, 1]}}, "a column 'aa', which x lacks"),
+        ({"errors": {"a": -1}}, "negative in row 0, column 'a'"),
         ({"errors": np.ones((2, 2))}, "2 rows, but x has 3"),
         ({"covariates": {"age": [1, np.nan, 3]}}, "missing in row 1, column 'age'"),
         ({"covariates": [1, 2]}, "2 rows, but x has 3"),

@@ -298,4 +298,11 @@ def test_wrong_kinds_are_refused(kinds, message):
 
 def test_a_count_has_no_error():
     with pytest.raises(ValueError, match="column 'visits' an error"):
-        ppmix.fit(FRAME[["u", "visits"]], dnw(kinds=COUNTS), errors=0.1)
+        ppmix.fit(FRAME[["u", "visits"]], dnw(kinds=COUNTS), errors={"visits": 0.1})
+
+
+def test_one_error_is_for_the_measurements_alone():
+    x = FRAME[["u", "visits"]]
+    one, named = (ppmix.fit(x, dnw(kinds=COUNTS), errors=e) for e in (0.1, {"u": 0.1}))
+    assert one.elbo == pytest.approx(named.elbo, abs=1e-6)
+    assert "errors of ['visits'] are not used" in "".join(one.notes) and not named.notes

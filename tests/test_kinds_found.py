@@ -43,6 +43,50 @@ def test_an_unrelated_column_splits_nothing(name, rng):
     np.testing.assert_allclose(fit.weights @ fit.means, x.mean(0), rtol=0.03, atol=0.01)
 
 
+@pytest.mark.parametrize("name", UNRELATED)
+@pytest.mark.parametrize("extra", ["covariates", "one error", "each cell's error"])
+def test_nor_does_it_with_covariates_or_errors(name, extra, rng):
+    x = np.column_stack([X, UNRELATED[name](rng)])
+    extras = {
+        "covariates": {"covariates": rng.normal(50, 9, N)},
+        "one error": {"errors": 0.1},
+        "each cell's error": {"errors": 0.02 * np.abs(x)},
+    }[extra]
+    fit = ppmix.fit(x, **extras)
+    assert ari(Z, fit.clusters().predict(x, **extras)) > 0.97
+    assert fit.kinds == ppmix.fit(x, n_components=1).kinds
+
+
+def test_the_errors_of_a_category_change_nothing(rng):
+    x = np.column_stack([X, UNRELATED["Likert"](rng), UNRELATED["zeros"](rng)])
+    on_numbers = np.where(x == 0, 0, [0.3] * X.shape[1] + [0, 0, 0, 0.3])
+    fit, other = (ppmix.fit(x, errors=errors, n_components=3) for errors in (0.3, on_numbers))
+    assert fit.elbo == pytest.approx(other.elbo, abs=0.01)
+    scores = [fit.score_samples(x, errors=errors) for errors in (0.3, on_numbers)]
+    np.testing.assert_allclose(*scores)
+    drawn = fit.sample(500, seed=0, errors=0.3)
+    assert set(drawn[:, -2]) == {0, 1, 2, 3, 4}
+    assert np.mean(drawn[:, -1] == 0) == pytest.approx(0.4, abs=0.08)
+
+
+def test_a_rating_that_alone_has_errors_is_a_measurement(rng):
+    x = {"u": X[:, 0], "q": UNRELATED["Likert"](rng)[:, 0]}
+    assert ppmix.fit(x, errors={"q": 0.5}, n_components=1).kinds["q"] == "numeric"
+
+
+@pytest.mark.parametrize("slopes", [(0, 0), (1, 1), (1, -1)])
+def test_amounts_that_have_slopes_keep_their_units(slopes, rng):
+    c, z = rng.uniform(0, 4, N) - 2, np.arange(N) % 2
+    amounts = 2 * any(slopes) + np.take(slopes, z) * c + rng.lognormal(0, 0.8, N)
+    x = np.column_stack([8 * z + rng.normal(size=N), np.where(rng.random(N) < 0.4, 0, amounts)])
+    fit = ppmix.fit(x, covariates=c, n_components=2)
+    assert ("a power of the distance" in "".join(fit.notes)) == (not any(slopes))
+    found = fit.parameters["coefficients"][fit.means[:, 0].argsort(), 1, 0]
+    np.testing.assert_allclose(found, slopes, atol=0.2)
+    drawn = fit.sample(N, seed=5, covariates=c)
+    assert drawn[:, 1].mean() == pytest.approx(x[:, 1].mean(), rel=0.15)
+
+
 def test_an_unrelated_text_of_many_levels_merges_nothing(rng):
     x, z = blobs(N, [[0, 0], [3.5, 0]])
     frame = pd.DataFrame(x).assign(town=rng.zipf(1.3, N).clip(max=150)).astype({"town": "category"})

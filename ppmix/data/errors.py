@@ -1,6 +1,6 @@
 """Check known measurement errors against the cells that they belong to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any, NoReturn
 
@@ -25,11 +25,16 @@ def as_errors(given: Any, x: Any, table: Table, wanted: Names) -> Table:
     elif len(getattr(given, "shape", ())) == 3 or (isinstance(given, list) and np.ndim(given) == 3):
         errors = Table(np.asarray(given, dtype=float), None, False)
     else:
-        errors = _as_table(given, wanted)
+        errors = _as_table(_repeated(given, n), wanted)
     if len(errors.values) != n:
         raise ValueError(f"errors has {len(errors.values)} rows, but x has {n}; give one each.")
     values = errors.values if isinstance(given, Real) else _in_order(errors, x, table)
     if values.shape[1:] not in ((d,), (d, d)):
+        if table.names and (strays := [e for e in errors.names or () if e not in table.names]):
+            raise ValueError(
+                f"errors has a column {strays[0]!r}, which x lacks. Use the names of x, "
+                f"{list(table.names)!r:.200}, or give a column for each of them, in that order."
+            )
         raise ValueError(
             f"errors has shape {values.shape}, but x has {d} columns. Give ({n}, {d}) standard "
             f"deviations, or ({n}, {d}, {d}) covariances; 0 marks an exact value."
@@ -40,6 +45,13 @@ def as_errors(given: Any, x: Any, table: Table, wanted: Names) -> Table:
     values = _without_gaps(values, table)
     _check_values(values, table.names)
     return Table(values, names, errors.is_vector)
+
+
+def _repeated(given: Any, n: int) -> Any:
+    """In a dict, one number stands for a whole column."""
+    if not isinstance(given, Mapping):
+        return given
+    return {name: np.full(n, own) if isinstance(own, Real) else own for name, own in given.items()}
 
 
 def _as_table(given: Any, wanted: Names) -> Table:

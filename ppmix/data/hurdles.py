@@ -5,18 +5,23 @@ power of that distance which makes them most nearly Gaussian (Box and Cox 1964).
 """
 
 import numpy as np
+from scipy.special import chdtri
 
 from ppmix.data import shapes
+from ppmix.data.basis import Basis
 from ppmix.data.categories import Category
 from ppmix.data.cuts import partition
 from ppmix.data.kinds import Power
+from ppmix.data.lines import design_of
 from ppmix.data.redundancy import can_regress
+from ppmix.data.residuals import columns_with_errors
 from ppmix.data.rows import Rows
 
 # A table with more cells at spikes in a row is sparse. Its zeros are its structure, and a full
 # covariance would cost the cube of their number.
 _MOST_SPIKES_IN_A_ROW = 8
 _EXPONENTS = (1, 2 / 3, 1 / 2, 1 / 3, 1 / 5, 1 / 10)
+_BY_CHANCE = 1e-3
 
 
 def find_hurdles(
@@ -38,15 +43,35 @@ def find_hurdles(
     part = np.zeros(len(sample), int)
     if others.size:
         part = partition(sample.x[:, others], sample.weights, np.zeros(len(others))) + 1
+    with_errors = columns_with_errors(sample)
     powers = {}
     for j, one, low, high in zip(columns, categories, *_ranges(rows, columns)):
         limits = (low if low in one.value else -np.inf, high if high in one.value else np.inf)
         powers[j] = Power(0.0, 1.0, *limits)
-        # A line's slopes are wanted in the column's own units.
-        if np.isfinite(limits).sum() == 1 and "covariates" not in sample.extras:
-            cells = np.where(np.isin(sample.x[:, j], one.value), np.nan, sample.x[:, j])
+        cells = np.where(np.isin(sample.x[:, j], one.value), np.nan, sample.x[:, j])
+        # Errors and slopes are in the column's own units.
+        if np.isfinite(limits).sum() == 1 and not (j in with_errors or _has_slopes(cells, sample)):
             powers[j] = _best_power(cells, sample.x[:, others], sample.weights, part, limits)
     return categories, powers
+
+
+def _has_slopes(cells: np.ndarray, sample: Rows) -> bool:
+    """Whether the (n,) cells depend on any covariates, along one line or along lines that cross.
+
+    Their centred ranks, and the sizes of those, are regressed on the covariates and their squares.
+    Without dependence, n R^2 is chi-squared.
+    """
+    if "covariates" not in sample.extras:
+        return False
+    is_seen = ~np.isnan(cells)
+    design = design_of(sample, Basis.of(sample))[is_seen]
+    design = np.column_stack([design, design[:, 1:] ** 2])
+    _, place, ties = np.unique(cells[is_seen], return_inverse=True, return_counts=True)
+    ranks = (ties.cumsum() - ties / 2)[place] - len(design) / 2
+    targets = np.column_stack([ranks, np.abs(ranks) - np.abs(ranks).mean()])
+    coefficients, _, rank, _ = np.linalg.lstsq(design, targets)
+    explained = ((design @ coefficients) ** 2).sum(0)
+    return bool((explained > chdtri(rank, _BY_CHANCE) * targets.var(0)).any())
 
 
 def _ranges(rows: Rows, columns: list[int]) -> tuple[np.ndarray, np.ndarray]:

@@ -14,6 +14,7 @@ from scipy.special import entr, gammaln
 from ppmix.data.categories import Categories, Category
 from ppmix.data.columns import Columns
 from ppmix.data.levels import Levels
+from ppmix.data.residuals import columns_with_errors
 from ppmix.data.rows import Rows
 
 # The least odds, in nats, against two columns' agreeing by chance.
@@ -41,10 +42,8 @@ def find_recodings(
     if not nominal:
         return []
     is_free = np.ones(rows.n_columns, bool)
-    is_free[list(grouped)] = False
-    if (errors := sample.extras.get("errors")) is not None:
-        is_free &= ~errors.any(tuple(range(errors.ndim - 1)))
     shown = np.unique(np.concatenate([one.column for one in categories]))
+    is_free[[*grouped, *(j for j in columns_with_errors(sample) if j not in shown)]] = False
     x = sample.x[~np.isnan(sample.x[:, shown]).any(1)]
     alike = defaultdict(list)
     for j in np.flatnonzero(is_free).tolist():

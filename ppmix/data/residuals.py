@@ -27,6 +27,13 @@ def error_variances(rows: Rows) -> np.ndarray:
     return errors**2 if errors.ndim == 2 else errors.diagonal(axis1=1, axis2=2)
 
 
+def columns_with_errors(rows: Rows) -> list[int]:
+    """Those in which any of these rows has one."""
+    if "errors" not in rows.extras:
+        return []
+    return np.flatnonzero(error_variances(rows).any(0)).tolist()
+
+
 def _precise_variance(rows: Rows) -> np.ndarray:
     """(d,) the largest error variance among each column's precise cells."""
     level = np.clip(_PRECISE_ROWS / rows.weights.sum(), _PRECISE_SHARE, 0.5)

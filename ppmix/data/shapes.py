@@ -39,6 +39,19 @@ def is_rating(values: np.ndarray, mass: np.ndarray) -> bool:
     return sum(_misfit(run) for run in runs if len(run) > 2) > np.log(mass.sum())
 
 
+def follows_line(values: np.ndarray, mass: np.ndarray, squares: float, n_coefficients: int) -> bool:
+    """Whether a line with this residual sum of squares beats the shares of a few sorted values.
+
+    A dithered Gaussian about it costs ln(2 pi e (variance + 1/12)) / 2 a row, in steps of the
+    values. The shares cost their entropy.
+    """
+    n = mass.sum()
+    if len(values) < 2 or n <= 2 * n_coefficients:
+        return False
+    variance = squares / (n - n_coefficients) / np.diff(values).min() ** 2
+    return np.log(2 * np.pi * np.e * (variance + 1 / 12)) / 2 < -xlogy(mass / n, mass / n).sum()
+
+
 def _misfit(mass: np.ndarray) -> float:
     """The nats by which adjacent cells' own shares beat those of one Gaussian.
 

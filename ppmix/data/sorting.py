@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppmix.data import shapes
+from ppmix.data.basis import Basis
 from ppmix.data.categories import Categories, Category, shares
 from ppmix.data.columns import Columns
 from ppmix.data.correspondence import principal_levels
@@ -15,6 +16,8 @@ from ppmix.data.exclusive import exclusive_groups
 from ppmix.data.hurdles import find_hurdles
 from ppmix.data.kinds import CATEGORICAL, COUNT, Kinds, Power
 from ppmix.data.levels import MOST_LEVELS
+from ppmix.data.lines import design_of, least_squares
+from ppmix.data.residuals import columns_with_errors
 from ppmix.data.rows import Rows
 from ppmix.data.table import Names, column_name
 
@@ -87,19 +90,16 @@ def sort_columns(
 
     If the rest go `by_values`, flags and short scales are categorical, flags that exclude each
     other are one category, and spikes make a hurdle. `sample` is of distinct rows.
+
+    Known errors would not keep the levels of a number from being tiled with components. So they
+    decide a kind only if no other column has any.
     """
     declared = [j for j, kind in given.items() if kind == CATEGORICAL and j not in columns.levels]
     counts = [j for j, kind in given.items() if kind == COUNT]
     free = np.full(rows.n_columns, by_values)
     free[[*given, *columns.levels]] = False
-    if (errors := sample.extras.get("errors")) is not None:
-        has_errors = np.ravel(errors.any(tuple(range(errors.ndim - 1))))
-        _check_exact([j for j in (*declared, *counts) if has_errors[j]], columns.names)
-        free &= ~has_errors
     n_values = _n_values(sample.x)
-    # A rating that is regressed on covariates is a number.
-    has_ratings = rows.n_columns > 1 and "covariates" not in rows.extras
-    is_short = n_values <= (shapes.MOST_RATINGS if has_ratings else 2)
+    is_short = n_values <= (shapes.MOST_RATINGS if rows.n_columns > 1 else 2)
     has_ties = n_values < (~np.isnan(sample.x)).sum(0)
 
     most = dict.fromkeys(np.flatnonzero(free & is_short).tolist(), shapes.MOST_RATINGS)
@@ -109,7 +109,14 @@ def sort_columns(
         _check_levels(found[j], columns.names, j)
     levels = {j: _with_all(found[j], len(names)) for j, names in columns.levels.items()}
     levels |= {j: found[j] for j in declared}
-    levels |= {j: one for j, one in found.items() if free[j] and _is_coded(one, rows.n_columns)}
+    coded = {j for j, one in found.items() if free[j] and _is_coded(one, rows.n_columns)}
+    if "covariates" in sample.extras:
+        coded -= _on_lines(sample, [j for j in coded if len(found[j].values) > 2])
+    with_errors = set(columns_with_errors(sample))
+    if with_errors <= {*coded, *declared, *counts}:
+        coded -= with_errors
+        _check_exact(sorted(with_errors & {*declared, *counts}), columns.names)
+    levels |= {j: found[j] for j in sorted(coded)}
 
     flags = {j: one for j, one in levels.items() if len(one.values) == 2}
     groups = _indicators(rows, {j: one for j, one in flags.items() if j not in columns.levels})
@@ -201,6 +208,21 @@ def _is_coded(found: Histogram, n_columns: int) -> bool:
     # A lone category would have no clusters at all.
     is_short = n_columns > 1 and 2 < len(values) <= shapes.MOST_RATINGS
     return is_short and shapes.is_rating(values, mass)
+
+
+def _on_lines(sample: Rows, ratings: list[int]) -> set[int]:
+    """The ratings that a regression on the covariates predicts better than their shares do."""
+    if not ratings:
+        return set()
+    design = design_of(sample, Basis.of(sample))
+    cells = sample.x[:, ratings]
+    residuals = cells - design @ least_squares(design, cells, sample.weights[None, None])[0].T
+    squares = sample.weights @ np.nan_to_num(residuals) ** 2
+    return {
+        j
+        for j, own in zip(ratings, squares)
+        if shapes.follows_line(*_histogram(sample.x[:, j], sample.weights), own, design.shape[1])
+    }
 
 
 def _indicators(rows: Rows, flags: Mapping[int, Histogram]) -> list[Category]:

@@ -14,7 +14,7 @@ from ppmix.data.census import take_census
 from ppmix.data.columns import Columns
 from ppmix.data.rows import Rows
 from ppmix.data.weighting import Weighed
-from ppmix.report import notes_on
+from ppmix.report import notes_on, notes_on_units
 from ppmix.result import Fit
 
 
@@ -67,6 +67,7 @@ def result_of(
         stop_reason=reason,
         notes=(
             *columns.notes(),
+            *notes_on_units(problem, columns),
             *notes_on(state, problem, max_components),
             *weighed.notes,
             *driver.objective.notes(state),
