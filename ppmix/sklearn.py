@@ -111,7 +111,7 @@ class MixtureModel(DensityMixin, _Mixture):
         clusters: what `predict`, `predict_proba` and `sample` speak of. None is the components,
             "auto" the clusters that `Fit.clusters` joins them into, and a number so many clusters.
         model: the name of one of `ppmix.models`, or any model that `ppmix.fit` takes.
-        covariance_type: "full", "diag", "spherical", "tied" or "factor", for a named model.
+        covariance_type: "full", "diag", "spherical", "tied", "factor" or "tied_factor".
         noise: adds a uniform component to a model given by name. Its rows are predicted as -1.
         objective, weighting, max_iter, tol: as for `ppmix.fit`.
         random_state: the seed of the starts and of `sample`.

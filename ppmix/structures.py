@@ -13,9 +13,11 @@ from ppmix._search.rival import Rival
 from ppmix._search.settings import SETTINGS
 from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
+from ppmix.data.rows import Rows
 from ppmix.data.summary import Summary
 from ppmix.families.elliptical.structure import FULL
 from ppmix.families.low_rank.misfit import misfit, misfit_in_parts
+from ppmix.families.low_rank.start import common_factors
 from ppmix.families.regression.linear_rows import MOST_COLUMNS_WITH_ERRORS
 from ppmix.models.low_rank import most_rank
 from ppmix.report import structure
@@ -30,6 +32,8 @@ _MOST_SEARCHED_COLUMNS = 128
 _MOST_TRIED_COLUMNS = 512
 # In nats a row. Beyond it, a search with factor analysers is long, and leads astray.
 _SLIGHT_MISFIT = 1.0
+# In nats. With one component or no factors, tied analysers are the same model as the others.
+_CLEAR_LEAD = 1.0
 
 
 #: `ppmix.fit` on rows that are set up. It takes a model, and perhaps an `init` and a `rival`.
@@ -57,7 +61,8 @@ def best_structure(fit: Fitter, summary: Summary) -> Fit:
     fits = [fit(models.dnw())] if is_searched else []
     for covariance in ("factor", "diag"):
         rival = Rival(max(map(evidence, fits))) if fits else Rival()
-        fits.append(fit(models.dnw(covariance=covariance), rival=rival))
+        found = fit(models.dnw(covariance=covariance), rival=rival)
+        fits.append(_or_tied(fit, found, summary) if covariance == "factor" else found)
     if takes_full and not is_searched and d <= _MOST_TRIED_COLUMNS and summary.total > 2 * d:
         best = max(fits, key=evidence)
         # Each component costs a matrix, so a K that tiles the rows is no start for them.
@@ -74,13 +79,27 @@ def best_structure(fit: Fitter, summary: Summary) -> Fit:
     return replace(best, notes=(*best.notes, note))
 
 
+def _or_tied(fit: Fitter, other: Fit, summary: Summary, noise: bool = False) -> Fit:
+    """Another fit, or the analysers with one set of loadings that it leads to, if they are better.
+
+    Where clusters share their factors, each would pay for them anew, and so they would be merged.
+    """
+    if summary.extras.n_covariates:
+        return other
+    model = models.dnw(covariance="tied_factor", noise=noise)
+    if other.k_limits[0] == other.k_limits[1]:
+        tied = fit(model, rival=Rival(evidence(other)))  # a given K takes no moves from a start
+    else:
+        # From nothing, they would be slow to tile clusters that have factors of their own.
+        tied = fit(model, init=other, rival=Rival(evidence(other), True))
+    return tied if evidence(tied) > evidence(other) + _CLEAR_LEAD else other
+
+
 def suits_proxy(model: object, problem: Problem) -> TypeGuard[models.Model]:
     """Whether these are Gaussians with large matrices, on rows that look to be of low rank."""
     summary, d = problem.summary, problem.summary.n_numeric
     is_full = type(model) is type(models.dnw()) and getattr(model, "covariance", None) == "full"
-    if not (is_full and d > _MOST_SEARCHED_COLUMNS and {*summary.extras.names} <= {"groups"}):
-        return False
-    if summary.kinds is not None or np.isnan(problem.sample.x).any():
+    if not (is_full and d > _MOST_SEARCHED_COLUMNS and _is_plain(problem)):
         return False
     gain = misfit_in_parts(problem.sample, summary, SETTINGS.first_k, most_rank(None, d))
     return gain < _SLIGHT_MISFIT
@@ -94,16 +113,41 @@ def by_proxy(fit: Fitter, model: models.Model, problem: Problem, *, may_choose: 
     matrices had to learn, and so may prefer analysers that predict new rows worse.
     """
     proxy = fit(models.dnw(covariance="factor", noise=model.noise))
+    proxy = _or_tied(fit, proxy, problem.summary, model.noise)
     k, d = proxy.n_components, problem.summary.n_numeric
     has_intervals = k * d + FULL.n_parameters(k, d) <= MOST_PARAMETERS
     if may_choose and not has_intervals and _misfit(proxy, problem) < 0:
         note = (
-            f"With {d:,} columns, covariance='factor' was chosen, since it leaves nothing for "
-            "full matrices to explain. Give a model to set it yourself."
+            f"With {d:,} columns, covariance={structure(proxy)!r} was chosen, since it leaves "
+            "nothing for full matrices to explain. Give a model to set it yourself."
         )
         return replace(proxy, notes=(*proxy.notes, note))
     # Analysers that do not suit the rows may see no clusters in them, or tile them.
     return fit(model, init=proxy if 1 < k <= 2 * SETTINGS.first_k else None)
+
+
+def unmerged(fit: Fitter, found: Fit, problem: Problem) -> Fit:
+    """A default fit, or tied analysers if they suit the rows and see more clusters in them.
+
+    With fewer than d^2 rows, a matrix can cost more than parting two distant clusters gains.
+    """
+    summary, d = problem.summary, problem.summary.n_numeric
+    is_dear = d >= MANY_COLUMNS and summary.total < d**2 and structure(found) == FULL.name
+    if not (is_dear and _is_plain(problem)):
+        return found
+    parts = _labelled(found, problem)
+    start = common_factors(parts, found.n_components, most_rank(None, d), summary)
+    if misfit(parts, *start) > _SLIGHT_MISFIT:
+        return found
+    tied = _or_tied(fit, found, summary)
+    if tied.n_components <= found.n_components or _misfit(tied, problem) > _SLIGHT_MISFIT:
+        return found
+    note = (
+        f"With {d:,} columns, covariance='tied_factor' was chosen: full matrices found only "
+        f"K = {found.n_components}, with a log evidence {evidence(tied) - evidence(found):,.1f} "
+        "lower. Give a model to set it yourself."
+    )
+    return replace(tied, notes=(*tied.notes, note))
 
 
 def evidence(found: Fit) -> float:
@@ -111,8 +155,20 @@ def evidence(found: Fit) -> float:
     return found.log_evidence
 
 
-def _misfit(proxy: Fit, problem: Problem) -> float:
-    guide = proxy.declaration.guide
-    at = guide.components()
-    label = DataPass(problem.sample, guide.observation).each_row(at, bodies.most_probable)
-    return misfit(replace(problem.sample, label=label), at.coefficients, 1 / at.precision[0])
+def _is_plain(problem: Problem) -> bool:
+    """Whether the rows are complete and numeric, and have no extras but groups."""
+    summary = problem.summary
+    is_numeric = summary.kinds is None and {*summary.extras.names} <= {"groups"}
+    return is_numeric and not np.isnan(problem.sample.x).any()
+
+
+def _labelled(found: Fit, problem: Problem) -> Rows:
+    """The sample, with each row's likeliest component."""
+    guide = found.declaration.guide
+    data = DataPass(problem.sample, guide.observation)
+    return replace(problem.sample, label=data.each_row(guide.components(), bodies.most_probable))
+
+
+def _misfit(analysers: Fit, problem: Problem) -> float:
+    at = analysers.declaration.guide.components()
+    return misfit(_labelled(analysers, problem), at.coefficients, 1 / at.precision[0])

@@ -153,5 +153,6 @@ NEW_IN_FORMAT_4 = {
         "covariates": _WAVE,
         "errors": np.full(_WIDE.shape, 0.1),
     },
+    "factor-tied": {"x": _WIDE, "model": models.dnw(covariance="tied_factor", rank=1)},
     "group-sticks": {"x": X, "model": models.dnw(weights="stick_breaking"), "groups": _TEXT},
 }

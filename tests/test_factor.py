@@ -78,11 +78,12 @@ def test_covariances_are_near_those_of_the_rows(small):
     np.testing.assert_allclose(fit.variances, fit.covariances.diagonal(axis1=1, axis2=2))
 
 
-def test_elbo_against_numpyro():
+@pytest.mark.parametrize("covariance, found", [("factor", [1, 2]), ("tied_factor", [2])])
+def test_elbo_against_numpyro(covariance, found):
     """NumPyro gives the KL. The rows' bound is worked out from the moments of its draws."""
     x = with_holes(subspaces(3, 60, 5, [1, 2], gap=3)[0].round(1))
-    fit = ppmix.fit(x, FACTOR, n_components=2)
-    assert ranks(fit) == [1, 2] and fit.resolution.all()
+    fit = ppmix.fit(x, dnw(covariance=covariance), n_components=2)
+    assert ranks(fit) == found and fit.resolution.all()
 
     def one(key):
         trace = handlers.trace(handlers.seed(fit.guide, key)).get_trace()
@@ -98,6 +99,7 @@ def test_elbo_against_numpyro():
     draws = {name: np.asarray(values) for name, values in draws.items()}
     tau = draws["unit_precisions"] / fit.data.spread
     loadings = np.sqrt(fit.hyper_parameters["relevance"])[..., None] * draws["unit_loadings"]
+    loadings = np.broadcast_to(loadings, (len(tau), 2, *loadings.shape[2:]))
     a = np.concatenate([draws["means"][:, :, None], loadings], axis=2)
     first = np.einsum("sj,skaj->kaj", tau, a) / len(tau)
     second = np.einsum("skaj,skbj->kab", tau[:, None, None] * a, a) / len(tau)

@@ -13,6 +13,7 @@ from ppmix._posterior.importance import Check, weighted_batches, weighted_draws
 from ppmix._posterior.joint import MOST_PARAMETERS
 from ppmix._posterior.pareto import smoothed
 from ppmix.data.rows import Rows
+from ppmix.families.low_rank.records import FACTOR_STRUCTURES
 
 # The `work` at which the check takes some tens of seconds.
 _MOST_CHECKED = 3 * 10**6
@@ -105,7 +106,7 @@ def _checked(fit: Fitted, rows: Rows, is_whole: bool) -> Plan:
 
 def has_factors(fit: Fitted) -> bool:
     """Whether the components are factor analysers, whose loadings can turn along a thin ridge."""
-    return fit.declaration.guide.observation.structure_name == "factor"
+    return fit.declaration.guide.observation.structure_name in FACTOR_STRUCTURES
 
 
 def is_beyond_correction(fit: Fitted) -> bool:

@@ -39,7 +39,7 @@ def of_any(mixture: Any, x: Array, weight: Array) -> Moments:
         return found | {name: values for name, values in own.items() if values is not None}
     if isinstance(mixture, LowRankMixture):
         variance = recorded_variance(jnp, 1 / mixture.precisions, mixture.resolution)
-        covariances = mixture.loadings.mT @ mixture.loadings + jnp.diag(variance)
+        covariances = mixture.each_loadings.mT @ mixture.each_loadings + jnp.diag(variance)
         return {"weights": mixture.weights, "means": mixture.means, "covariances": covariances}
     if isinstance(mixture, Mixture):
         covariances = mixture.recorded_tril @ mixture.recorded_tril.mT

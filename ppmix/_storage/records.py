@@ -89,6 +89,7 @@ RECORDS: dict[str, type] = {
     "matrix normal-wishart factor": guides.MatrixNormalWishart,
     "normal-wishart factor": guides.NormalWishart,
     "stick-breaking factor": guides.StickBreaking,
+    "tied analysers factor": guides.TiedAnalysers,
     "own factor": SavedFactor,
     # Their parts
     "approximation": Approximation,

@@ -31,7 +31,7 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     )
     group.add_argument(
         "--covariance",
-        choices=("full", "diag", "spherical", "tied", "factor"),
+        choices=("full", "diag", "spherical", "tied", "factor", "tied_factor"),
         help="the default is full, or the best where the columns are many for the rows",
     )
     group.add_argument("--noise", action="store_true", help="add a uniform background component")

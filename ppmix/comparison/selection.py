@@ -11,13 +11,14 @@ from ppmix.comparison.ranking import compare
 from ppmix.comparison.table import Comparison
 from ppmix.data.summary import Summary
 from ppmix.families.elliptical.structure import STRUCTURES
+from ppmix.families.low_rank.records import FACTOR_STRUCTURES, OWN_FACTORS, TIED_FACTORS
 from ppmix.families.regression.linear_rows import MOST_COLUMNS_WITH_ERRORS
 from ppmix.fitting import fit
 from ppmix.result import Fit
 from ppmix.structures import MANY_COLUMNS, Contest, Fitter, evidence
 
 _FAMILIES: dict[str, Any] = {"gaussian": models.dnw, "student_t": models.student_t}
-_STRUCTURES = (*STRUCTURES, "factor")
+_STRUCTURES = (*STRUCTURES, *FACTOR_STRUCTURES)
 # In fewer columns, one factor and a diagonal have as many entries as a full matrix.
 _FEWEST_FACTOR_COLUMNS = 4
 
@@ -57,8 +58,8 @@ def select(
     Args:
         x: the rows, as for `fit`.
         family: "gaussian", "student_t", or both.
-        covariance: any of "full", "tied", "diag", "spherical" and "factor". The last is for
-            Gaussians, and beside others it is tried only in four numeric columns or more.
+        covariance: any of "full", "tied", "diag", "spherical", "factor" and "tied_factor". The last
+            two are for Gaussians. Beside others, they are tried from 4 and from 32 numeric columns.
         noise: False, True, or both.
         held_out: rows whose mean log density the table is to show too.
         held_out_extras: their `{"covariates": ..., "errors": ..., "groups": ...}`.
@@ -114,13 +115,15 @@ def _candidates(
     """Those that these rows allow and tell apart."""
     d, extras = summary.n_numeric, {*summary.extras.names}
     if len(structures) > 1 and "gaussian" not in families:
-        structures = [structure for structure in structures if structure != "factor"]
+        structures = [name for name in structures if name not in FACTOR_STRUCTURES] or structures
+    if "covariates" in extras or d < MANY_COLUMNS:
+        structures = [name for name in structures if name != TIED_FACTORS] or structures
     if "errors" in extras and d > MOST_COLUMNS_WITH_ERRORS:
         structures = [name for name in structures if name not in ("full", "tied")] or structures
     return [
         Candidate(family, structure, noisy)
         for structure, noisy, family in product(_distinct(structures, d), noises, families)
-        if family == families[0] or (structure != "factor" and d > 0)
+        if family == families[0] or (structure not in FACTOR_STRUCTURES and d > 0)
     ]
 
 
@@ -129,7 +132,7 @@ def _distinct(structures: list[str], d: int) -> list[str]:
     if d == 0 or len(structures) == 1:
         return structures[:1]
     if d < _FEWEST_FACTOR_COLUMNS:
-        structures = [structure for structure in structures if structure != "factor"]
+        structures = [structure for structure in structures if structure != OWN_FACTORS]
     if d > 1:
         return structures
     # In one column, only tied variances differ from the rest.

@@ -22,7 +22,7 @@ class LowRankMixture(dist.Distribution):
     Args:
         weights: (K,), or (K + 1,) with the noise component's last.
         means: (K, d).
-        loadings: (K, rank, d), each W_k'.
+        loadings: (K, rank, d), each W_k'; or (rank, d), one W' for all.
         precisions: (d,) of what the factors leave of each column.
         noise, resolution, missing: as for `Mixture`.
     """
@@ -51,6 +51,12 @@ class LowRankMixture(dist.Distribution):
         self.missing = missing
         super().__init__(event_shape=jnp.shape(means)[-1:])
 
+    @property
+    def each_loadings(self) -> jax.Array:
+        """(K, rank, d)."""
+        shape = jnp.shape(self.means)[:1] + jnp.shape(self.loadings)[-2:]
+        return jnp.broadcast_to(self.loadings, shape)
+
     def component_log_probs(self, value: Any) -> Any:
         """ln p(row, component) of (..., d) rows, as (..., K), or (..., K + 1) with noise."""
         rows = jnp.reshape(value, (-1, *self.event_shape))
@@ -67,14 +73,14 @@ class LowRankMixture(dist.Distribution):
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
         keys = jax.random.split(key, 4)
-        k, rank, d = jnp.shape(self.loadings)
+        k, rank, d = self.each_loadings.shape
         sample_shape = (*sample_shape, *self.batch_shape)
         drawn = jax.random.categorical(keys[0], jnp.log(self.weights), shape=sample_shape)
         z = jnp.minimum(drawn, k - 1)
         factors = jax.random.normal(keys[1], (*sample_shape, 1, rank))
         factors = factors * jax.nn.one_hot(z, k)[..., None]
         variance = recorded_variance(jnp, 1 / self.precisions, self.resolution)
-        rows = jnp.asarray(self.means)[z] + jnp.tensordot(factors, self.loadings, 2)
+        rows = jnp.asarray(self.means)[z] + jnp.tensordot(factors, self.each_loadings, 2)
         rows += jnp.sqrt(variance) * jax.random.normal(keys[2], (*sample_shape, d))
         rows += self._shifts(z, jax.random.fold_in(key, 4))
         if self.noise is None:
@@ -99,7 +105,7 @@ class LowRankMixture(dist.Distribution):
         """(K,) of the cells that are `seen`, from (K, d) offsets, by Woodbury's identity."""
         offset = jnp.where(seen, offset, 0)
         weighted = self.loadings * jnp.where(seen, precisions, 0)
-        inner = jnp.eye(jnp.shape(self.loadings)[1]) + weighted @ self.loadings.mT
+        inner = jnp.eye(jnp.shape(self.loadings)[-2]) + weighted @ self.loadings.mT
         pull = weighted @ offset[..., None]
         explained = (pull * jnp.linalg.solve(inner, pull)).sum((1, 2))
         distance = offset**2 @ precisions - explained

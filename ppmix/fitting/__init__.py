@@ -35,7 +35,7 @@ from ppmix.fitting.limits import bounds_on_k, keeps_matrices, memory_limit
 from ppmix.fitting.routes import own_model, readings_of, run
 from ppmix.objectives import VB, Objective, as_objective
 from ppmix.result import Fit
-from ppmix.structures import Contest, best_structure, by_proxy, is_wide, suits_proxy
+from ppmix.structures import Contest, best_structure, by_proxy, is_wide, suits_proxy, unmerged
 from ppmix.warm_start import as_init
 
 
@@ -202,6 +202,8 @@ def fit(
             result = by_proxy(fitted, usual, problem, may_choose=model is None)
         else:
             result = fitted(usual)
+        if contest is None and model is None and is_vb and from_nothing and n_components is None:
+            result = unmerged(fitted, result, problem)
 
     if tol and not result.converged:
         warnings.warn(f"The fit {result.stop_reason}.", ConvergenceWarning, stacklevel=2)

@@ -11,6 +11,7 @@ from ppmix.guides.linear_analysers import LinearAnalysers
 from ppmix.guides.normal_wishart import MatrixNormalWishart, NormalWishart
 from ppmix.guides.rates import PoissonRates
 from ppmix.guides.tails import FixedTails, GammaTails
+from ppmix.guides.tied_analysers import TiedAnalysers
 from ppmix.guides.trace import Site, Trace
 from ppmix.guides.weights import Dirichlet, EqualWeights, StickBreaking
 
@@ -34,6 +35,7 @@ __all__ = [
     "Site",
     "Statistics",
     "StickBreaking",
+    "TiedAnalysers",
     "Tilt",
     "Trace",
     "emit",

@@ -13,7 +13,7 @@ from ppmix.families.low_rank.records import Analysers, moved
 from ppmix.families.records import OwnStatistics
 from ppmix.guides.abilities import Learns
 from ppmix.guides.factor import Factor, Learned, Tilt, emit, register
-from ppmix.guides.regressions import Regressions
+from ppmix.guides.regressions import Regressions, ScaledColumns, posterior_covariance
 from ppmix.guides.trace import Latent, Site, Trace
 
 # A factor that adds fewer nats than this is on its way out.
@@ -21,7 +21,7 @@ _LEAST_WORTH = 1e-3
 # While a step changes ln psi by more than this, a weak factor may yet come to pay.
 _STEADY = 0.01
 # The ratios to its present value at which `mean_precision` is tried.
-_RATIOS = np.exp(np.r_[0, np.geomspace(1e-4, 10, 30), -np.geomspace(1e-4, 10, 30)])
+RATIOS = np.exp(np.r_[0, np.geomspace(1e-4, 10, 30), -np.geomspace(1e-4, 10, 30)])
 
 
 @register
@@ -55,15 +55,22 @@ class FactorAnalysers(Learns):
         """(r,) over tau, of the loadings of known factors. Those come first, and always stay."""
         return np.zeros(0)
 
+    @property
+    def _known_precisions(self) -> np.ndarray:
+        """(m,) over tau, of all the coefficients that come before the loadings."""
+        return np.r_[self.mean_precision, self._slope_precisions]
+
     # Reading a model
 
     @classmethod
     def recognise(cls, trace: Trace) -> Self | None:
-        return None if "coefficients" in trace.parameters else cls._read(trace)
+        is_plain = "coefficients" not in trace.parameters and trace.parameters["loadings"].ndim == 3
+        return cls._read(trace) if is_plain else None
 
     @classmethod
     def _read(cls, trace: Trace, *more_sites: Site, **more: Any) -> Self | None:
         loadings, precision = trace.parameters["loadings"], trace.parameters["precisions"]
+        loadings = np.array(loadings, ndmin=3)
         normals = trace.of_type(dist.Normal)
         scales = _of_shape(trace.of_type(dist.Gamma), precision.shape)
         centre = _of_shape(normals, precision.shape)
@@ -138,22 +145,25 @@ class FactorAnalysers(Learns):
 
     def posterior(self, stats: OwnStatistics) -> Self:
         """`mean_precision`, then q, then the relevances. No step lowers the bound."""
-        if "relevance" not in self.learned:
-            raise ValueError("The loadings' relevance must be a non-negative numpyro.param.")
-        at: Analysers = stats.at
-        doubt = at.doubt.diagonal(axis1=1, axis2=2)[:, 1:]
-        relevance = (np.vecdot(at.loadings**2, at.precision[:, None]) + doubt) / len(self.unit)
+        relevance = self._relevance_at(stats.at)
         relevance[:, : len(self._slope_precisions)] = 1 / self._slope_precisions
         beta = self._best_mean_precision(stats, relevance)
-        q = self._regressed(stats, np.column_stack([np.full(len(doubt), 1 / beta), relevance]))
+        q = self._regressed(stats, np.column_stack([np.full(len(relevance), 1 / beta), relevance]))
         q = q.reparametrised(stats.sums["design"], np.r_[beta, self._slope_precisions])
         return replace(self, mean_precision=beta)._with(q.only(q.in_use[:, 1:]))
+
+    def _relevance_at(self, at: Analysers) -> np.ndarray:
+        """(K, R) those that suit these components best."""
+        if "relevance" not in self.learned:
+            raise ValueError("The loadings' relevance must be a non-negative numpyro.param.")
+        doubt = at.doubt.diagonal(axis1=1, axis2=2)[:, 1:]
+        return (np.vecdot(at.loadings**2, at.precision[:, None]) + doubt) / len(self.unit)
 
     def _regressed(self, stats: OwnStatistics, variance: np.ndarray) -> Regressions:
         """The conjugate update, from the (K, 1 + R) prior variances of A in units of psi."""
         design, cross = stats.sums["design"], stats.sums["cross"]
         origin, beta = stats.at.origin, 1 / variance[0, 0]
-        covariance = _posterior_covariance(design, variance)
+        covariance = posterior_covariance(design, variance)
         fitted = covariance @ cross  # where c is at the origin
         slope = beta * covariance[:, 0]
         mean = self.mean - origin
@@ -182,11 +192,11 @@ class FactorAnalysers(Learns):
         if (how := self.learned.get("mean_precision")) is None:
             return self.mean_precision
         design, cross = stats.sums["design"], stats.sums["cross"]
-        through = design[:, :1, 1:] @ _posterior_covariance(design[:, 1:, 1:], relevance)
+        through = design[:, :1, 1:] @ posterior_covariance(design[:, 1:, 1:], relevance)
         p = np.maximum(design[:, 0, 0] - (through @ design[:, 1:, :1])[:, 0, 0], 0)
         b = cross[:, 0] - (through @ cross[:, 1:])[:, 0] - np.outer(p, self.mean - stats.at.origin)
         gram, d = b * stats.at.precision[0] @ b.T, len(self.unit)
-        beta = np.clip(self.mean_precision * _RATIOS, how.low, how.high)[:, None]
+        beta = np.clip(self.mean_precision * RATIOS, how.low, how.high)[:, None]
         t = beta / (beta + p)
         pooled = self._centre_ratio + t @ p
         bound = (d * np.log(t) + gram.diagonal() / (beta + p)).sum(1)
@@ -195,8 +205,8 @@ class FactorAnalysers(Learns):
 
     def _with(self, q: Regressions) -> Self:
         """With this guide, and the relevances that suit it best."""
-        found = q.squares().diagonal(axis1=1, axis2=2)[:, 1:] / len(self.unit)
-        found = found[:, len(self._slope_precisions) :]
+        found = q.squares().diagonal(axis1=1, axis2=2) / len(self.unit)
+        found = found[:, len(self._known_precisions) :]
         relevance = np.zeros((len(found), self.relevance.shape[1]))
         relevance[:, : found.shape[1]] = found
         return replace(self, q=q, relevance=relevance)
@@ -204,9 +214,7 @@ class FactorAnalysers(Learns):
     def learn(self) -> Self:
         """The Gamma prior of the precisions, whose `scatter` is also in the prior of c."""
         dof, scatter = self.dof, self.scatter
-        centre_squares = (
-            self.q.precision * (self.q.centre - self.mean) ** 2 + self.q.centre_variance
-        )
+        centre_squares = self._centre_squares()
         mean = np.mean(self.q.precision * self.unit + self.centre_precision * centre_squares)
         log_mean = np.mean(digamma(self.q.shape) - np.log(self.q.rate / self.unit))
         scatter_how = self.learned.get("scatter")
@@ -224,12 +232,20 @@ class FactorAnalysers(Learns):
             dof = high if slope(high) >= 0 else low if slope(low) <= 0 else brentq(slope, low, high)
         return replace(self, dof=dof, scatter=best_scatter(dof))
 
+    def _centre_squares(self) -> Any:
+        """(d,) E tau (c - its prior's mean)^2."""
+        return self.q.precision * (self.q.centre - self.mean) ** 2 + self.q.centre_variance
+
+    def _rows(self, stats: OwnStatistics) -> np.ndarray:
+        """Those behind each W."""
+        return stats.mass
+
     def leap(self, stats: OwnStatistics, factors: tuple[Factor, ...]) -> tuple[Factor, ...]:
         """Drop the factors that do not pay. Updates would shrink them for ever."""
         if np.abs(np.log(self.q.precision / stats.at.precision[0])).mean() > _STEADY:
             return factors
-        kept = self.q.worth(stats.mass) > _LEAST_WORTH
-        kept[:, : len(self._slope_precisions)] = True
+        kept = self.q.worth(self._rows(stats)) > _LEAST_WORTH
+        kept[:, : len(self._known_precisions) - 1] = True
         if np.array_equal(kept, self.q.in_use[:, 1:]):
             return factors
         return tuple(self._with(self.q.only(kept)) if f is self else f for f in factors)
@@ -266,20 +282,22 @@ class FactorAnalysers(Learns):
         of_tau = (q.shape - shape) * digamma(q.shape) - gammaln(q.shape) + gammaln(shape)
         of_tau += shape * np.log(q.rate / rate) + q.shape * (rate / q.rate - 1)
 
-        narrowing = self._centre_ratio * q.centre_variance
-        of_centre = d * (narrowing - 1 - np.log(narrowing))
-        of_centre += self._centre_ratio * q.precision @ (q.centre - self.mean) ** 2
-
         squares = q.squares().diagonal(axis1=1, axis2=2)[q.in_use]
         log_det = np.linalg.slogdet(self._unit_covariance())[1]
         of_coefficients = (squares / self._variance[q.in_use] - d).sum() - d * log_det.sum()
-        return float(of_tau.sum() + (of_centre + of_coefficients) / 2)
+        return float(of_tau.sum() + self._centre_penalty() + of_coefficients / 2)
+
+    def _centre_penalty(self) -> float:
+        """The KL of c given tau."""
+        d, narrowing = len(self.unit), self._centre_ratio * self.q.centre_variance
+        squares = self._centre_ratio * self._centre_squares().sum()
+        return float(squares - d * (1 + np.log(narrowing))) / 2
 
     @property
     def _variance(self) -> np.ndarray:
         """(K, 1 + R) the prior variances of A in units of psi, with 1 for an unused factor."""
         k, size = self.q.slope.shape
-        known = np.tile(1 / np.r_[self.mean_precision, self._slope_precisions], (k, 1))
+        known = np.tile(1 / self._known_precisions, (k, 1))
         variance = np.c_[known, self.relevance][:, :size]
         return np.where(self.q.in_use, variance, 1)
 
@@ -291,7 +309,7 @@ class FactorAnalysers(Learns):
 
     def values(self) -> dict[str, np.ndarray]:
         scales, centre, means, unit = self.sites[:4]
-        m = 1 + len(self._slope_precisions)
+        m = len(self._known_precisions)
         loadings = self.q.coefficients[:, m:] / np.sqrt(self._variance[:, m:, None])
         unused = self.relevance.shape[1] - loadings.shape[1]
         return {
@@ -319,43 +337,12 @@ class FactorAnalysers(Learns):
         tril = np.tile(np.eye(rank), (k, 1, 1))
         tril[:, :used, :used] = root
         loadings = jnp.pad(loadings, [(0, 0), (0, rank - used), (0, 0)])
-        emit(unit_site, _ScaledColumns(loadings, tril, sd))
+        emit(unit_site, ScaledColumns(loadings, tril, sd))
 
     def _after_slopes(self, loadings: Any, root: np.ndarray, sd: Any) -> tuple[Any, np.ndarray]:
         """Emit any slopes. Returns the mean and the Cholesky factor of the rest, given those."""
         return loadings, root
 
 
-class _ScaledColumns(dist.Distribution):
-    """(K, R, d) arrays whose columns are independent, Normal(loc_kj, sd_j^2 tril_k tril_k').
-
-    NumPyro's MatrixNormal would take the columns' scales as a d x d matrix.
-    """
-
-    support = dist.constraints.independent(dist.constraints.real, 3)
-    pytree_data_fields = ("loc", "tril", "sd")
-
-    def __init__(self, loc: Any, tril: Any, sd: Any) -> None:
-        self.loc = loc
-        self.tril = tril
-        self.sd = sd
-        super().__init__(event_shape=jnp.shape(loc))
-
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
-        white = dist.Normal().sample(key, sample_shape + self.event_shape)
-        return self.loc + self.tril @ white * self.sd
-
-    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
-        white = jnp.linalg.inv(self.tril) @ ((value - self.loc) / self.sd)
-        scale = jnp.diagonal(self.tril, axis1=1, axis2=2)[..., None] * self.sd
-        return (dist.Normal().log_prob(white) - jnp.log(scale)).sum((-3, -2, -1))
-
-
 def _of_shape(latents: list[Latent], shape: tuple[int, ...]) -> Latent | None:
     return next((latent for latent in latents if latent.site.shape == shape), None)
-
-
-def _posterior_covariance(design: np.ndarray, variance: np.ndarray) -> np.ndarray:
-    """(design + diag(1 / variance))^-1, in a form that allows a variance of 0."""
-    scale = np.sqrt(variance[:, :, None] * variance[:, None])
-    return scale * np.linalg.inv(np.eye(variance.shape[1]) + scale * design)

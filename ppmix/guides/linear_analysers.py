@@ -30,7 +30,7 @@ class LinearAnalysers(FactorAnalysers):
 
     @classmethod
     def recognise(cls, trace: Trace) -> Self | None:
-        if "coefficients" not in trace.parameters:
+        if "coefficients" not in trace.parameters or trace.parameters["loadings"].ndim == 2:
             return None
         latent = trace.find(trace.parameters["coefficients"], Slopes)
         if latent is None or latent.prior.slope_precision is None or latent.prior.loc is not None:

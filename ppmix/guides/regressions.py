@@ -8,9 +8,11 @@ A_kj holds column j's mean and loadings in component k, and c is the centre of t
 column has the same regressors, so all share one small covariance.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 
 from ppmix.families.low_rank.records import moved
 
@@ -114,3 +116,39 @@ class Regressions(NamedTuple):
         doubt = self.doubt().diagonal(axis1=1, axis2=2)[:, 1:]
         gain = count[:, None] * (signal + doubt - np.log1p(signal + doubt))
         return (gain - len(self.rate) * np.log1p(signal / np.maximum(doubt, 1e-300))) / 2
+
+
+def posterior_covariance(design: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """(design + diag(1 / variance))^-1, in a form that allows a variance of 0."""
+    scale = np.sqrt(variance[:, :, None] * variance[:, None])
+    return scale * np.linalg.inv(np.eye(variance.shape[1]) + scale * design)
+
+
+class ScaledColumns(dist.Distribution):
+    """(..., R, d) arrays whose columns are independent, Normal(loc_kj, sd_j^2 tril_k tril_k').
+
+    NumPyro's MatrixNormal would take the columns' scales as a d x d matrix.
+    """
+
+    pytree_data_fields = ("loc", "tril", "sd")
+
+    def __init__(self, loc: Any, tril: Any, sd: Any) -> None:
+        self.loc = loc
+        self.tril = tril
+        self.sd = sd
+        super().__init__(event_shape=jnp.shape(loc))
+
+    @property
+    def support(self) -> Any:  # type: ignore[override]
+        return dist.constraints.independent(dist.constraints.real, self.event_dim)
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+        white = dist.Normal().sample(key, sample_shape + self.event_shape)
+        return self.loc + self.tril @ white * self.sd
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+        white = jnp.linalg.inv(self.tril) @ ((value - self.loc) / self.sd)
+        scale = jnp.diagonal(self.tril, axis1=-2, axis2=-1)[..., None] * self.sd
+        return (dist.Normal().log_prob(white) - jnp.log(scale)).sum(
+            tuple(range(-self.event_dim, 0))
+        )

@@ -15,6 +15,7 @@ from ppmix.data.kinds import KINDS
 from ppmix.data.summary import Summary
 from ppmix.distributions import Beta, LowRankMixture, Mixture, MultivariateNormal, Wishart
 from ppmix.families.elliptical.structure import FULL, STRUCTURES, Structure
+from ppmix.families.low_rank.records import FACTOR_STRUCTURES, TIED_FACTORS
 from ppmix.families.records import Array
 from ppmix.models.base import Model, per_column, per_weight
 from ppmix.models.low_rank import most_rank, sample_analysers
@@ -47,11 +48,14 @@ class DNW(Model):
 
     def prior(self, summary: Summary, k: int) -> Mixture | LowRankMixture:
         weights = self._sample_weights(self._n_weights(k))
-        if self.covariance == "factor":
+        if self._has_factors:
             d = len(summary.centre)
             # As vague as any other structure's prior on a mean, so that their evidences compare.
             vague = _most_mean_precision(summary.total, d) / 2
-            analysers = sample_analysers(summary, k, most_rank(self.rank, d), vague, self._hyper)
+            rank, is_tied = most_rank(self.rank, d), self.covariance == TIED_FACTORS
+            if is_tied and summary.basis is not None:
+                raise ValueError("covariance='tied_factor' takes no covariates: use 'factor'.")
+            analysers = sample_analysers(summary, k, rank, vague, self._hyper, is_tied=is_tied)
             return LowRankMixture(weights, *analysers)
         narrowing = self._narrowing(k)
         precisions = self._sample_precisions(summary, k, narrowing)
@@ -148,13 +152,13 @@ class DNW(Model):
         if is_option(self.mean, "free"):
             return None
         most = _most_mean_precision(summary.total, len(summary.centre))
-        if self.covariance == "factor":
+        if self._has_factors:
             most = max(summary.total, 1.0)  # as for its means
         precision = min(super()._slope_precision(summary, k), most / 2)
         if self.learn and summary.basis is not None and summary.basis.rank:
             bounds = constraints.interval(0.0, most)
             precision = numpyro.param("slope_precision", precision, constraint=bounds)
-        return precision if self.covariance == "factor" else precision * self._narrowing(k)
+        return precision if self._has_factors else precision * self._narrowing(k)
 
     def _sample_tails(self, k: int) -> dict[str, Any]:
         return {}
@@ -170,6 +174,10 @@ class DNW(Model):
 
     def _learns(self, name: str) -> bool:
         return name == "mean_precision" if self.learn == "means" else bool(self.learn)
+
+    @property
+    def _has_factors(self) -> bool:
+        return self.covariance in FACTOR_STRUCTURES
 
     @property
     def _structure(self) -> Structure:
@@ -195,7 +203,7 @@ class DNW(Model):
         d = summary.n_numeric
         forms: tuple[bool | str, ...] = (self.learn,)
         learns_scatter = self.learn is True and self._learns("scatter") and self.scatter is None
-        if d and learns_scatter and self.covariance != "factor":
+        if d and learns_scatter and not self._has_factors:
             if self._structure.is_tied:
                 # One precision would pay for a learned scatter, and then again for itself.
                 forms = (True, "means")
@@ -217,7 +225,7 @@ class DNW(Model):
         assert self.summary is not None
         d = self.summary.n_numeric
         params = {name: starts[name] for name in _OF_LIKENESS if k == 1 and name in learned}
-        if {"dof", "scatter"} <= learned.keys() and self.covariance != "factor":
+        if {"dof", "scatter"} <= learned.keys() and not self._has_factors:
             free = self._structure.n_parameters
             most = starts["dof"] + free(k, d) - free(1, d)
             params["dof"] = np.minimum(learned["dof"], most)
@@ -229,7 +237,7 @@ class DNW(Model):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("covariance", self.covariance, ("full", "diag", "spherical", "tied", "factor"))
+        check_choice("covariance", self.covariance, (*STRUCTURES, *FACTOR_STRUCTURES))
         check_choice("weights", self.weights, ("dirichlet", "stick_breaking"))
         check_choice("learn", self.learn, (True, False, "means", "diagonal", "full"))
         for name in ("concentration", "mean_precision", "dof"):
@@ -249,10 +257,12 @@ class DNW(Model):
             _check_kinds(self.kinds)
         if self.rank is not None:
             check_count("rank", self.rank)
-            if self.covariance != "factor":
+            if not self._has_factors:
                 raise ValueError(f"rank needs covariance='factor', not {self.covariance!r}.")
-        if self.covariance == "factor" and not (self.mean is None and self.scatter is None):
-            raise ValueError("covariance='factor' takes mean and scatter from the rows: drop them.")
+        if self._has_factors and not (self.mean is None and self.scatter is None):
+            raise ValueError(
+                f"covariance={self.covariance!r} takes mean and scatter from the rows: drop them."
+            )
 
     def __repr__(self) -> str:
         return self._call_text("dnw")
@@ -281,8 +291,10 @@ class StudentT(DNW):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.covariance == "factor":
-            raise ValueError("covariance='factor' is for Gaussians: use dnw, with noise=True.")
+        if self._has_factors:
+            raise ValueError(
+                f"covariance={self.covariance!r} is for Gaussians: use dnw, with noise=True."
+            )
         if isinstance(self.df, str):
             check_choice("df", self.df, ("free",))
         elif np.ndim(self.df):
@@ -355,14 +367,15 @@ def dnw(
         scatter: a number, a diagonal or a matrix.
         learn: False holds the starting values, and "means" all but `mean_precision`. "diagonal"
             and "full" set the form of a learned scatter, and True takes the better one.
-        covariance: "full", "diag", "spherical", "tied" or "factor". For "diag" and "spherical"
-            each precision is Gamma(dof / 2, scatter / 2). "factor" is W_k W_k' + diag(psi), with
-            the prior of `ppmix.models.low_rank`.
+        covariance: "full", "diag", "spherical", "tied", "factor" or "tied_factor". For "diag" and
+            "spherical" each precision is Gamma(dof / 2, scatter / 2). "factor" is
+            W_k W_k' + diag(psi), with the prior of `ppmix.models.low_rank`. "tied_factor" has one
+            W for all components.
         noise: add a uniform background component, which K does not count.
         resolution: the steps to which the columns were rounded, or None. "auto" detects them,
             unless `scatter` is given.
         weights: "dirichlet", or "stick_breaking" for a truncated Dirichlet process.
-        rank: for "factor", the number of columns of each W_k. A component leaves at 0 those that
+        rank: with factors, the number of columns of each W_k. A component leaves at 0 those that
             its rows do not support. By default there are d / 2, or 64 if that is less.
         kinds: `{column: "numeric", "categorical" or "count"}`, by name or position, or one kind
             for all columns but text. By default a column's type and values decide: text, flags

@@ -32,7 +32,7 @@ def most_rank(rank: int | None, d: int) -> int:
 
 
 def sample_analysers(
-    summary: Summary, k: int, rank: int, centre_precision: float, hyper: Hyper
+    summary: Summary, k: int, rank: int, centre_precision: float, hyper: Hyper, *, is_tied: bool
 ) -> tuple[Any, Any, Any]:
     """The (K, d) means, the (K, rank, d) loadings and the (d,) precisions tau = 1 / psi.
 
@@ -44,7 +44,7 @@ def sample_analysers(
     With a common centre, the gap between two means costs what a factor along it does. Without it
     one component would take the place of two. The scatter keeps the centre's prior as wide however
     small psi is, or a component for each row would gain by narrowing it. A factor whose relevance
-    is 0 is out of use.
+    is 0 is out of use. Tied loadings are one W for all components, (rank, d).
     """
     d = len(summary.centre)
     dof = hyper("dof", _MOST_DOF / 2, constraints.interval(_LEAST_DOF, _MOST_DOF))
@@ -59,8 +59,8 @@ def sample_analysers(
     beta = hyper("mean_precision", 0.5, constraints.interval(0.0, max(summary.total, 1.0)))
     means = numpyro.sample("means", dist.Normal(centre, sd * beta**-0.5).expand((k, d)).to_event(2))
 
-    relevance: Any = numpyro.param(
-        "relevance", np.ones((k, rank)), constraint=constraints.nonnegative
-    )
-    unit = numpyro.sample("unit_loadings", dist.Normal(0.0, sd).expand((k, rank, d)).to_event(3))
-    return means, relevance[..., None] ** 0.5 * unit, precisions
+    shape = (1 if is_tied else k, rank)
+    relevance: Any = numpyro.param("relevance", np.ones(shape), constraint=constraints.nonnegative)
+    unit = numpyro.sample("unit_loadings", dist.Normal(0.0, sd).expand((*shape, d)).to_event(3))
+    loadings = relevance[..., None] ** 0.5 * unit
+    return means, loadings[0] if is_tied else loadings, precisions

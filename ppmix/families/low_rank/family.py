@@ -15,8 +15,8 @@ from ppmix.distributions.low_rank import recorded_variance
 from ppmix.families.base import Family, Likelihood, register
 from ppmix.families.covariances import Covariances
 from ppmix.families.low_rank import kernel
-from ppmix.families.low_rank.records import Analysers
-from ppmix.families.low_rank.start import principal_factors
+from ppmix.families.low_rank.records import OWN_FACTORS, TIED_FACTORS, Analysers
+from ppmix.families.low_rank.start import common_factors, principal_factors
 from ppmix.families.records import Counts, Request, Totals
 
 _FIRST_NOISE_WEIGHT = 0.05
@@ -35,10 +35,11 @@ class LowRank(Family):
     noise: NoiseBox | None = None
     resolution: np.ndarray | None = None
     cell: np.ndarray | None = None  # (d,) steps that no predictive density is narrower than
+    is_tied: bool = False  # whether the components share one W
 
     @property
     def structure_name(self) -> str:
-        return "factor"
+        return TIED_FACTORS if self.is_tied else OWN_FACTORS
 
     def name(self, at: Analysers) -> str:
         return "factor analyser"
@@ -57,10 +58,10 @@ class LowRank(Family):
     def _of(cls, observed: LowRankMixture, **more: Any) -> Likelihood:
         names = ("means", "loadings", "precisions")
         parameters = {name: np.asarray(getattr(observed, name), dtype=float) for name in names}
-        k, rank, d = parameters["loadings"].shape
+        k, (rank, d) = len(parameters["means"]), parameters["loadings"].shape[-2:]
         noise = None if observed.noise is None else observed.noise.in_columns(d)
         steps = None if observed.resolution is None else np.full(d, observed.resolution, float)
-        family = cls(d, rank, noise, steps, **more)
+        family = cls(d, rank, noise, steps, is_tied=parameters["loadings"].ndim == 2, **more)
         return Likelihood(family, k, np.asarray(observed.weights), parameters)
 
     def declared(self, observed: dist.Distribution, missing: bool) -> LowRankMixture:
@@ -103,7 +104,8 @@ class LowRank(Family):
     # The search
 
     def guess(self, rows: Rows, k: int, summary: Summary) -> Analysers:
-        coefficients, variance = principal_factors(rows, k, self.most_rank, summary)
+        factors = common_factors if self.is_tied else principal_factors
+        coefficients, variance = factors(rows, k, self.most_rank, summary)
         size = coefficients.shape[1]
         return Analysers(
             weight=np.full(k, 1 / k),

@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+#: The names of `covariance=` for loadings of each component's own, and for those that all share.
+OWN_FACTORS, TIED_FACTORS = FACTOR_STRUCTURES = ("factor", "tied_factor")
+
 
 class Analysers(NamedTuple):
     """Expectations under a guide. A component of less than the largest rank R has rows of zeros."""

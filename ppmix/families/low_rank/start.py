@@ -82,6 +82,23 @@ def principal_factors(
     return coefficients, variance
 
 
+def common_factors(
+    rows: Rows, k: int, most_rank: int, summary: Summary
+) -> tuple[np.ndarray, np.ndarray]:
+    """The same with one set of loadings: those of all rows, each moved by its cluster's mean."""
+    assert rows.label is not None
+    members = (rows.label == np.arange(k)[:, None]) * rows.weights
+    offsets = rows.x - summary.centre
+    shifts = members @ np.nan_to_num(offsets) / np.maximum(members @ ~np.isnan(offsets), 1e-300)
+    is_member = members.any(0)
+    x = rows.x[is_member] - shifts[rows.label[is_member]]
+    pooled = Rows(x, rows.weights[is_member], np.zeros(len(x), int))
+    one, variance = principal_factors(pooled, 1, most_rank, summary)
+    coefficients = np.tile(one, (k, 1, 1))
+    coefficients[:, 0] = summary.centre + shifts
+    return coefficients, variance
+
+
 def _loadings(
     white: np.ndarray, n: float, axes: np.ndarray, most_rank: int, margin: float
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,129 @@
+"""Factor analysers that share their loadings. `test_factor` checks their ELBO."""
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from numpyro import handlers
+from scipy.stats import multivariate_normal
+from sklearn.metrics import adjusted_rand_score as ari
+
+import ppmix
+from ppmix.models import dnw
+
+TIED = dnw(covariance="tied_factor")
+
+
+def shared(seed, n, d, k, rank, gap=2.0):
+    rng = np.random.default_rng(seed)
+    z = np.arange(n) % k
+    common = rng.normal(size=(n, rank)) @ rng.normal(size=(rank, d))
+    return rng.normal(0, gap, (k, d))[z] + common + rng.normal(size=(n, d)), z
+
+
+X, Z = shared(0, 300, 10, 3, 2, gap=3)
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return ppmix.fit(X, TIED)
+
+
+@pytest.mark.parametrize(
+    "n, d, k, rank",
+    [(400, 200, 3, 10), (240, 60, 4, 8), (1100, 100, 4, 15), (1500, 140, 3, 12)],
+    ids=["short", "short and searched in full", "long", "long and over 128 columns"],
+)
+def test_by_default_shared_factors_hide_no_clusters(n, d, k, rank):
+    x, z = shared(1, n, d, k, rank)
+    found = ppmix.fit(x)
+    assert ari(z, found.predict(x)) == 1
+    assert "covariance='tied_factor' was chosen" in found.notes[-1]
+    assert np.count_nonzero(found.hyper_parameters["relevance"]) == rank
+
+
+def test_nor_do_they_at_a_given_k():
+    x, z = shared(2, 400, 200, 3, 10, gap=1)
+    assert ari(z, ppmix.fit(x, n_components=3).predict(x)) == 1
+
+
+@pytest.mark.parametrize("n, d", [(200, 100), (600, 40)])
+def test_one_gaussian_with_factors_is_one_component(n, d):
+    assert ppmix.fit(shared(3, n, d, 1, 6)[0]).n_components == 1
+
+
+def test_the_covariance_is_the_pooled_one(fit):
+    assert ari(Z, fit.predict(X)) == 1 and np.diff(fit.history).min() > -1e-7
+    pooled = np.mean([np.cov(X[Z == j].T) for j in range(3)], axis=0)
+    sd = np.sqrt(pooled.diagonal())
+    assert np.abs((fit.covariances - pooled) / np.outer(sd, sd)).max() < 0.15
+
+
+def test_one_component_has_the_bound_of_untied_analysers():
+    tied, own = (
+        ppmix.fit(X, dnw(covariance=name, learn=False), n_components=1, tol=1e-7)
+        for name in ("tied_factor", "factor")
+    )
+    assert tied.elbo == pytest.approx(own.elbo, abs=1e-3)
+
+
+def test_mean_precision_is_at_its_peak(fit):
+    best = float(fit.hyper_parameters["mean_precision"])
+    for value in (best / 1.5, best * 1.5):
+        held = dnw(covariance="tied_factor", mean_precision=value)
+        assert ppmix.fit(X, held, init=fit, n_components=3).elbo < fit.elbo - 0.2
+
+
+def test_the_declared_likelihood_against_dense_gaussians(fit):
+    with jax.enable_x64(True):
+        mixture = handlers.substitute(fit.declaration.mixture, fit.declaration.guide.values())()[1]
+        declared = np.asarray(mixture.component_log_probs(X[:9]))
+        rows = np.asarray(mixture.sample(jax.random.PRNGKey(0), (20_000,)))
+    each = zip(fit.weights, fit.means, fit.covariances)
+    expected = [np.log(w) + multivariate_normal(m, c).logpdf(X[:9]) for w, m, c in each]
+    np.testing.assert_allclose(declared.T, expected)
+    np.testing.assert_allclose(np.cov(rows.T), np.cov(X.T), atol=0.8)
+
+
+def test_units_weights_and_batches(fit):
+    unit = np.geomspace(1e-5, 1e6, 10)
+    moved = ppmix.fit((X + 1e5) * unit, TIED)
+    assert moved.elbo + len(X) * np.log(unit).sum() == pytest.approx(fit.elbo, abs=0.01)
+    counts = 1 + np.arange(len(X)) % 2
+    weighted = ppmix.fit(X, TIED, sample_weight=counts, weighting="counts")
+    repeated = ppmix.fit(X.repeat(counts, 0), TIED, weighting="counts")
+    assert weighted.elbo == pytest.approx(repeated.elbo)
+    assert ppmix.fit(lambda: iter([X[:99], X[99:]]), TIED).elbo == pytest.approx(fit.elbo)
+
+
+def test_gaps_text_errors_groups_and_noise_together(rng):
+    x = pd.DataFrame(np.where(rng.random(X.shape) < 0.1, np.nan, X)).add_prefix("x")
+    x["colour"] = np.where(rng.random(len(X)) < 0.5, "red", "blue")
+    extras = {"errors": 0.3, "groups": np.arange(len(X)) % 2}
+    found = ppmix.fit(x, dnw(covariance="tied_factor", noise=True), **extras)
+    assert found.n_components == 3 and ari(Z, found.predict(x, **extras)) > 0.98
+    assert not found.impute(x, **extras).isna().any(axis=None)
+
+
+def test_labels_and_a_spare_component():
+    labels = [f"class {j}" if n < 6 else None for n, j in enumerate(Z)]
+    assert list(ppmix.fit(X, TIED, labels=labels).predict(X)) == [f"class {j}" for j in Z]
+    assert ari(Z, ppmix.fit(X, TIED, n_components=5).clusters(3).predict(X)) == 1
+
+
+def test_draws_give_each_mean_the_standard_error_of_its_rows(fit):
+    means = fit.to_arviz(X, 400, "laplace", log_likelihood=False).posterior["means"].values[0]
+    errors = np.sqrt(fit.variances / fit.counts[:, None])
+    np.testing.assert_allclose(means.std(0), errors, rtol=0.25)
+
+
+def test_select_tries_it_in_many_columns():
+    both = {"covariance": ("factor", "tied_factor"), "noise": False}
+    assert list(ppmix.select(X, **both)) == ["gaussian factor"]
+    table = ppmix.select(shared(4, 200, 50, 3, 6)[0], **both)
+    assert next(iter(table)) == "gaussian tied_factor" and table.best.n_components == 3
+
+
+def test_covariates_are_refused():
+    with pytest.raises(ValueError, match="takes no covariates"):
+        ppmix.fit(X, TIED, covariates=np.arange(len(X)))
