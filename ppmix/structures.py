@@ -87,7 +87,7 @@ def _or_tied(fit: Fitter, other: Fit, summary: Summary, noise: bool = False) -> 
     if summary.extras.n_covariates:
         return other
     model = models.dnw(covariance="tied_factor", noise=noise)
-    if other.k_limits[0] == other.k_limits[1]:
+    if other.k_limits == (other.n_components,) * 2:
         tied = fit(model, rival=Rival(evidence(other)))  # a given K takes no moves from a start
     else:
         # From nothing, they would be slow to tile clusters that have factors of their own.

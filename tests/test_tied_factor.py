@@ -54,7 +54,7 @@ def test_one_gaussian_with_factors_is_one_component(n, d):
 
 def test_the_covariance_is_the_pooled_one(fit):
     assert ari(Z, fit.predict(X)) == 1 and np.diff(fit.history).min() > -1e-7
-    pooled = np.mean([np.cov(X[Z == j].T) for j in range(3)], axis=0)
+    pooled = np.mean([np.cov(X[j == Z].T) for j in range(3)], axis=0)
     sd = np.sqrt(pooled.diagonal())
     assert np.abs((fit.covariances - pooled) / np.outer(sd, sd)).max() < 0.15
 
