@@ -13,11 +13,10 @@ from ppmix._search.rival import Rival
 from ppmix._search.settings import SETTINGS
 from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
-from ppmix.data.rows import Rows
 from ppmix.data.summary import Summary
 from ppmix.families.elliptical.structure import FULL
 from ppmix.families.low_rank.misfit import misfit, misfit_in_parts
-from ppmix.families.low_rank.start import common_factors
+from ppmix.families.low_rank.start import principal_factors
 from ppmix.families.regression.linear_rows import MOST_COLUMNS_WITH_ERRORS
 from ppmix.models.low_rank import most_rank
 from ppmix.report import structure
@@ -32,8 +31,10 @@ _MOST_SEARCHED_COLUMNS = 128
 _MOST_TRIED_COLUMNS = 512
 # In nats a row. Beyond it, a search with factor analysers is long, and leads astray.
 _SLIGHT_MISFIT = 1.0
-# In nats. With one component or no factors, tied analysers are the same model as the others.
-_CLEAR_LEAD = 1.0
+# In nats a row. Tied components cost so little that they tile one cluster for a smaller lead.
+_CLEAR_LEAD = 0.3
+# In nats a row. While clusters are still merged, tied analysers lag by less.
+_LONGEST_LAG = 10.0
 
 
 #: `ppmix.fit` on rows that are set up. It takes a model, and perhaps an `init` and a `rival`.
@@ -61,13 +62,15 @@ def best_structure(fit: Fitter, summary: Summary) -> Fit:
     fits = [fit(models.dnw())] if is_searched else []
     for covariance in ("factor", "diag"):
         rival = Rival(max(map(evidence, fits))) if fits else Rival()
-        found = fit(models.dnw(covariance=covariance), rival=rival)
-        fits.append(_or_tied(fit, found, summary) if covariance == "factor" else found)
+        fits.append(fit(models.dnw(covariance=covariance), rival=rival))
+    analysers = fits[-2]
     if takes_full and not is_searched and d <= _MOST_TRIED_COLUMNS and summary.total > 2 * d:
         best = max(fits, key=evidence)
         # Each component costs a matrix, so a K that tiles the rows is no start for them.
         if best.n_components * d < 4 * summary.total:
             fits.append(fit(models.dnw(), init=best, rival=Rival(evidence(best), True)))
+    if (tied := _or_tied(fit, analysers, summary)) is not analysers:
+        fits.append(tied)
     best, *others = sorted(fits, key=evidence, reverse=True)
     if not others:
         return best
@@ -87,12 +90,15 @@ def _or_tied(fit: Fitter, other: Fit, summary: Summary, noise: bool = False) -> 
     if summary.extras.n_covariates:
         return other
     model = models.dnw(covariance="tied_factor", noise=noise)
+    rival = Rival(evidence(other))
     if other.k_limits == (other.n_components,) * 2:
-        tied = fit(model, rival=Rival(evidence(other)))  # a given K takes no moves from a start
+        tied = fit(model, rival=rival)  # a given K takes no moves from a start
     else:
-        # From nothing, they would be slow to tile clusters that have factors of their own.
-        tied = fit(model, init=other, rival=Rival(evidence(other), True))
-    return tied if evidence(tied) > evidence(other) + _CLEAR_LEAD else other
+        # Moves are slow where each cluster has factors of its own, and the start shows that.
+        tied = fit(model, init=other, rival=rival._replace(is_favourite=True))
+        if rival.score - _LONGEST_LAG * summary.total < evidence(tied) < rival.near:
+            tied = fit(model, init=tied, rival=rival)
+    return tied if evidence(tied) > rival.score + _CLEAR_LEAD * summary.total else other
 
 
 def suits_proxy(model: object, problem: Problem) -> TypeGuard[models.Model]:
@@ -135,9 +141,8 @@ def unmerged(fit: Fitter, found: Fit, problem: Problem) -> Fit:
     is_dear = d >= MANY_COLUMNS and summary.total < d**2 and structure(found) == FULL.name
     if not (is_dear and _is_plain(problem)):
         return found
-    parts = _labelled(found, problem)
-    start = common_factors(parts, found.n_components, most_rank(None, d), summary)
-    if misfit(parts, *start) > _SLIGHT_MISFIT:
+    whole = replace(problem.sample, label=np.zeros(len(problem.sample), int))
+    if misfit(whole, *principal_factors(whole, 1, most_rank(None, d), summary)) > _SLIGHT_MISFIT:
         return found
     tied = _or_tied(fit, found, summary)
     if tied.n_components <= found.n_components or _misfit(tied, problem) > _SLIGHT_MISFIT:
@@ -162,13 +167,8 @@ def _is_plain(problem: Problem) -> bool:
     return is_numeric and not np.isnan(problem.sample.x).any()
 
 
-def _labelled(found: Fit, problem: Problem) -> Rows:
-    """The sample, with each row's likeliest component."""
-    guide = found.declaration.guide
-    data = DataPass(problem.sample, guide.observation)
-    return replace(problem.sample, label=data.each_row(guide.components(), bodies.most_probable))
-
-
 def _misfit(analysers: Fit, problem: Problem) -> float:
-    at = analysers.declaration.guide.components()
-    return misfit(_labelled(analysers, problem), at.coefficients, 1 / at.precision[0])
+    guide = analysers.declaration.guide
+    at = guide.components()
+    label = DataPass(problem.sample, guide.observation).each_row(at, bodies.most_probable)
+    return misfit(replace(problem.sample, label=label), at.coefficients, 1 / at.precision[0])

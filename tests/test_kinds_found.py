@@ -69,9 +69,15 @@ def test_the_errors_of_a_category_change_nothing(rng):
     assert np.mean(drawn[:, -1] == 0) == pytest.approx(0.4, abs=0.08)
 
 
-def test_a_rating_that_alone_has_errors_is_a_measurement(rng):
-    x = {"u": X[:, 0], "q": UNRELATED["Likert"](rng)[:, 0]}
-    assert ppmix.fit(x, errors={"q": 0.5}, n_components=1).kinds["q"] == "numeric"
+def test_a_rating_is_a_measurement_only_if_that_is_said(rng):
+    items = UNRELATED["Likert"](rng)
+    x = {"u": X[:, 0], "q": items[:, 0]}
+    fit = ppmix.fit(x, errors={"q": 0.5}, n_components=1)
+    assert fit.kinds["q"] == "categorical" and "errors of ['q'] are not used" in fit.notes[0]
+    said = ppmix.fit(x, dnw(kinds="numeric"), errors={"q": 0.5}, n_components=1)
+    assert said.variances[0, 1] == pytest.approx(x["q"].var() - 0.25, rel=0.05)
+    with pytest.raises(ValueError, match="errors= needs a numeric column"):
+        ppmix.fit(items, errors=0.5)
 
 
 @pytest.mark.parametrize("slopes", [(0, 0), (1, 1), (1, -1)])

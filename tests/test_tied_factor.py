@@ -31,8 +31,22 @@ def fit():
 
 @pytest.mark.parametrize(
     "n, d, k, rank",
-    [(400, 200, 3, 10), (240, 60, 4, 8), (1100, 100, 4, 15), (1500, 140, 3, 12)],
-    ids=["short", "short and searched in full", "long", "long and over 128 columns"],
+    [
+        (400, 200, 3, 10),
+        (240, 60, 4, 8),
+        (1100, 100, 4, 15),
+        (1500, 140, 3, 12),
+        (400, 60, 8, 6),
+        (2000, 100, 10, 10),
+    ],
+    ids=[
+        "short",
+        "short and searched in full",
+        "long",
+        "long and over 128 columns",
+        "many",
+        "many and long",
+    ],
 )
 def test_by_default_shared_factors_hide_no_clusters(n, d, k, rank):
     x, z = shared(1, n, d, k, rank)
@@ -50,6 +64,13 @@ def test_nor_do_they_at_a_given_k():
 @pytest.mark.parametrize("n, d", [(200, 100), (600, 40)])
 def test_one_gaussian_with_factors_is_one_component(n, d):
     assert ppmix.fit(shared(3, n, d, 1, 6)[0]).n_components == 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_nor_is_one_with_a_chain_of_correlations_tiled(seed):
+    lags = np.abs(np.subtract.outer(np.arange(200), np.arange(200)))
+    x = np.random.default_rng(seed).normal(size=(300, 200)) @ np.linalg.cholesky(0.6**lags).T
+    assert ppmix.fit(x).n_components == 1
 
 
 def test_the_covariance_is_the_pooled_one(fit):

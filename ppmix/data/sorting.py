@@ -92,7 +92,7 @@ def sort_columns(
     other are one category, and spikes make a hurdle. `sample` is of distinct rows.
 
     Known errors would not keep the levels of a number from being tiled with components. So they
-    decide a kind only if no other column has any.
+    decide no kind, but that of a lone column.
     """
     declared = [j for j, kind in given.items() if kind == CATEGORICAL and j not in columns.levels]
     counts = [j for j, kind in given.items() if kind == COUNT]
@@ -113,9 +113,10 @@ def sort_columns(
     if "covariates" in sample.extras:
         coded -= _on_lines(sample, [j for j in coded if len(found[j].values) > 2])
     with_errors = set(columns_with_errors(sample))
-    if with_errors <= {*coded, *declared, *counts}:
+    if with_errors <= {*declared, *counts}:
+        _check_exact(sorted(with_errors), columns.names)
+    if rows.n_columns == 1:
         coded -= with_errors
-        _check_exact(sorted(with_errors & {*declared, *counts}), columns.names)
     levels |= {j: found[j] for j in sorted(coded)}
 
     flags = {j: one for j, one in levels.items() if len(one.values) == 2}

@@ -193,16 +193,16 @@ def fit(
             atoms = atoms_of(model, model.x, n_components or 2, rows)
             weighed = weighed if atoms is None else weigh(rows, weighting, atoms=atoms)
         problem, columns = _problem(weighed.rows, table, rules, len(classes), missing, extras)
-        is_vb, from_nothing = isinstance(objective, VB), search == "moves" and tol and init is None
+        is_vb, is_searched = isinstance(objective, VB), search == "moves" and tol
         if contest is not None:
             result = contest.run(fitted, problem.summary)
         elif model is None and is_vb and is_wide(problem.summary):
             result = best_structure(fitted, problem.summary)
-        elif is_vb and from_nothing and suits_proxy(usual, problem):
+        elif is_vb and is_searched and init is None and suits_proxy(usual, problem):
             result = by_proxy(fitted, usual, problem, may_choose=model is None)
         else:
             result = fitted(usual)
-        if contest is None and model is None and is_vb and from_nothing and n_components is None:
+        if contest is None and model is None and is_vb and is_searched and n_components is None:
             result = unmerged(fitted, result, problem)
 
     if tol and not result.converged:

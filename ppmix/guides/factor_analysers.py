@@ -255,8 +255,8 @@ class FactorAnalysers(Learns):
 
     def mode(self, stats: OwnStatistics, tilt: Tilt | None = None) -> NoReturn:
         raise ValueError(
-            "covariance='factor' needs objective='vb': the loadings and their relevance have no "
-            "joint mode, so a point estimate cannot find the ranks."
+            "A covariance with factors needs objective='vb': the loadings and their relevance have "
+            "no joint mode, so a point estimate cannot find the ranks."
         )
 
     def take(self, order: np.ndarray) -> Self:
