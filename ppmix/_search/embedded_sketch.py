@@ -32,7 +32,7 @@ class EmbeddedSketch(Sketch):
         x = self._coordinates(self.rows)
         if x.shape[1] > _MOST_COORDINATES:
             x = np.nan_to_num(x)
-            self.axes = leading_axes(x, _MOST_COORDINATES)
+            self.axes = self._axes(x)
             x = x @ self.axes.T
             self.rounding = self.axes**2 @ self.rounding
         self.rows = replace(self.rows, x=x)
@@ -46,6 +46,10 @@ class EmbeddedSketch(Sketch):
         covariance = (scatter + d * common) / (rows + d)[:, None, None] + np.diag(self.rounding)
         weight = self.count / self.total
         self.at = Components.gaussian(weight, mean, blocks.inverse(covariance[:, None]))
+
+    def _axes(self, x: np.ndarray) -> np.ndarray:
+        """(m, d) the few directions in which (n, d) standardised rows are sketched."""
+        return leading_axes(x, _MOST_COORDINATES)
 
     @cached_property
     def log_density(self) -> np.ndarray:

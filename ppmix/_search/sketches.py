@@ -1,4 +1,4 @@
-"""The sketches of rows with errors or covariates, and the choice of a sketch for a family."""
+"""The sketches of errors, covariates and shared factors, and the choice of one for a family."""
 
 from dataclasses import replace
 
@@ -9,10 +9,11 @@ from ppmix._search.sketch import Edit, Sketch, guard
 from ppmix._search.starts import Start, Starts
 from ppmix._sweep.data_pass import DataPass
 from ppmix._util import blocks
-from ppmix.data.cuts import Cut
+from ppmix.data.cuts import Cut, pursued_cut
 from ppmix.data.lines import best_line_cut
 from ppmix.data.residuals import reliable_weights
 from ppmix.families.abilities import Ellipsoids, Regresses, required
+from ppmix.families.low_rank.family import LowRank
 from ppmix.families.records import OwnStatistics
 
 
@@ -52,9 +53,34 @@ class LineSketch(DeconvolvedSketch):
         return at
 
 
+class FactorSketch(EmbeddedSketch):
+    """Of analysers that share their loadings. A factor may be the gap between two clusters."""
+
+    def _axes(self, x: np.ndarray) -> np.ndarray:
+        """Those of the loadings and the means, in which the shared covariance is the identity."""
+        at, sd = self.stats.at, np.sqrt(self.starts.summary.spread)
+        root = np.sqrt(at.precision[0])
+        loadings = at.loadings[0] * root
+        spanning = np.concatenate([loadings, (at.mean[1:] - at.mean[0]) * root])
+        _, lengths, basis = np.linalg.svd(spanning, full_matrices=False)
+        basis = basis[lengths > 1e-6]
+        if len(basis) < 2:
+            return super()._axes(x)
+        loadings = loadings @ basis.T
+        lower = np.linalg.cholesky(np.eye(len(basis)) + loadings.T @ loadings)
+        return np.linalg.solve(lower, basis) * root * sd
+
+    def cut(self, members: np.ndarray) -> Cut | None:
+        rows = self.rows.take(members)
+        cuts = super().cut(members), pursued_cut(rows.x, rows.weights, self.rounding)
+        return max(filter(None, cuts), key=lambda cut: cut.z - cut.chance_z, default=None)
+
+
 def sketch(stats: OwnStatistics, sample: DataPass, starts: Starts) -> Sketch:
     family = starts.family
     kind = Sketch if isinstance(family, Ellipsoids) else EmbeddedSketch
     if isinstance(family, Regresses):
         kind = LineSketch if family.n_slopes else DeconvolvedSketch
+    if isinstance(family, LowRank) and family.is_tied:
+        kind = FactorSketch
     return kind(stats, sample, starts)

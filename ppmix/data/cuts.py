@@ -23,6 +23,10 @@ _FINALISTS = 3
 _AXES = 8
 _MOST_WHITENED_COLUMNS = 128
 _MOST_CUTS = 512
+_PURSUITS = 64
+_PURSUIT_STEPS = 30
+# Newton's step has about 0.73 here. A little less climbs only, and never towards heavy tails.
+_SHIFT = 0.6
 _MOST_MISSING = 0.75  # of an axis's squared length
 
 
@@ -58,6 +62,35 @@ def best_cut(x: np.ndarray, weight: np.ndarray, rounding: np.ndarray) -> Cut | N
     if cut is None or cut.z < chance_z or whitening is None:
         return cut
     return _turned(cut, x, missing, weight, rounding, whitening)
+
+
+def pursued_cut(x: np.ndarray, weight: np.ndarray, rounding: np.ndarray) -> Cut | None:
+    """The best cut of (n, d) rows along a direction that projection pursuit finds.
+
+    From each of many rows, a unit vector a climbs E ln cosh(2 a'y) of the whitened rows y, by
+    FastICA's fixed point (Hyvarinen 1999). That is highest where the view is two heaps. It finds a
+    gap among tens of directions of the same spread, where the fourth moments are too noisy.
+    """
+    n, d = x.shape
+    if n <= 3 * d or d < 2:
+        return None
+    missing = np.isnan(x)
+    x, rounding = _standardised(x, missing, weight, rounding)
+    few = slice(None, None, -(-n // _MOST_VIEWED_ROWS))
+    share = weight[few] / weight[few].sum()
+    variances, axes = np.linalg.eigh(x[few].T * share @ x[few] + np.diag(rounding))
+    whitening = (axes / np.sqrt(np.maximum(variances, 1e-14))).T
+    white = x[few] @ whitening.T
+    found = _unit(white[:: -(-len(white) // _PURSUITS)])
+    for _ in range(_PURSUIT_STEPS):
+        found = _unit(np.tanh(2 * found @ white.T) * share @ white - _SHIFT * found)
+    axes = found[np.argsort(-np.abs(found @ white.T) @ share)[:_FINALISTS]] @ whitening
+    chance_z = 2.5 + np.sqrt(2 * d)  # each direction has d free numbers
+    return _best_of(_views(axes, x, missing), weight, axes**2 @ rounding, chance_z)
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-300)
 
 
 def partition(
