@@ -15,8 +15,7 @@ from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
 from ppmix.data.summary import Summary
 from ppmix.families.elliptical.structure import FULL
-from ppmix.families.low_rank.misfit import misfit, misfit_in_parts
-from ppmix.families.low_rank.start import principal_factors
+from ppmix.families.low_rank.misfit import misfit, misfit_in_parts, misfit_when_tied
 from ppmix.families.regression.linear_rows import MOST_COLUMNS_WITH_ERRORS
 from ppmix.models.low_rank import most_rank
 from ppmix.report import structure
@@ -139,13 +138,11 @@ def unmerged(fit: Fitter, found: Fit, problem: Problem) -> Fit:
     """
     summary, d = problem.summary, problem.summary.n_numeric
     is_dear = d >= MANY_COLUMNS and summary.total < d**2 and structure(found) == FULL.name
-    if not (is_dear and _is_plain(problem)):
-        return found
-    whole = replace(problem.sample, label=np.zeros(len(problem.sample), int))
-    if misfit(whole, *principal_factors(whole, 1, most_rank(None, d), summary)) > _SLIGHT_MISFIT:
+    if not (is_dear and _share_factors(problem, np.zeros(len(problem.sample), int))):
         return found
     tied = _or_tied(fit, found, summary)
-    if tied.n_components <= found.n_components or _misfit(tied, problem) > _SLIGHT_MISFIT:
+    has_more = tied.n_components > found.n_components
+    if not (has_more and _share_factors(problem, _clusters(tied, problem))):
         return found
     note = (
         f"With {d:,} columns, covariance='tied_factor' was chosen: full matrices found only "
@@ -168,7 +165,23 @@ def _is_plain(problem: Problem) -> bool:
 
 
 def _misfit(analysers: Fit, problem: Problem) -> float:
-    guide = analysers.declaration.guide
-    at = guide.components()
-    label = DataPass(problem.sample, guide.observation).each_row(at, bodies.most_probable)
-    return misfit(replace(problem.sample, label=label), at.coefficients, 1 / at.precision[0])
+    at = analysers.declaration.guide.components()
+    rows = replace(problem.sample, label=_clusters(analysers, problem))
+    return misfit(rows, at.coefficients, 1 / at.precision[0])
+
+
+def _share_factors(problem: Problem, cluster: np.ndarray) -> bool:
+    """Whether one set of loadings leaves little covariance in these clusters of the sample."""
+    rows, summary = replace(problem.sample, label=cluster), problem.summary
+    if summary.kinds is not None:
+        rows = summary.kinds.numeric_rows(rows).take(slice(None))
+    amounts = summary.of_amounts
+    assert amounts is not None
+    return misfit_when_tied(rows, most_rank(None, summary.n_numeric), amounts) <= _SLIGHT_MISFIT
+
+
+def _clusters(found: Fit, problem: Problem) -> np.ndarray:
+    """(n,) the most probable component of each row of the sample."""
+    guide = found.declaration.guide
+    data = DataPass(problem.sample, guide.observation)
+    return data.each_row(guide.components(), bodies.most_probable)

@@ -9,6 +9,7 @@ from scipy.stats import multivariate_normal
 from sklearn.metrics import adjusted_rand_score as ari
 
 import ppmix
+from ppmix.data.cuts import pursued_cut
 from ppmix.models import dnw
 
 TIED = dnw(covariance="tied_factor")
@@ -59,6 +60,39 @@ def test_by_default_shared_factors_hide_no_clusters(n, d, k, rank):
 def test_nor_do_they_at_a_given_k():
     x, z = shared(2, 400, 200, 3, 10, gap=1)
     assert ari(z, ppmix.fit(x, n_components=3).predict(x)) == 1
+
+
+@pytest.mark.parametrize("seed", [7, 8, 9])
+@pytest.mark.parametrize(
+    "shape", [(240, 60, 4, 8), (300, 150, 2, 20, 1), (600, 150, 12, 20)], ids=str
+)
+def test_nor_a_gap_that_a_factor_has_taken_up(seed, shape):
+    x, z = shared(seed, *shape)
+    assert ari(z, ppmix.fit(x).predict(x)) == 1
+
+
+@pytest.mark.parametrize("flaw", ["gaps", "text", "labels"])
+def test_nor_in_a_long_table_that_is_not_plain(flaw, rng):
+    x, z = shared(5, 750, 50, 2, 7, gap=1)
+    x, labels = pd.DataFrame(x).add_prefix("x"), None
+    if flaw == "gaps":
+        x = x.mask(rng.random(x.shape) < 0.05)
+    elif flaw == "text":
+        x["site"] = rng.choice(["north", "south"], len(x))
+    else:
+        labels = ["known" if n < 20 and j == 0 else None for n, j in enumerate(z)]
+    assert ari(z, ppmix.fit(x, labels=labels).predict(x)) == 1
+
+
+def test_pursuit_finds_a_gap_in_any_direction_and_none_in_a_gaussian(rng):
+    n, d = 300, 20
+    x, side = rng.normal(size=(n, d)), np.arange(n) % 2
+    mixing, weight, rounding = rng.normal(size=(d, d)), np.ones(n), np.zeros(d)
+    cut = pursued_cut(x @ mixing, weight, rounding)
+    assert cut.z < cut.chance_z
+    x[:, 0] += 10 * side
+    cut = pursued_cut(x @ mixing, weight, rounding)
+    assert cut.z > cut.chance_z and ari(side, cut.side) == 1
 
 
 @pytest.mark.parametrize("n, d", [(200, 100), (600, 40)])

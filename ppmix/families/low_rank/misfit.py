@@ -15,8 +15,8 @@ import numpy as np
 
 from ppmix.data.kmeans import kmeans
 from ppmix.data.rows import Rows
-from ppmix.data.summary import Summary
-from ppmix.families.low_rank.start import principal_factors
+from ppmix.data.summary import Summary, filled
+from ppmix.families.low_rank.start import cluster_shifts, common_factors, principal_factors
 
 
 def misfit(rows: Rows, coefficients: np.ndarray, variance: np.ndarray) -> float:
@@ -48,3 +48,15 @@ def misfit_in_parts(sample: Rows, summary: Summary, k: int, most_rank: int) -> f
     scaled = (sample.x - summary.centre) / np.sqrt(summary.spread)
     parts = replace(sample, label=kmeans(scaled, sample.weights, k, np.random.default_rng(0)))
     return misfit(parts, *principal_factors(parts, k, most_rank, summary))
+
+
+def misfit_when_tied(rows: Rows, most_rank: int, summary: Summary) -> float:
+    """The same of one set of loadings for all the clusters of labelled rows, which may have gaps.
+
+    Gaps at random, filled with their cluster's means, leave a covariance of the same rank.
+    """
+    assert rows.label is not None
+    k = int(rows.label.max()) + 1
+    means = summary.centre + cluster_shifts(rows, k, summary)
+    rows = replace(rows, x=filled(rows.x, means[rows.label]))
+    return misfit(rows, *common_factors(rows, k, most_rank, summary))

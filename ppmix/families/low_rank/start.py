@@ -87,16 +87,21 @@ def common_factors(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The same with one set of loadings: those of all rows, each moved by its cluster's mean."""
     assert rows.label is not None
-    members = (rows.label == np.arange(k)[:, None]) * rows.weights
-    offsets = rows.x - summary.centre
-    shifts = members @ np.nan_to_num(offsets) / np.maximum(members @ ~np.isnan(offsets), 1e-300)
-    is_member = members.any(0)
+    shifts = cluster_shifts(rows, k, summary)
+    is_member = (rows.label >= 0) & (rows.label < k) & (rows.weights > 0)
     x = rows.x[is_member] - shifts[rows.label[is_member]]
     pooled = Rows(x, rows.weights[is_member], np.zeros(len(x), int))
     one, variance = principal_factors(pooled, 1, most_rank, summary)
     coefficients = np.tile(one, (k, 1, 1))
     coefficients[:, 0] = summary.centre + shifts
     return coefficients, variance
+
+
+def cluster_shifts(rows: Rows, k: int, summary: Summary) -> np.ndarray:
+    """(K, d) from the centre to the mean of each label's observed cells, or 0 if it has none."""
+    members = (rows.label == np.arange(k)[:, None]) * rows.weights
+    offsets = rows.x - summary.centre
+    return members @ np.nan_to_num(offsets) / np.maximum(members @ ~np.isnan(offsets), 1e-300)
 
 
 def _loadings(
