@@ -9,6 +9,7 @@ import numpy as np
 
 from ppmix.data import shapes
 from ppmix.data.basis import Basis
+from ppmix.data.batteries import battery
 from ppmix.data.categories import Categories, Category, shares
 from ppmix.data.columns import Columns
 from ppmix.data.correspondence import principal_levels
@@ -110,6 +111,8 @@ def sort_columns(
     levels = {j: _with_all(found[j], len(names)) for j, names in columns.levels.items()}
     levels |= {j: found[j] for j in declared}
     coded = {j for j, one in found.items() if free[j] and _is_coded(one, rows.n_columns)}
+    if coded:
+        coded -= battery(sample, [j for j in found if free[j]])
     if "covariates" in sample.extras:
         coded -= _on_lines(sample, [j for j in coded if len(found[j].values) > 2])
     with_errors = set(columns_with_errors(sample))
