@@ -15,7 +15,7 @@ from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
 from ppmix.data.summary import Summary
 from ppmix.families.elliptical.structure import FULL
-from ppmix.families.low_rank.misfit import misfit, misfit_in_parts, misfit_when_tied
+from ppmix.families.low_rank.misfit import FEW_STRAYS, misfit, misfit_in_parts, misfit_when_tied
 from ppmix.families.regression.linear_rows import MOST_COLUMNS_WITH_ERRORS
 from ppmix.models.low_rank import most_rank
 from ppmix.report import structure
@@ -95,8 +95,13 @@ def _or_tied(fit: Fitter, other: Fit, summary: Summary, noise: bool = False) -> 
     else:
         # Moves are slow where each cluster has factors of its own, and the start shows that.
         tied = fit(model, init=other, rival=rival._replace(is_favourite=True))
-        if rival.score - _LONGEST_LAG * summary.total < evidence(tied) < rival.near:
+        is_near = evidence(tied) > rival.score - _LONGEST_LAG * summary.total
+        if is_near and evidence(tied) < rival.near:
             tied = fit(model, init=tied, rival=rival)
+        # The start may have lumped outliers together, and then lags by any amount.
+        if is_near or other.counts.min() < FEW_STRAYS:
+            fresh = fit(model, rival=Rival(max(rival.score, evidence(tied))))
+            tied = max(tied, fresh, key=evidence)
     return tied if evidence(tied) > rival.score + _CLEAR_LEAD * summary.total else other
 
 

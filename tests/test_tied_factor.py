@@ -7,6 +7,7 @@ import pytest
 from numpyro import handlers
 from scipy.stats import multivariate_normal
 from sklearn.metrics import adjusted_rand_score as ari
+from sklearn.metrics import homogeneity_score
 
 import ppmix
 from ppmix.data.cuts import pursued_cut
@@ -84,10 +85,27 @@ def test_nor_in_a_long_table_that_is_not_plain(flaw, rng):
     assert ari(z, ppmix.fit(x, labels=labels).predict(x)) == 1
 
 
-def test_pursuit_finds_a_gap_in_any_direction_and_none_in_a_gaussian(rng):
+@pytest.mark.parametrize("n, d", [(300, 200), (900, 50)])
+@pytest.mark.parametrize("flaw", ["outliers", "near copies", "batches", "heavy tails"])
+def test_nor_do_the_flaws_of_real_tables_merge_them(flaw, n, d, rng):
+    x, z = shared(6, n, d, 3, 6, gap=1.5)
+    if flaw == "outliers":
+        x[:4] += rng.normal(0, 30, (4, d))
+    elif flaw == "near copies":
+        x = np.column_stack([x, x[:, :5] + rng.normal(0, 0.01, (n, 5))])
+    elif flaw == "batches":
+        x += rng.normal(0, 0.7, (3, d))[rng.integers(3, size=n)]
+    else:
+        means = np.array([x[z == j].mean(0) for j in range(3)])[z]
+        x = means + (x - means) / np.sqrt(rng.gamma(4, 1 / 4, (n, 1)))
+    assert homogeneity_score(z, ppmix.fit(x).predict(x)) > 0.97
+
+
+@pytest.mark.parametrize("share, count", [(0.5, 1), (0.1, 1), (0.5, 5)])
+def test_pursuit_finds_a_gap_in_any_direction_and_none_in_a_gaussian(share, count, rng):
     n, d = 300, 20
-    x, side = rng.normal(size=(n, d)), np.arange(n) % 2
-    mixing, weight, rounding = rng.normal(size=(d, d)), np.ones(n), np.zeros(d)
+    x, side = rng.normal(size=(n, d)), np.arange(n) < share * n
+    mixing, weight, rounding = rng.normal(size=(d, d)), np.full(n, count), np.zeros(d)
     cut = pursued_cut(x @ mixing, weight, rounding)
     assert cut.z < cut.chance_z
     x[:, 0] += 10 * side

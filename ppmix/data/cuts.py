@@ -25,6 +25,7 @@ _MOST_WHITENED_COLUMNS = 128
 _MOST_CUTS = 512
 _PURSUITS = 64
 _PURSUIT_STEPS = 30
+_TURNS = 3
 # Newton's step has about 0.73 here. A little less climbs only, and never towards heavy tails.
 _SHIFT = 0.6
 _MOST_MISSING = 0.75  # of an axis's squared length
@@ -67,9 +68,9 @@ def best_cut(x: np.ndarray, weight: np.ndarray, rounding: np.ndarray) -> Cut | N
 def pursued_cut(x: np.ndarray, weight: np.ndarray, rounding: np.ndarray) -> Cut | None:
     """The best cut of (n, d) rows along a direction that projection pursuit finds.
 
-    From each of many rows, a unit vector a climbs E ln cosh(2 a'y) of the whitened rows y, by
-    FastICA's fixed point (Hyvarinen 1999). That is highest where the view is two heaps. It finds a
-    gap among tens of directions of the same spread, where the fourth moments are too noisy.
+    From each of many rows, unit vectors a climb E G(a'y) of the whitened rows y, by FastICA's fixed
+    point (Hyvarinen 1999). G(t) = ln cosh 2t is highest for two heaps of like size, and t^3 for a
+    small heap beside a large one. This finds a gap among tens of directions of the same spread.
     """
     n, d = x.shape
     if n <= 3 * d or d < 2:
@@ -81,11 +82,22 @@ def pursued_cut(x: np.ndarray, weight: np.ndarray, rounding: np.ndarray) -> Cut 
     variances, axes = np.linalg.eigh(x[few].T * share @ x[few] + np.diag(rounding))
     whitening = (axes / np.sqrt(np.maximum(variances, 1e-14))).T
     white = x[few] @ whitening.T
-    found = _unit(white[:: -(-len(white) // _PURSUITS)])
+    even = skewed = _unit(white[:: -(-len(white) // _PURSUITS)])
     for _ in range(_PURSUIT_STEPS):
-        found = _unit(np.tanh(2 * found @ white.T) * share @ white - _SHIFT * found)
-    axes = found[np.argsort(-np.abs(found @ white.T) @ share)[:_FINALISTS]] @ whitening
-    chance_z = 2.5 + np.sqrt(2 * d)  # each direction has d free numbers
+        even = _unit(np.tanh(2 * even @ white.T) * share @ white - _SHIFT * even)
+        skewed = _unit((skewed @ white.T) ** 2 * share @ white + skewed / 10)
+    found = np.concatenate([even, skewed])
+    # Two heaps of unit variance in all meet at half their skewness. Each side's mean is then
+    # Fisher's discriminant, and its length tells how far they are apart.
+    for _ in range(_TURNS):
+        views = found @ white.T
+        above = (views > (views**2 * views @ share / 2)[:, None]) * share
+        p = np.clip(above.sum(1), 1e-9, 1 - 1e-9)
+        sums = above @ white / np.sqrt(p * (1 - p))[:, None]
+        found = _unit(sums)
+    axes = found[np.argsort(-np.vecdot(sums, sums))[:_FINALISTS]] @ whitening
+    # A direction's d free numbers are fitted to the rows, however many each stands for.
+    chance_z = (3 + 2.35 * np.sqrt(d)) * np.sqrt(max(weight @ weight / weight.sum(), 1))
     return _best_of(_views(axes, x, missing), weight, axes**2 @ rounding, chance_z)
 
 

@@ -15,8 +15,12 @@ import numpy as np
 
 from ppmix.data.kmeans import kmeans
 from ppmix.data.rows import Rows
-from ppmix.data.summary import Summary, filled
+from ppmix.data.summary import Summary
 from ppmix.families.low_rank.start import cluster_shifts, common_factors, principal_factors
+
+#: A cluster of fewer rows may be outliers.
+FEW_STRAYS = 12
+_FAR = 2  # times the median distance from a cluster's mean
 
 
 def misfit(rows: Rows, coefficients: np.ndarray, variance: np.ndarray) -> float:
@@ -53,10 +57,20 @@ def misfit_in_parts(sample: Rows, summary: Summary, k: int, most_rank: int) -> f
 def misfit_when_tied(rows: Rows, most_rank: int, summary: Summary) -> float:
     """The same of one set of loadings for all the clusters of labelled rows, which may have gaps.
 
-    Gaps at random, filled with their cluster's means, leave a covariance of the same rank.
+    Gaps at random, filled with their cluster's means, leave a covariance of the same rank. Far
+    rows are drawn in, and clusters of strays left out, or they would decide a fourth moment.
     """
     assert rows.label is not None
+    is_kept = np.bincount(rows.label)[rows.label] >= FEW_STRAYS
+    if is_kept.mean() < 0.5:
+        return np.inf
+    rows = rows.take(np.flatnonzero(is_kept))
+    assert rows.label is not None
     k = int(rows.label.max()) + 1
-    means = summary.centre + cluster_shifts(rows, k, summary)
-    rows = replace(rows, x=filled(rows.x, means[rows.label]))
+    means = (summary.centre + cluster_shifts(rows, k, summary))[rows.label]
+    offsets = np.nan_to_num(rows.x - means)
+    lengths = np.sqrt(offsets**2 @ (1 / summary.spread))
+    reach = _FAR * np.median(lengths)
+    offsets *= np.minimum(reach / (lengths + 1e-300), 1)[:, None]
+    rows = replace(rows, x=means + offsets)
     return misfit(rows, *common_factors(rows, k, most_rank, summary))

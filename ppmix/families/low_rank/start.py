@@ -20,6 +20,9 @@ _SETTLED = 0.2  # the margin, as a share of sqrt(d / n), the width of the noise'
 _SPARE_AXES = 8
 # Of subspace iteration from random axes. Each later round goes on from the last, with one step.
 _FIRST_STEPS = 3
+_NEAR_COPY = 0.02  # of a column's variance is its own
+_SUMS = 24
+_MOST_COMPARED_COLUMNS = 2048
 
 
 def principal_factors(
@@ -56,7 +59,8 @@ def principal_factors(
 
     least = summary.floor + summary.resolution**2 / 12
     # One row's worth of the last guess serves a column that the clusters leave nothing of.
-    variance = np.maximum((squares + summary.spread) / (free_rows + 1), least)
+    variance = (squares + summary.spread) / (free_rows + 1)
+    variance = np.maximum(variance * _unshared([own for own, _ in clusters.values()], d), least)
     loadings = {j: np.zeros((0, d)) for j in clusters}
     axes = dict(loadings)
     margin = _FIRST_MARGIN
@@ -102,6 +106,23 @@ def cluster_shifts(rows: Rows, k: int, summary: Summary) -> np.ndarray:
     members = (rows.label == np.arange(k)[:, None]) * rows.weights
     offsets = rows.x - summary.centre
     return members @ np.nan_to_num(offsets) / np.maximum(members @ ~np.isnan(offsets), 1e-300)
+
+
+def _unshared(clusters: list[np.ndarray], d: int) -> np.ndarray:
+    """(d,) a bound on the share of each column's variance that a near copy leaves to it, or 1.
+
+    A factor of two columns alone stands out only once their variances are known to be small.
+    The correlations are those of a few random sums of the clusters' centred rows.
+    """
+    if d > _MOST_COMPARED_COLUMNS or sum(len(own) - 1 for own in clusters) < _SUMS:
+        return np.ones(d)
+    rng = np.random.default_rng(0)
+    sums = np.sum([rng.standard_normal((_SUMS, len(own))) @ own for own in clusters], axis=0)
+    sums /= np.linalg.norm(sums, axis=0) + 1e-300
+    correlations = sums.T @ sums
+    np.fill_diagonal(correlations, 0)
+    left = 1 - (correlations**2).max(0)
+    return np.where(left < _NEAR_COPY, 2 * left, 1)
 
 
 def _loadings(
