@@ -86,8 +86,6 @@ def _or_tied(fit: Fitter, other: Fit, summary: Summary, noise: bool = False) -> 
 
     Where clusters share their factors, each would pay for them anew, and so they would be merged.
     """
-    if summary.extras.n_covariates:
-        return other
     model = models.dnw(covariance="tied_factor", noise=noise)
     rival = Rival(evidence(other))
     if other.k_limits == (other.n_components,) * 2:

@@ -154,5 +154,10 @@ NEW_IN_FORMAT_4 = {
         "errors": np.full(_WIDE.shape, 0.1),
     },
     "factor-tied": {"x": _WIDE, "model": models.dnw(covariance="tied_factor", rank=1)},
+    "factor-tied-lines": {
+        "x": _WIDE + _WAVE[:, None],
+        "model": models.dnw(covariance="tied_factor", rank=1),
+        "covariates": _WAVE,
+    },
     "group-sticks": {"x": X, "model": models.dnw(weights="stick_breaking"), "groups": _TEXT},
 }

@@ -122,9 +122,10 @@ def test_the_sums_give_the_slope_of_the_bound(small):
         assert (up.value - down.value) / 2 == pytest.approx(np.vdot(slope, step), rel=1e-4)
 
 
-def test_the_guides_kl_and_doubt_are_those_of_its_numpyro_draws():
+@pytest.mark.parametrize("covariance", ["factor", "tied_factor"])
+def test_the_guides_kl_and_doubt_are_those_of_its_numpyro_draws(covariance):
     x, extras, *_, z = regressed(40, 4)
-    fit = ppmix.fit(x, FACTOR, **extras, n_components=2, init=z)
+    fit = ppmix.fit(x, dnw(covariance=covariance), **extras, n_components=2, init=z)
 
     def one(key):
         trace = handlers.trace(handlers.seed(fit.guide, key)).get_trace()
@@ -139,8 +140,10 @@ def test_the_guides_kl_and_doubt_are_those_of_its_numpyro_draws():
 
     at = fit.declaration.guide.components()
     loadings = np.sqrt(fit.hyper_parameters["relevance"])[..., None] * draws["unit_loadings"]
-    slopes = fit.data.basis.slopes(draws["coefficients"]).mT
-    a = np.concatenate([draws["means"][:, :, None], slopes, loadings], axis=2)
+    slopes = fit.data.basis.slopes(draws.get("coefficients", draws.get("shared_coefficients"))).mT
+    rest = np.concatenate([slopes, loadings], axis=2)
+    rest = np.broadcast_to(rest, (len(rest), 2, *rest.shape[2:]))
+    a = np.concatenate([draws["means"][:, :, None], rest], axis=2)
     offsets = a[:, :, : at.doubt.shape[1]] - at.coefficients
     tau = draws["unit_precisions"] / fit.data.spread
     doubt = (offsets * tau[:, None, None] @ offsets.mT).mean(0)
@@ -155,3 +158,10 @@ def test_the_compiled_pass_sums_as_numpy_does(small):
     few, compiled = (DataPass(r, guide.observation)(guide.components()) for r in (rows, many))
     for name, sums in few.sums.items():
         np.testing.assert_allclose(compiled.sums[name] / 420, sums, rtol=1e-7, atol=1e-8)
+
+
+def test_diagonal_regressions_in_many_columns_find_lines_that_cross(rng):
+    z, c = np.arange(600) % 3, rng.normal(size=(600, 2))
+    x = np.einsum("nr,nrd->nd", c, rng.normal(size=(3, 2, 150))[z]) + rng.normal(size=(600, 150))
+    fit = ppmix.fit(x, dnw(covariance="diag"), covariates=c)
+    assert fit.n_components == 3 and ari(z, fit.predict(x, covariates=c)) > 0.9

@@ -197,6 +197,43 @@ def test_select_tries_it_in_many_columns():
     assert next(iter(table)) == "gaussian tied_factor" and table.best.n_components == 3
 
 
-def test_covariates_are_refused():
-    with pytest.raises(ValueError, match="takes no covariates"):
-        ppmix.fit(X, TIED, covariates=np.arange(len(X)))
+@pytest.mark.parametrize("n, d, k, rank", [(300, 150, 3, 6), (300, 150, 2, 20), (900, 50, 3, 6)])
+@pytest.mark.parametrize("kind", ["random", "confounded", "along the factors", "beside text"])
+def test_batches_as_covariates_hide_no_clusters(kind, n, d, k, rank, rng):
+    x, z = shared(11, n, d, k, rank, gap=1.5)
+    batch, effects = rng.integers(3, size=n), rng.normal(0, 2, (3, d))
+    if kind == "confounded":
+        batch = np.where(rng.random(n) < 0.6, z, batch)
+    elif kind == "along the factors":
+        effects = 5 * x[[0, k, 2 * k]]
+    x = pd.DataFrame(x + effects[batch]).add_prefix("x")
+    if kind == "beside text":
+        x["sex"] = rng.choice(["f", "m"], n)
+    given = {"covariates": {"batch": np.array(["a", "b", "c"])[batch]}}
+    assert ari(z, ppmix.fit(x, **given).predict(x, **given)) == 1
+
+
+def test_the_shared_slopes_are_those_of_least_squares_within_the_clusters(rng):
+    c = rng.normal(size=(len(X), 2)) + Z[:, None]
+    x = X + c @ rng.normal(0, 3, (2, 10))
+    found = ppmix.fit(x, TIED, covariates=c)
+    assert ari(Z, found.predict(x, covariates=c)) == 1 and np.diff(found.history).min() > -1e-7
+    design = np.column_stack([c, np.eye(3)[Z]])
+    expected, squares, *_ = np.linalg.lstsq(design, x)
+    np.testing.assert_allclose(found.parameters["coefficients"], [expected[:2].T] * 3, atol=0.05)
+    order = found.predict(x, covariates=c)[:3]
+    np.testing.assert_allclose(found.parameters["intercepts"][order], expected[2:], atol=0.15)
+
+    errors = np.sqrt(np.outer(squares / len(x), np.linalg.inv(design.T @ design).diagonal()[:2]))
+    widths = np.diff(found.intervals(0.9).parameters["coefficients"])[..., 0]
+    np.testing.assert_allclose(widths, [2 * 1.645 * errors] * 3, rtol=0.2)
+
+
+def test_one_regression_has_the_bound_of_untied_analysers(rng):
+    c = rng.normal(size=(len(X), 2))
+    x = X + c @ rng.normal(size=(2, 10))
+    tied, own = (
+        ppmix.fit(x, dnw(covariance=name, learn=False), covariates=c, n_components=1, tol=1e-7)
+        for name in ("tied_factor", "factor")
+    )
+    assert tied.elbo == pytest.approx(own.elbo, abs=1e-3)

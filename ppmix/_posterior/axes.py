@@ -9,7 +9,11 @@ from ppmix._posterior.written import outlines
 from ppmix.models import Model
 
 # The axes of built-in sites that run over neither the components nor the columns.
-_BUILT_IN = {("coefficients", 2): "covariate", ("group_weights", 0): "group"}
+_BUILT_IN = {
+    ("coefficients", 2): "covariate",
+    ("shared_coefficients", 2): "covariate",
+    ("group_weights", 0): "group",
+}
 
 
 class Axes(NamedTuple):

@@ -15,6 +15,7 @@ from ppmix._posterior.intervals import Intervals, intervals
 from ppmix._posterior.joint import MOST_CURVATURE_ROWS
 from ppmix._posterior.strata import by_component
 from ppmix._posterior.variables import fitted_variables, latent_sites, unwrapped
+from ppmix._posterior.written import deterministic, outlines
 from ppmix._util.arguments import check_level
 from ppmix.data.rows import Rows
 from ppmix.guides import Guide
@@ -82,6 +83,10 @@ def _drawn(fit: Fitted, rows: Rows) -> Marginals:
     sites = unwrapped(fit, draws, latent_sites(fit.posterior.guide, draws))
     if fit.group_weights is not None and "group_weights" in sites:
         variables["group_weights"] = sites["group_weights"][..., : fit.n_components]
+    if derived := fit.parameters.keys() - sites.keys():
+        derived &= outlines(fit.declaration, fit.n_components).keys()
+        with sampling.compiled(fit) as model:
+            sites = sites | deterministic(model.declaration, sites, sorted(derived))
     return Marginals.of(
         variables,
         {name: sites[name] for name in fit.parameters if name in sites},

@@ -17,8 +17,8 @@ from ppmix.data.rows import Rows
 from ppmix.families import Elliptical
 from ppmix.families.elliptical.records import Components
 
-# Embedded rows with more coordinates are sketched on their first principal axes.
-_MOST_COORDINATES = 24
+#: Embedded rows with more coordinates are sketched on their first principal axes.
+MOST_COORDINATES = 24
 
 
 class EmbeddedSketch(Sketch):
@@ -30,7 +30,7 @@ class EmbeddedSketch(Sketch):
         self.rounding = summary.resolution**2 / 12 / summary.spread
         self.axes = None
         x = self._coordinates(self.rows)
-        if x.shape[1] > _MOST_COORDINATES:
+        if x.shape[1] > MOST_COORDINATES:
             x = np.nan_to_num(x)
             self.axes = self._axes(x)
             x = x @ self.axes.T
@@ -49,7 +49,7 @@ class EmbeddedSketch(Sketch):
 
     def _axes(self, x: np.ndarray) -> np.ndarray:
         """(m, d) the few directions in which (n, d) standardised rows are sketched."""
-        return leading_axes(x, _MOST_COORDINATES)
+        return leading_axes(x, MOST_COORDINATES)
 
     @cached_property
     def log_density(self) -> np.ndarray:

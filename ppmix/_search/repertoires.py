@@ -7,9 +7,10 @@ from ppmix._search.level_moves import LevelSketch
 from ppmix._search.proposals import Proposals
 from ppmix._search.settings import SETTINGS
 from ppmix._search.sketch import Edit
+from ppmix._search.sketches import moves_lines
 from ppmix._search.soft import SoftSketch, soft_splits
 from ppmix._search.starts import Start
-from ppmix.families.abilities import Differentiates, Regresses
+from ppmix.families.abilities import Differentiates
 from ppmix.guides import Guide
 
 
@@ -17,7 +18,7 @@ def repertoire(guide: Guide, n_classes: int) -> type[Proposals]:
     family = guide.observation
     if isinstance(family, Differentiates):
         return SoftProposals
-    if isinstance(family, Regresses) and family.n_slopes:
+    if moves_lines(family):
         return LineProposals
     return LevelProposals if level_moves.factor_of(guide) and not n_classes else Proposals
 

@@ -1,20 +1,24 @@
-"""The sketches of errors, covariates and shared factors, and the choice of one for a family."""
+"""The sketches of errors and covariates, and the choice of one for a family."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from ppmix._search.embedded_sketch import EmbeddedSketch
+from ppmix._search.factor_sketch import FactorSketch
 from ppmix._search.sketch import Edit, Sketch, guard
 from ppmix._search.starts import Start, Starts
 from ppmix._sweep.data_pass import DataPass
 from ppmix._util import blocks
-from ppmix.data.cuts import Cut, pursued_cut
+from ppmix.data.cuts import Cut
 from ppmix.data.lines import best_line_cut
 from ppmix.data.residuals import reliable_weights
+from ppmix.families import Family
 from ppmix.families.abilities import Ellipsoids, Regresses, required
 from ppmix.families.low_rank.family import LowRank
 from ppmix.families.records import OwnStatistics
+
+_MOST_DENSE_COLUMNS = 128
 
 
 class DeconvolvedSketch(Sketch):
@@ -53,34 +57,19 @@ class LineSketch(DeconvolvedSketch):
         return at
 
 
-class FactorSketch(EmbeddedSketch):
-    """Of analysers that share their loadings. A factor may be the gap between two clusters."""
-
-    def _axes(self, x: np.ndarray) -> np.ndarray:
-        """Those of the loadings and the means, in which the shared covariance is the identity."""
-        at, sd = self.stats.at, np.sqrt(self.starts.summary.spread)
-        root = np.sqrt(at.precision[0])
-        loadings = at.loadings[0] * root
-        spanning = np.concatenate([loadings, (at.mean[1:] - at.mean[0]) * root])
-        _, lengths, basis = np.linalg.svd(spanning, full_matrices=False)
-        basis = basis[lengths > 1e-6]
-        if len(basis) < 2:
-            return super()._axes(x)
-        loadings = loadings @ basis.T
-        lower = np.linalg.cholesky(np.eye(len(basis)) + loadings.T @ loadings)
-        return np.linalg.solve(lower, basis) * root * sd
-
-    def cut(self, members: np.ndarray) -> Cut | None:
-        rows = self.rows.take(members)
-        cuts = super().cut(members), pursued_cut(rows.x, rows.weights, self.rounding)
-        return max(filter(None, cuts), key=lambda cut: cut.z - cut.chance_z, default=None)
+def moves_lines(family: Family) -> bool:
+    """Whether these are regressions that a `LineSketch` suits. It gives each a d x d matrix."""
+    is_small = family.block_size > 1 or family.n_columns <= _MOST_DENSE_COLUMNS
+    return isinstance(family, Regresses) and family.n_slopes > 0 and is_small
 
 
 def sketch(stats: OwnStatistics, sample: DataPass, starts: Starts) -> Sketch:
     family = starts.family
     kind = Sketch if isinstance(family, Ellipsoids) else EmbeddedSketch
-    if isinstance(family, Regresses):
-        kind = LineSketch if family.n_slopes else DeconvolvedSketch
-    if isinstance(family, LowRank) and family.is_tied:
+    if moves_lines(family):
+        kind = LineSketch
+    elif isinstance(family, Regresses) and not family.n_slopes:
+        kind = DeconvolvedSketch
+    if isinstance(family.of_amounts, LowRank) and family.of_amounts.is_tied:
         kind = FactorSketch
     return kind(stats, sample, starts)

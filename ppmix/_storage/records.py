@@ -90,6 +90,7 @@ RECORDS: dict[str, type] = {
     "normal-wishart factor": guides.NormalWishart,
     "stick-breaking factor": guides.StickBreaking,
     "tied analysers factor": guides.TiedAnalysers,
+    "tied linear analysers factor": guides.TiedLinearAnalysers,
     "own factor": SavedFactor,
     # Their parts
     "approximation": Approximation,

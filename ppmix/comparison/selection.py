@@ -116,7 +116,7 @@ def _candidates(
     d, extras = summary.n_numeric, {*summary.extras.names}
     if len(structures) > 1 and "gaussian" not in families:
         structures = [name for name in structures if name not in FACTOR_STRUCTURES] or structures
-    if "covariates" in extras or d < MANY_COLUMNS:
+    if d < MANY_COLUMNS:
         structures = [name for name in structures if name != TIED_FACTORS] or structures
     if "errors" in extras and d > MOST_COLUMNS_WITH_ERRORS:
         structures = [name for name in structures if name not in ("full", "tied")] or structures

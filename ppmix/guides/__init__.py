@@ -7,7 +7,7 @@ from ppmix.guides.factor_analysers import FactorAnalysers
 from ppmix.guides.group_weights import GroupSticks, GroupWeights
 from ppmix.guides.guide import Guide
 from ppmix.guides.levels import LevelProbabilities
-from ppmix.guides.linear_analysers import LinearAnalysers
+from ppmix.guides.linear_analysers import LinearAnalysers, TiedLinearAnalysers
 from ppmix.guides.normal_wishart import MatrixNormalWishart, NormalWishart
 from ppmix.guides.rates import PoissonRates
 from ppmix.guides.tails import FixedTails, GammaTails
@@ -36,6 +36,7 @@ __all__ = [
     "Statistics",
     "StickBreaking",
     "TiedAnalysers",
+    "TiedLinearAnalysers",
     "Tilt",
     "Trace",
     "emit",

@@ -146,18 +146,19 @@ class FactorAnalysers(Learns):
     def posterior(self, stats: OwnStatistics) -> Self:
         """`mean_precision`, then q, then the relevances. No step lowers the bound."""
         relevance = self._relevance_at(stats.at)
-        relevance[:, : len(self._slope_precisions)] = 1 / self._slope_precisions
         beta = self._best_mean_precision(stats, relevance)
         q = self._regressed(stats, np.column_stack([np.full(len(relevance), 1 / beta), relevance]))
         q = q.reparametrised(stats.sums["design"], np.r_[beta, self._slope_precisions])
         return replace(self, mean_precision=beta)._with(q.only(q.in_use[:, 1:]))
 
     def _relevance_at(self, at: Analysers) -> np.ndarray:
-        """(K, R) those that suit these components best."""
+        """(K, R) those that suit these components best, after the prior's own for any slopes."""
         if "relevance" not in self.learned:
             raise ValueError("The loadings' relevance must be a non-negative numpyro.param.")
         doubt = at.doubt.diagonal(axis1=1, axis2=2)[:, 1:]
-        return (np.vecdot(at.loadings**2, at.precision[:, None]) + doubt) / len(self.unit)
+        relevance = (np.vecdot(at.loadings**2, at.precision[:, None]) + doubt) / len(self.unit)
+        relevance[:, : len(self._slope_precisions)] = 1 / self._slope_precisions
+        return relevance
 
     def _regressed(self, stats: OwnStatistics, variance: np.ndarray) -> Regressions:
         """The conjugate update, from the (K, 1 + R) prior variances of A in units of psi."""

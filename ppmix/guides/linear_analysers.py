@@ -1,4 +1,4 @@
-"""The conjugate factor of factor analysers with covariates."""
+"""The conjugate factors of factor analysers with covariates."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -9,6 +9,7 @@ from ppmix.data.basis import Basis
 from ppmix.distributions import Slopes
 from ppmix.guides.factor import Learned, emit, register
 from ppmix.guides.factor_analysers import FactorAnalysers
+from ppmix.guides.tied_analysers import TiedAnalysers
 from ppmix.guides.trace import Trace
 
 
@@ -28,11 +29,21 @@ class LinearAnalysers(FactorAnalysers):
     def _slope_precisions(self) -> np.ndarray:
         return np.full(self.basis.rank, self.slope_precision)
 
+    @property
+    def _slopes(self) -> slice:
+        """Their place among the coefficients."""
+        end = len(self._known_precisions)
+        return slice(end - self.basis.rank, end)
+
     @classmethod
     def recognise(cls, trace: Trace) -> Self | None:
         if "coefficients" not in trace.parameters or trace.parameters["loadings"].ndim == 2:
             return None
-        latent = trace.find(trace.parameters["coefficients"], Slopes)
+        return cls._with_slopes(trace, trace.parameters["coefficients"])
+
+    @classmethod
+    def _with_slopes(cls, trace: Trace, coefficients: np.ndarray) -> Self | None:
+        latent = trace.find(coefficients, Slopes)
         if latent is None or latent.prior.slope_precision is None or latent.prior.loc is not None:
             return None
         prior, precision = latent.prior, np.asarray(latent.prior.slope_precision, dtype=float)
@@ -54,13 +65,19 @@ class LinearAnalysers(FactorAnalysers):
         learned = super().learn()
         if (how := self.learned.get("slope_precision")) is None:
             return learned
-        squares = self.q.squares().diagonal(axis1=1, axis2=2)[:, 1 : 1 + self.basis.rank]
+        squares = self.q.squares().diagonal(axis1=1, axis2=2)[:, self._slopes]
         best = np.clip(len(self.unit) / squares.mean(), how.low, how.high)
         return replace(learned, slope_precision=float(best))
 
     def values(self) -> dict[str, np.ndarray]:
-        slopes = self.q.coefficients[:, 1 : 1 + self.basis.rank].mT
+        slopes = self.q.coefficients[:, self._slopes].mT
         return super().values() | {self.sites[-1].name: self.basis.coefficients(slopes)}
+
+    def means(self) -> dict[str, np.ndarray]:
+        """With the (K, d) `intercepts`, at covariates of 0."""
+        values = self.values()
+        shift = values[self.sites[-1].name] @ self.basis.centre
+        return values | {"intercepts": values[self.sites[2].name] - shift}
 
     def _after_slopes(self, loadings: Any, root: np.ndarray, sd: Any) -> tuple[Any, np.ndarray]:
         """`loadings` and `root` are in units of the prior's sd."""
@@ -76,3 +93,21 @@ class LinearAnalysers(FactorAnalysers):
         offsets = self.basis.slopes(emit(self.sites[-1], guide)).mT / unit - loadings[:, :r]
         through = root[:, r:, :r] @ np.linalg.inv(root[:, :r, :r])
         return loadings[:, r:] + through @ offsets, root[:, r:, r:]
+
+
+@register
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TiedLinearAnalysers(LinearAnalysers, TiedAnalysers):
+    """`TiedAnalysers` with one B as well, so that the components differ only in their means."""
+
+    @classmethod
+    def recognise(cls, trace: Trace) -> Self | None:
+        each = trace.parameters.get("coefficients")
+        if each is None or trace.parameters["loadings"].ndim == 3 or (each != each[0]).any():
+            return None
+        return cls._with_slopes(trace, each[:1])
+
+    def means(self) -> dict[str, np.ndarray]:
+        """With the (K, d, p) `coefficients`, as any other regression has them."""
+        means = super().means()
+        return means | {"coefficients": means[self.sites[-1].name].repeat(self.n_means, 0)}

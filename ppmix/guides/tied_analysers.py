@@ -33,7 +33,8 @@ class TiedAnalysers(FactorAnalysers):
 
     @property
     def _known_precisions(self) -> np.ndarray:
-        return np.r_[self._centre_ratio, np.full(self.n_means, self.mean_precision)]
+        of_means = np.full(self.n_means, self.mean_precision)
+        return np.r_[self._centre_ratio, of_means, self._slope_precisions]
 
     def _maps(self, rank: int) -> np.ndarray:
         """(K, 1 + R, 1 + K + R) from the one regression's coefficients to each component's."""
@@ -44,6 +45,7 @@ class TiedAnalysers(FactorAnalysers):
 
     @property
     def _rank(self) -> int:
+        """The factors in use, with any known ones."""
         return self.q.slope.shape[1] - 1 - self.n_means
 
     # Updates
@@ -60,7 +62,7 @@ class TiedAnalysers(FactorAnalysers):
         gram = cross * at.precision[0] @ cross.T
         sized = replace(sized, mean_precision=sized._best_precision(design, gram, relevance))
 
-        variance = np.r_[1 / sized._known_precisions, relevance]
+        variance = np.r_[1 / sized._known_precisions[: 1 + sized.n_means], relevance]
         covariance = posterior_covariance(design[None], variance[None])
         fitted = covariance @ cross
         residual = stats.sums["squares"].sum(0) + self._centre_ratio * mean**2
@@ -135,22 +137,23 @@ class TiedAnalysers(FactorAnalysers):
         return self.q.mapped(to_sites[None])
 
     def values(self) -> dict[str, np.ndarray]:
-        scales, centre, means, unit = self.sites
-        m, coefficients = 1 + self.n_means, self._as_sites().coefficients
-        unused = self.relevance.shape[1] - self._rank
+        scales, centre, means, unit = self.sites[:4]
+        coefficients = self._as_sites().coefficients
+        loadings = coefficients[:, len(self._known_precisions) :]
+        unused = self.relevance.shape[1] - loadings.shape[1]
         return {
             scales.name: self.q.precision * self.unit,
             centre.name: coefficients[0, 0],
-            means.name: coefficients[0, 1:m],
-            unit.name: np.pad(coefficients[:, m:], [(0, 0), (0, unused), (0, 0)]),
+            means.name: coefficients[0, 1 : 1 + self.n_means],
+            unit.name: np.pad(loadings, [(0, 0), (0, unused), (0, 0)]),
         }
 
     def sample(self) -> None:
         """The sites in turn, each given those before it. An unused factor keeps the prior."""
-        scales_site, centre_site, means_site, unit_site = self.sites
+        scales_site, centre_site, means_site, unit_site = self.sites[:4]
         q, m = self._as_sites(), 1 + self.n_means
         sd = (emit(scales_site, dist.Gamma(q.shape, q.rate / self.unit)) / self.unit) ** -0.5
-        used, size = q.slope.shape[1], m + self.relevance.shape[1]
+        used, size = q.slope.shape[1], len(self._known_precisions) + self.relevance.shape[1]
         root = np.eye(size)
         root[:used, :used] = np.linalg.cholesky(q.covariance[0])
         loc = np.pad(q.coefficients[0], [(0, size - used), (0, 0)])
@@ -160,4 +163,5 @@ class TiedAnalysers(FactorAnalysers):
         means = emit(means_site, ScaledColumns(given, root[1:m, 1:m], sd))
         offsets = jnp.vstack([centre, means]) - loc[:m]
         given = loc[m:] + root[m:, :m] @ np.linalg.inv(root[:m, :m]) @ offsets
-        emit(unit_site, ScaledColumns(given[None], root[None, m:, m:], sd))
+        loadings, root = self._after_slopes(given[None], root[None, m:, m:], sd)
+        emit(unit_site, ScaledColumns(loadings, root, sd))

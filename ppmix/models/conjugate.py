@@ -53,8 +53,6 @@ class DNW(Model):
             # As vague as any other structure's prior on a mean, so that their evidences compare.
             vague = _most_mean_precision(summary.total, d) / 2
             rank, is_tied = most_rank(self.rank, d), self.covariance == TIED_FACTORS
-            if is_tied and summary.basis is not None:
-                raise ValueError("covariance='tied_factor' takes no covariates: use 'factor'.")
             analysers = sample_analysers(summary, k, rank, vague, self._hyper, is_tied=is_tied)
             return LowRankMixture(weights, *analysers)
         narrowing = self._narrowing(k)

@@ -32,7 +32,8 @@ def with_extras(
 
     With covariates c, component k's mean becomes means_k + coefficients_k (c - their centre). On
     the whitened covariates, each column of slopes is Normal(0, (slope_precision T_k)^-1). For
-    factor analysers, T_k is that of what the factors leave, 1 / psi.
+    factor analysers, T_k is that of what the factors leave, 1 / psi, and those that share their
+    loadings share their slopes too.
 
     Args:
         slope_precision: gives one number or K, or None for a flat prior.
@@ -43,17 +44,20 @@ def with_extras(
     if basis is None and not summary.has_errors:
         return mixture
     has_factors = isinstance(mixture, LowRankMixture)
+    is_tied = has_factors and np.ndim(mixture.loadings) == 2
     k, d = np.shape(mixture.means)
-    coefficients = None
+    coefficients: Array = None
     if basis is not None:
         precision = slope_precision()
         precisions = mixture.precisions[None] if has_factors else mixture.precisions
         if precision is not None:
-            precision = precision * np.ones(k)
+            precision = precision * np.ones(1 if is_tied else k)
         elif len(precisions) < k:
             precisions = precisions * np.ones((k, *(1,) * (precisions.ndim - 1)))
         prior = Slopes(precisions, precision, basis, np.sqrt(summary.spread))
-        coefficients = numpyro.sample("coefficients", prior)
+        coefficients = numpyro.sample("shared_coefficients" if is_tied else "coefficients", prior)
+        if is_tied:
+            coefficients = numpyro.deterministic("coefficients", coefficients.repeat(k, 0))
         numpyro.deterministic("intercepts", mixture.means - coefficients @ basis.centre)
     if summary.has_errors and errors is None:
         errors = np.zeros((1 if covariates is None else len(covariates), d))

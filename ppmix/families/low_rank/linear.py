@@ -31,7 +31,8 @@ class LinearLowRank(LinearRows, LowRank):
     """
 
     def n_parameters(self, k: int) -> int:
-        return super().n_parameters(k) + k * self.n_columns * self.n_slopes
+        n_sets = 1 if self.is_tied else k
+        return super().n_parameters(k) + n_sets * self.n_columns * self.n_slopes
 
     @classmethod
     def read(cls, observed: dist.Distribution) -> Likelihood | None:
@@ -65,13 +66,16 @@ class LinearLowRank(LinearRows, LowRank):
     def guess(self, rows: Rows, k: int, summary: Summary) -> Analysers:
         """The principal factors of each cluster's residuals, led by the precise rows."""
         rows = replace(rows, weight=reliable_weights(rows, summary.spread))
+        assert rows.label is not None
         design, residuals = design_of(rows, self.basis), rows.x.copy()
-        slopes = np.zeros((k, self.n_slopes, self.n_columns))
-        for j in range(k):
-            if (own := np.flatnonzero(rows.label == j)).size > 2 * self.n_slopes:
+        r, members = self.n_slopes, np.equal.outer(np.arange(k), rows.label)
+        slopes = np.zeros((k, r, self.n_columns))
+        for sharing in [np.arange(k)] if self.is_tied else np.arange(k)[:, None]:
+            if r and (own := np.flatnonzero(members[sharing].any(0))).size > 2 * r:
                 x, weight = rows.x[own] - summary.centre, rows.weights[None, None, own]
-                slopes[j] = least_squares(design[own], x, weight)[0, :, 1:].T
-                residuals[own] -= design[own, 1:] @ slopes[j]
+                with_intercepts = np.c_[design[own], members[sharing[1:]][:, own].T]
+                slopes[sharing] = found = least_squares(with_intercepts, x, weight)[0].T[1 : 1 + r]
+                residuals[own] -= design[own, 1:] @ found
         at = super().guess(replace(rows, x=residuals), k, summary)
         variance = 1 / at.precision
         of_errors = np.average(error_variances(rows), 0, rows.weights)
