@@ -13,6 +13,7 @@ from ppmix._search.rival import Rival
 from ppmix._search.settings import SETTINGS
 from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
+from ppmix.data.lines import adjusted
 from ppmix.data.summary import Summary
 from ppmix.families.elliptical.structure import FULL
 from ppmix.families.low_rank.misfit import FEW_STRAYS, misfit, misfit_in_parts, misfit_when_tied
@@ -180,6 +181,7 @@ def _share_factors(problem: Problem, cluster: np.ndarray) -> bool:
         rows = summary.kinds.numeric_rows(rows).take(slice(None))
     amounts = summary.of_amounts
     assert amounts is not None
+    rows = replace(rows, x=adjusted(rows, amounts.basis))
     return misfit_when_tied(rows, most_rank(None, summary.n_numeric), amounts) <= _SLIGHT_MISFIT
 
 

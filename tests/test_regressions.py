@@ -242,3 +242,13 @@ def test_steep_and_tight_lines_keep_their_widths():
     y, c, _ = lines(400, [1e3, -1e3], [0, 0], 1e-5)
     fit = ppmix.fit(y, covariates=c)
     np.testing.assert_allclose(np.sqrt(fit.variances).ravel(), [1e-5, 1e-5], rtol=0.2)
+
+
+@pytest.mark.parametrize("more", [{}, {"colour": ["red", "blue"] * 50}], ids=["numbers", "text"])
+def test_a_response_that_the_covariates_determine_is_refused(more, rng):
+    age = rng.uniform(20, 80, 100)
+    x = more | {"size": rng.normal(size=100), "months": 12 * age + 1}
+    with pytest.raises(ValueError, match="determine column 'months' exactly"):
+        ppmix.fit(x, covariates=age)
+    x["months"] = np.where(np.arange(100) < 50, 12 * age, 900 - age)
+    assert ppmix.fit(x, covariates=age).n_components == 2

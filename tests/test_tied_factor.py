@@ -237,3 +237,20 @@ def test_one_regression_has_the_bound_of_untied_analysers(rng):
         for name in ("tied_factor", "factor")
     )
     assert tied.elbo == pytest.approx(own.elbo, abs=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "n, d, levels, k, n_strays",
+    [(1200, 40, 24, None, 0), (60, 500, 3, None, 0), (80, 500, 3, 3, 0), (200, 40, 3, None, 3)],
+    ids=["many batches", "few rows", "a given K", "outliers"],
+)
+def test_batches_do_not_lead_the_search_astray(n, d, levels, k, n_strays, seed):
+    x, z = shared(seed, n, d, 3, 4, gap=1.5)
+    rng = np.random.default_rng(100 + seed)
+    batch = rng.integers(levels, size=n)
+    x += rng.normal(0, 1.5, (levels, d))[batch]
+    x[:n_strays] += rng.normal(0, 20, (n_strays, d))
+    given = {"covariates": {"batch": [f"batch {b}" for b in batch]}}
+    found = ppmix.fit(x, TIED if n < 100 else None, n_components=k, **given)
+    assert ari(z[n_strays:], found.predict(x, **given)[n_strays:]) == 1

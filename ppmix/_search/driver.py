@@ -19,6 +19,7 @@ from ppmix._util import blocks
 from ppmix.data.rows import Rows
 from ppmix.data.summary import SAMPLE_SIZE, Summary
 from ppmix.families.abilities import Differentiates, Ellipsoids
+from ppmix.families.low_rank.family import shares_loadings
 from ppmix.families.records import occupied, owners
 from ppmix.guides import Guide
 from ppmix.objectives.base import Objective, State
@@ -110,6 +111,7 @@ class Driver:
 
     def _searched(self, readings: list[Reading], starts: Starts, start: Start | None) -> Search:
         best, jury = None, None
+        start = self._from_fewer(readings, starts) if start is None else start
         for rows in self._stages() if start is None else [self._all_rows()]:
             search = replace(self._search(readings, rows, starts), jury=jury)
             if start is None and isinstance(starts.family, Differentiates):
@@ -124,6 +126,18 @@ class Driver:
             best = search.trials.best
             start = best.stats.at
         return search
+
+    def _from_fewer(self, readings: list[Reading], starts: Starts) -> Start | None:
+        """A start for tied analysers at a given K, if a search that may have fewer ends there.
+
+        Their factors can take up the gaps, which then show only once the clusters are merged.
+        """
+        k, fewest = self.bounds.fewest, max(starts.n_classes, 1)
+        if not (shares_loadings(starts.family) and fewest < k == self.bounds.most):
+            return None
+        free = replace(self, bounds=self.bounds._replace(fewest=fewest))
+        best = free._searched(readings, starts, None).trials.best
+        return best.stats.at if best.k == k else None
 
     def _all_rows(self) -> Rows:
         rows = self.problem.rows

@@ -79,4 +79,4 @@ def _lead(cut: Cut, covariates: np.ndarray) -> float:
         return lead
     side, design = cut.side - cut.side.mean(), covariates - covariates.mean(0)
     left = side - design @ np.linalg.lstsq(design, side)[0]
-    return float(lead * (left @ left) / (side @ side))
+    return float(lead * np.linalg.norm(left) / np.linalg.norm(side))

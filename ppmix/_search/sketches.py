@@ -15,7 +15,7 @@ from ppmix.data.lines import best_line_cut
 from ppmix.data.residuals import reliable_weights
 from ppmix.families import Family
 from ppmix.families.abilities import Ellipsoids, Regresses, required
-from ppmix.families.low_rank.family import LowRank
+from ppmix.families.low_rank.family import shares_loadings
 from ppmix.families.records import OwnStatistics
 
 _MOST_DENSE_COLUMNS = 128
@@ -70,6 +70,6 @@ def sketch(stats: OwnStatistics, sample: DataPass, starts: Starts) -> Sketch:
         kind = LineSketch
     elif isinstance(family, Regresses) and not family.n_slopes:
         kind = DeconvolvedSketch
-    if isinstance(family.of_amounts, LowRank) and family.of_amounts.is_tied:
+    if shares_loadings(family):
         kind = FactorSketch
     return kind(stats, sample, starts)

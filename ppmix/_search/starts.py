@@ -10,10 +10,11 @@ from ppmix._search import classes
 from ppmix._sweep.data_pass import DataPass
 from ppmix.data.cuts import partition
 from ppmix.data.kmeans import kmeans
+from ppmix.data.lines import adjusted
 from ppmix.data.residuals import parts, reliable_weights
 from ppmix.data.rows import Rows
 from ppmix.data.summary import Summary, filled
-from ppmix.families import Family
+from ppmix.families import Family, LinearLowRank
 from ppmix.families.abilities import Ellipsoids, Regresses
 from ppmix.families.records import OwnComponents, OwnStatistics, owners
 
@@ -41,6 +42,16 @@ class Starts:
         if x is self.sample.x:
             return x, self.summary
         return x, self.family.embedded_summary(Rows(x, self.sample.weight), self.summary)
+
+    @cached_property
+    def _points(self) -> np.ndarray:
+        """The embedded sample. Under shared slopes it is adjusted, or batches would be clusters."""
+        x, family, kinds = self.embedded[0], self.family.of_amounts, self.family.kinds
+        if not (isinstance(family, LinearLowRank) and family.is_tied and family.n_slopes):
+            return x
+        rows = self.sample if kinds is None else kinds.numeric_rows(self.sample).take(slice(None))
+        cells = family.embed(adjusted(rows, family.basis))
+        return np.column_stack([cells, x[:, cells.shape[1] :]])
 
     def by_cuts(self, most: int) -> OwnStatistics:
         """The parts that cuts find, after one cluster for each labelled class."""
@@ -72,7 +83,7 @@ class Starts:
         if kinds is not None and not (kinds.numeric.size or kinds.counts.size or self.n_classes):
             # Levels have no gaps to cut at, and their own splits find what k-means has missed.
             return np.zeros(len(free), int)
-        x, summary = self.embedded
+        x, summary = self._points, self.embedded[1]
         if known is not None and x is self.sample.x and not are_of_residuals:
             return known
         return partition(x[free], self.sample.weights[free], summary.resolution**2 / 12)
@@ -80,7 +91,7 @@ class Starts:
     def by_kmeans(self, k: int) -> OwnStatistics:
         """The same for k-means clusters."""
         sample, n_classes, label = self.sample, self.n_classes, self._labels()
-        x = self.standardised(self.embedded[0])
+        x = self.standardised(self._points)
         free = np.flatnonzero(label < 0)
         if k > n_classes and free.size:
             weight = sample.weights

@@ -9,6 +9,7 @@ from ppmix.data.columns import Columns
 from ppmix.data.kinds import CATEGORICAL
 from ppmix.data.recodings import find_recodings, with_recodings
 from ppmix.data.redundancy import find_redundant
+from ppmix.data.residuals import determined
 from ppmix.data.rows import Rows
 from ppmix.data.sorting import Sorted, check_counts, sort_columns
 from ppmix.data.summary import Summary, first_sample, of_residuals, summarise, summarise_kinds
@@ -62,13 +63,32 @@ def describe(rows: Rows, table: Table, rules: Rules | None, missing: bool) -> De
         about_lines = rules is not None and "covariates" in rows.extras
         plain = summarise(rows, names, sample, about_lines)
         summary, parts = plain if rules is None else of_residuals(plain, rows, sample)
+        _check_responses(sample, summary, columns)
         return Described(rows, sample, summary, columns, parts)
     if not kinds.numeric.size and "errors" in rows.extras:
         raise ValueError(
             "errors= needs a numeric column, but x has only categories and counts. If "
             "a column is a measurement, say so: ppmix.models.dnw(kinds={column: 'numeric'})."
         )
-    return Described(rows, sample, summarise_kinds(rows, names, sample, kinds), columns)
+    summary = summarise_kinds(rows, names, sample, kinds)
+    _check_responses(sample, summary, columns)
+    return Described(rows, sample, summary, columns)
+
+
+def _check_responses(sample: Rows, summary: Summary, columns: Columns) -> None:
+    """Refuse one that the covariates determine. Its slopes would set the prior of the others'."""
+    amounts, place = summary.of_amounts, columns.kept
+    if amounts is None or amounts.basis is None:
+        return
+    if summary.kinds is not None:
+        sample = summary.kinds.numeric_rows(sample).take(slice(None))
+        place = place[summary.kinds.numeric]
+    exact = determined(sample, amounts.basis, amounts.spread, amounts.variance)
+    if 0 < len(exact) < len(place):
+        raise ValueError(
+            f"The covariates determine {column_name(columns.names, place[exact[0]])} exactly, so "
+            "it cannot be a response. Leave it out of x."
+        )
 
 
 def nominal_columns(table: Table, rules: Rules | None) -> list[int]:

@@ -44,6 +44,15 @@ def least_squares(design: np.ndarray, x: np.ndarray, weight: np.ndarray) -> np.n
     return np.linalg.solve(squares, products[..., None])[..., 0]
 
 
+def adjusted(rows: Rows, basis: Basis | None) -> np.ndarray:
+    """(n, d) the cells of rows in memory, less what one regression on any covariates adds."""
+    if basis is None:
+        return rows.x
+    design = design_of(rows, basis)
+    slopes = least_squares(design, rows.x, rows.weights[None, None])[0, :, 1:]
+    return rows.x - design[:, 1:] @ slopes.T
+
+
 class Lines(NamedTuple):
     """m regressions with independent residuals, of cells whose own variance is about 1."""
 

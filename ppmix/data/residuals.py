@@ -1,12 +1,13 @@
 """The scale of clusters whose rows have covariates or known errors: that of their residuals."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from ppmix.data.basis import Basis
 from ppmix.data.cuts import partition
-from ppmix.data.lines import best_line_cut, design_of, least_squares
+from ppmix.data.lines import adjusted, best_line_cut, design_of, least_squares
 from ppmix.data.rows import Rows
 
 # The precise rows are this share of all, and no fewer than it takes to show a cluster's shape.
@@ -17,6 +18,7 @@ _LEAST_OF_ERRORS = 0.1
 # Each half of a line that was cut lengthwise looks like two lines again, without end.
 _PATIENCE = 2
 _DECONVOLVING_STEPS = 12
+_EXACT = 1e-12  # of a column's variance
 
 
 def error_variances(rows: Rows) -> np.ndarray:
@@ -68,6 +70,14 @@ def parts(rows: Rows, basis: Basis | None, spread: np.ndarray, rounding: np.ndar
     joint = np.column_stack([design_of(rows, basis)[:, 1:], rows.x])
     cut = partial(best_line_cut, n_covariates=basis.rank)
     return partition(joint, weight, np.r_[np.zeros(basis.rank), rounding], cut, _PATIENCE)
+
+
+def determined(rows: Rows, basis: Basis, spread: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """The columns that vary, but not about one regression on the covariates."""
+    has_rows = (~np.isnan(rows.x)).sum(0) > 2 * (1 + basis.rank)
+    narrow = np.flatnonzero(has_rows & (spread < _EXACT * variance))
+    left = np.nanvar(adjusted(replace(rows, x=rows.x[:, narrow]), basis), 0) if narrow.size else 0
+    return narrow[left < _EXACT * variance[narrow]]
 
 
 def deconvolved(rows: Rows, design: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -187,3 +187,8 @@ class LowRank(Family):
             precision=at.precision[:, kept],
             origin=at.origin[kept],
         )
+
+
+def shares_loadings(family: Family) -> bool:
+    """Whether its numeric columns are those of tied analysers."""
+    return isinstance(family.of_amounts, LowRank) and family.of_amounts.is_tied
