@@ -18,13 +18,13 @@ _MOST_PREDICTORS = 64
 _ROWS_PER_PREDICTOR = 4
 
 
-def battery(sample: Rows, short: list[int]) -> set[int]:
+def battery(sample: Rows, n_values: dict[int, int]) -> set[int]:
     """Of the columns with few values, those that a line on the others helps to predict.
 
     There are none unless most of the columns have one broad peak, and a line that beats their
     shares. Lines may predict latent classes too, but their histograms are jagged, or heaped.
     """
-    items = [j for j in short if _n_levels(sample.x[:, j]) >= _FEWEST_LEVELS]
+    items = [j for j, n in n_values.items() if n >= _FEWEST_LEVELS]
     most = min(_MOST_PREDICTORS, len(sample) // _ROWS_PER_PREDICTOR)
     if min(len(items), most) < _FEWEST_ITEMS:
         return set()
@@ -32,19 +32,13 @@ def battery(sample: Rows, short: list[int]) -> set[int]:
     for block in np.array_split(items, -(-len(items) // most)):
         cells = sample.x[:, block]
         for j, column, squares in zip(block.tolist(), cells.T, _residuals(cells, sample.weights)):
-            is_seen = ~np.isnan(column)
-            values, level = np.unique(column[is_seen], return_inverse=True)
-            mass = np.bincount(level, sample.weights[is_seen])
+            values, mass = shapes.histogram(column, sample.weights)
             is_on_line = shapes.follows_line(values, mass, squares, len(block))
             n_typical += is_on_line and _has_one_broad_peak(mass)
             variance = np.cov(values, aweights=mass, ddof=0)
             if squares < _MOST_UNEXPLAINED * variance * (mass.sum() - len(block)):
                 related.add(j)
     return related if 2 * n_typical > len(items) else set()
-
-
-def _n_levels(column: np.ndarray) -> int:
-    return len(np.unique(column[~np.isnan(column)]))
 
 
 def _residuals(cells: np.ndarray, weight: np.ndarray) -> np.ndarray:

@@ -1,5 +1,7 @@
 """What a numeric column's values show: a short scale of ratings, or spikes among amounts."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import ndtr, xlogy
@@ -17,6 +19,24 @@ _HEAP = 5  # times the rows of the values around it
 _HEAP_AT_END = 2
 _STANDARD_ERRORS = 5
 _COMMON = 0.9  # the quantile of the values' rows that stands for a common value
+
+
+class Histogram(NamedTuple):
+    """A column's sorted values, and the weight of the rows at each."""
+
+    values: np.ndarray
+    mass: np.ndarray
+
+    def joined(self, other: "Histogram") -> "Histogram":
+        return histogram(*map(np.concatenate, zip(self, other)))
+
+
+def histogram(cells: np.ndarray, weight: np.ndarray) -> Histogram:
+    is_counted = ~np.isnan(cells) & (weight > 0)
+    cells = cells[is_counted]
+    values = np.unique(cells)
+    mass = np.bincount(np.searchsorted(values, cells), weight[is_counted], len(values))
+    return Histogram(values, mass)
 
 
 def is_rating(values: np.ndarray, mass: np.ndarray) -> bool:

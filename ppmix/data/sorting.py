@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,20 +19,11 @@ from ppmix.data.levels import MOST_LEVELS
 from ppmix.data.lines import design_of, least_squares
 from ppmix.data.residuals import columns_with_errors
 from ppmix.data.rows import Rows
+from ppmix.data.shapes import Histogram, histogram
 from ppmix.data.table import Names, column_name
 
 # Finding the flags that exclude each other takes a matrix with an entry for each pair.
 _MOST_COMPARED_FLAGS = 2048
-
-
-class Histogram(NamedTuple):
-    """A column's sorted values, and the weight of the rows at each."""
-
-    values: np.ndarray
-    mass: np.ndarray
-
-    def joined(self, other: "Histogram") -> "Histogram":
-        return _histogram(*map(np.concatenate, zip(self, other)))
 
 
 @dataclass(frozen=True)
@@ -112,7 +102,7 @@ def sort_columns(
     levels |= {j: found[j] for j in declared}
     coded = {j for j, one in found.items() if free[j] and _is_coded(one, rows.n_columns)}
     if coded:
-        coded -= battery(sample, [j for j in found if free[j]])
+        coded -= battery(sample, {j: n_values[j] for j in found if free[j]})
     if "covariates" in sample.extras:
         coded -= _on_lines(sample, [j for j in coded if len(found[j].values) > 2])
     with_errors = set(columns_with_errors(sample))
@@ -157,14 +147,6 @@ def _n_values(x: np.ndarray) -> np.ndarray:
     return (np.diff(np.sort(x, axis=0), axis=0) > 0).sum(0) + 1
 
 
-def _histogram(cells: np.ndarray, weight: np.ndarray) -> Histogram:
-    is_counted = ~np.isnan(cells) & (weight > 0)
-    cells = cells[is_counted]
-    values = np.unique(cells)
-    mass = np.bincount(np.searchsorted(values, cells), weight[is_counted], len(values))
-    return Histogram(values, mass)
-
-
 def _histograms(rows: Rows, most: Mapping[int, int]) -> dict[int, Histogram]:
     """Of some columns over all rows. One is given up once it has more than its `most` values."""
     if not most:
@@ -175,7 +157,7 @@ def _histograms(rows: Rows, most: Mapping[int, int]) -> dict[int, Histogram]:
         for batch in rows.batches():
             for j, earlier in found.items():
                 if len(earlier.values) <= most[j]:
-                    found[j] = earlier.joined(_histogram(batch.x[:, j], batch.weight))
+                    found[j] = earlier.joined(histogram(batch.x[:, j], batch.weight))
         return found
 
     parts = rows.everywhere(count)
@@ -225,7 +207,7 @@ def _on_lines(sample: Rows, ratings: list[int]) -> set[int]:
     return {
         j
         for j, own in zip(ratings, squares)
-        if shapes.follows_line(*_histogram(sample.x[:, j], sample.weights), own, design.shape[1])
+        if shapes.follows_line(*histogram(sample.x[:, j], sample.weights), own, design.shape[1])
     }
 
 
