@@ -178,7 +178,7 @@ def _share_factors(problem: Problem, cluster: np.ndarray) -> bool:
     """Whether one set of loadings leaves little covariance in these clusters of the sample."""
     rows, summary = replace(problem.sample, label=cluster), problem.summary
     if summary.kinds is not None:
-        rows = summary.kinds.numeric_rows(rows).take(slice(None))
+        rows = summary.kinds.take_amounts(rows)
     amounts = summary.of_amounts
     assert amounts is not None
     rows = replace(rows, x=adjusted(rows, amounts.basis))

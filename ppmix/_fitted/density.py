@@ -306,7 +306,7 @@ class Density(ReadOnly):
         chances = self.each_row(rows, bodies.probabilities)
         amounts = rows.x[:, :0]
         if numeric is not None:
-            own = kinds.numeric_rows(rows).take(slice(None))
+            own = kinds.take_amounts(rows)
             each = (numeric.alone(k)._completed(own) for k in range(self.n_components))
             amounts = by_kinds.expected_amounts(self.family, self.components, chances, each)
         guess = likeliest(kinds, self.components.terms, rows.x, chances, amounts)

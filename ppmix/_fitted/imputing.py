@@ -52,7 +52,7 @@ def _drawn(density: Density, rows: Rows, rng: np.random.Generator) -> np.ndarray
         return _drawn_from(z, density, rows, rng)
     amounts = rows.x[:, :0]
     if numeric is not None:
-        amounts = _drawn_from(z, numeric, kinds.numeric_rows(rows).take(slice(None)), rng)
+        amounts = _drawn_from(z, numeric, kinds.take_amounts(rows), rng)
     counts = density.draw_from(z, rows.extras, rng)[:, kinds.counts]
     levels = by_kinds.drawn_levels(density.family, density.components, rows, z, rng)
     new = kinds.joined(np, kinds.folded(np, amounts), counts, levels)

@@ -97,7 +97,7 @@ class Sketch:
         at, amounts = self.stats.at, self.sample
         if family.kinds is not None:
             at = at.of_amounts
-            amounts = DataPass(family.kinds.numeric_rows(rows).take(slice(None)), numeric)
+            amounts = DataPass(family.kinds.take_amounts(rows), numeric)
         nu = self.count + prior_rows if at.dof is None else at.dof + family.block_size - 1
         k, logits = len(self.count), self.logits.copy()
         distance = amounts.each_row(at, bodies.distances).T

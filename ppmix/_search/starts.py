@@ -49,7 +49,7 @@ class Starts:
         x, family, kinds = self.embedded[0], self.family.of_amounts, self.family.kinds
         if not (isinstance(family, LinearLowRank) and family.is_tied and family.n_slopes):
             return x
-        rows = self.sample if kinds is None else kinds.numeric_rows(self.sample).take(slice(None))
+        rows = self.sample if kinds is None else kinds.take_amounts(self.sample)
         cells = family.embed(adjusted(rows, family.basis))
         return np.column_stack([cells, x[:, cells.shape[1] :]])
 

@@ -81,7 +81,7 @@ def _check_responses(sample: Rows, summary: Summary, columns: Columns) -> None:
     if amounts is None or amounts.basis is None:
         return
     if summary.kinds is not None:
-        sample = summary.kinds.numeric_rows(sample).take(slice(None))
+        sample = summary.kinds.take_amounts(sample)
         place = place[summary.kinds.numeric]
     exact = determined(sample, amounts.basis, amounts.spread, amounts.variance)
     if 0 < len(exact) < len(place):

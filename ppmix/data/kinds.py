@@ -124,6 +124,10 @@ class Kinds(NamedTuple):
         """The rows' amounts, with their weights, labels and extras."""
         return _Amounts(rows.x, rows.weight, rows.label, rows.columns, rows.extras, kinds=self)
 
+    def take_amounts(self, rows: Rows) -> Rows:
+        """The same, in memory."""
+        return self.numeric_rows(rows).take(slice(None))
+
     def folded(self, xp: ModuleType, amounts: Any) -> Any:
         """(n, m) drawn amounts, on the right side of their limits."""
         return self.power.folded(xp, amounts)

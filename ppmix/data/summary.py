@@ -184,7 +184,7 @@ def summarise_kinds(rows: Rows, names: Names, sample: Rows, kinds: Kinds) -> Sum
     if not kinds.numeric.size:
         return summary._replace(basis=Basis.of(rows) if "covariates" in rows.extras else None)
     own = tuple((names or range(kinds.n_columns))[j] for j in kinds.numeric.tolist())
-    amounts = kinds.numeric_rows(sample).take(slice(None)).merged()
+    amounts = kinds.take_amounts(sample).merged()
     plain = summarise(kinds.numeric_rows(rows), own, amounts)
     numeric = of_residuals(plain, kinds.numeric_rows(rows), amounts).summary
     for name in ("spread", "floor", "resolution", "observed", "most_observed"):

@@ -52,7 +52,7 @@ class EllipticalChart(NormalWishartCoordinates, Chart):
         return Scores(self._coordinates(k), self._expected_score(k, white), terms)
 
     def _amounts(self, rows: Rows) -> Rows:
-        return rows if self.kinds is None else self.kinds.numeric_rows(rows).take(slice(None))
+        return rows if self.kinds is None else self.kinds.take_amounts(rows)
 
     def _whitened(self, k: int, rows: Rows) -> _Whitened:
         """Where a row shows c cells, u is Gamma((df + c) / 2, (df + |E e|^2) / 2).

@@ -30,7 +30,7 @@ class ProductFitting(ProductBase):
 
     def guess(self, rows: Rows, k: int, summary: Summary) -> Parts:
         if self.numeric is not None:
-            at = self.numeric.guess(self._amounts(rows), k, summary.of_amounts)
+            at = self.numeric.guess(self.kinds.take_amounts(rows), k, summary.of_amounts)
             return Parts(at.weight, at.log_weight, at, {}, at.log_noise)
         log_noise = None if self.noise is None else float(np.log(_FIRST_NOISE_WEIGHT))
         return Parts(np.full(k, 1 / k), np.full(k, -np.log(k)), None, {}, log_noise)
@@ -46,7 +46,7 @@ class ProductFitting(ProductBase):
     def coordinates(self, rows: Rows) -> np.ndarray:
         if self.numeric is None:
             return self._beside(rows.x[:, :0], rows.x)
-        return self._beside(self.numeric.coordinates(self._amounts(rows)), rows.x)
+        return self._beside(self.numeric.coordinates(self.kinds.take_amounts(rows)), rows.x)
 
     def embedded_summary(self, embedded: Rows, summary: Summary) -> Summary:
         """Within a component, the discrete coordinates have a variance of about 1, or less."""
@@ -68,10 +68,6 @@ class ProductFitting(ProductBase):
         if categories is not None and axes is not None and axes.size:
             parts.append(one_hot(categories.levels(np, x), categories.n_levels) @ axes)
         return np.concatenate(parts, axis=1)
-
-    def _amounts(self, rows: Rows) -> Rows:
-        """Those of rows in memory."""
-        return self.kinds.numeric_rows(rows).take(slice(None))
 
     @property
     def n_rounds(self) -> int:
