@@ -131,7 +131,7 @@ FAMILIES = {
     "default": _plain,
     **{
         name: partial(_plain, model=models.dnw(covariance=name))
-        for name in ("tied", "diag", "spherical", "factor")
+        for name in ("tied", "diag", "spherical", "factor", "tied_factor")
     },
     "student_t": partial(_plain, model=models.student_t()),
     "missing": lambda x, z, rng: Case(with_gaps(x, rng)),
