@@ -150,3 +150,10 @@ def test_mml_keeps_the_weight_of_a_cluster_that_starts_too_large(first):
     np.testing.assert_allclose(np.sort(fit.counts), [14, 106], atol=1e-3)
     assert fit.converged
     assert fit.weights.min() > 7 / 120 / 2
+
+
+def test_a_dof_within_rounding_of_its_bound_is_solved_for():
+    for high in range(20, 220):
+        learned = {"dof": Learned("dof", (), 1.0, np.zeros(()), 0.0, high)}
+        dof = wishart._solve(lambda g, high=high: g - high + 1e-15, learned, 14)
+        assert dof == pytest.approx(high)

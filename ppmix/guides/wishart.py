@@ -138,15 +138,18 @@ def _solve(increasing: Callable[[float], float], learned: dict[str, Learned], si
     """The dof at which a function is zero, or else the nearer of its bounds."""
     low = max(learned["dof"].low, size - 1 + 1e-6)
     high = min(learned["dof"].high, 1e8)
-    if increasing(high) <= 0:
+
+    def at(reciprocal: float) -> float:
+        """The equation is nearly linear in 1 / (dof - size + 1)."""
+        return increasing(size - 1 + 1 / reciprocal)
+
+    # The signs are read where the solver will read them: rounding may move a root across a bound.
+    at_high, at_low = 1 / (high - size + 1), 1 / (low - size + 1)
+    if at(at_high) <= 0:
         return high
-    if increasing(low) >= 0:
+    if at(at_low) >= 0:
         return low
-    # The equation is nearly linear in this reciprocal.
-    ends = (1 / (high - size + 1), 1 / (low - size + 1))
-    return (
-        size - 1 + 1 / brentq(lambda t: increasing(size - 1 + 1 / t), *ends, xtol=1e-16, rtol=1e-8)
-    )
+    return size - 1 + 1 / brentq(at, at_high, at_low, xtol=1e-16, rtol=1e-8)
 
 
 def _raised(scatter: np.ndarray, floor: np.ndarray, is_full: bool) -> np.ndarray | None:
