@@ -1,4 +1,4 @@
-"""Choosing a covariance structure for many columns, without searching each in full."""
+"""Choosing a covariance structure where rows are few for the columns, without a search of each."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from ppmix._search.settings import SETTINGS
 from ppmix._sweep import bodies
 from ppmix._sweep.data_pass import DataPass
 from ppmix.data.lines import adjusted
-from ppmix.data.summary import Summary
+from ppmix.data.summary import SAMPLE_SIZE, Summary
 from ppmix.families.elliptical.structure import FULL
 from ppmix.families.low_rank.misfit import FEW_STRAYS, misfit, misfit_in_parts, misfit_when_tied
 from ppmix.families.regression.linear_rows import MOST_COLUMNS_WITH_ERRORS
@@ -25,6 +25,8 @@ from ppmix.result import Fit
 # With fewer columns, or more rows for each, a learned Wishart prior keeps full covariances in hand.
 MANY_COLUMNS = 32
 _FEW_ROWS_PER_COLUMN = 10
+# With more rows for each entry of a matrix, a distant cluster pays for one of its own.
+_FEW_ROWS_PER_ENTRY = 3
 # A sweep with full covariances costs K d^3. Up to the first size they get a whole search. Up to
 # the second they start from the best fit, if the rows could determine a matrix at all.
 _MOST_SEARCHED_COLUMNS = 128
@@ -35,6 +37,8 @@ _SLIGHT_MISFIT = 1.0
 _CLEAR_LEAD = 0.3
 # In nats a row. While clusters are still merged, tied analysers lag by less.
 _LONGEST_LAG = 10.0
+# In nats for each entry of a matrix. While like clusters are still merged, a tied one lags by less.
+_LAG_PER_ENTRY = 3.0
 
 
 #: `ppmix.fit` on rows that are set up. It takes a model, and perhaps an `init` and a `rival`.
@@ -136,24 +140,53 @@ def by_proxy(fit: Fitter, model: models.Model, problem: Problem, *, may_choose: 
 
 
 def unmerged(fit: Fitter, found: Fit, problem: Problem) -> Fit:
-    """A default fit, or tied analysers if they suit the rows and see more clusters in them.
+    """A default fit, or one with a tied covariance if that sees more clusters in the rows.
 
-    With fewer than d^2 rows, a matrix can cost more than parting two distant clusters gains.
+    With about d^2 rows or fewer, a matrix can cost more than parting two distant clusters gains.
     """
     summary, d = problem.summary, problem.summary.n_numeric
-    is_dear = d >= MANY_COLUMNS and summary.total < d**2 and structure(found) == FULL.name
-    if not (is_dear and _share_factors(problem, np.zeros(len(problem.sample), int))):
+    if summary.total >= _FEW_ROWS_PER_ENTRY * d**2 or structure(found) != FULL.name:
         return found
-    tied = _or_tied(fit, found, summary)
-    has_more = tied.n_components > found.n_components
-    if not (has_more and _share_factors(problem, _clusters(tied, problem))):
+    tied = _more_by_analysers(fit, found, problem) or _more_by_one_matrix(fit, found, summary)
+    if tied is None:
         return found
     note = (
-        f"With {d:,} columns, covariance='tied_factor' was chosen: full matrices found only "
+        f"With {d:,} columns, covariance={structure(tied)!r} was chosen: full matrices found only "
         f"K = {found.n_components}, with a log evidence {evidence(tied) - evidence(found):,.1f} "
         "lower. Give a model to set it yourself."
     )
     return replace(tied, notes=(*tied.notes, note))
+
+
+def _more_by_analysers(fit: Fitter, found: Fit, problem: Problem) -> Fit | None:
+    """Tied analysers, if they suit the rows and have more components."""
+    summary, d = problem.summary, problem.summary.n_numeric
+    is_dear = d >= MANY_COLUMNS and summary.total < d**2
+    if not (is_dear and _share_factors(problem, np.zeros(len(problem.sample), int))):
+        return None
+    tied = _or_tied(fit, found, summary)
+    has_more = tied.n_components > found.n_components
+    return tied if has_more and _share_factors(problem, _clusters(tied, problem)) else None
+
+
+def _more_by_one_matrix(fit: Fitter, found: Fit, summary: Summary) -> Fit | None:
+    """A tied matrix, if it has more clusters that are no strays, and owes its lead to them."""
+    d, model = summary.n_numeric, models.dnw(covariance="tied")
+    if d > _MOST_SEARCHED_COLUMNS:
+        return None
+    unmoved = fit(model, init=found, rival=Rival(np.inf, is_favourite=True))
+    # A tied search tiles unlike clusters, and no rival stops it while it is on a sample.
+    are_alike = evidence(unmoved) > evidence(found) - _LAG_PER_ENTRY * d**2
+    has_strays = found.counts.min() < FEW_STRAYS  # lumped together, they lag by any amount
+    if not (are_alike or (has_strays and summary.total <= SAMPLE_SIZE)):
+        return None
+    # Tying alone may gain evidence, which would pay for tiling clusters that were right.
+    rival = Rival(max(evidence(found), evidence(unmoved)))
+    tied = fit(model, init=None, rival=rival)
+    if evidence(tied) <= rival.score + _CLEAR_LEAD * summary.total:
+        return None
+    joined = np.bincount(tied.clusters().of_components, tied.counts)  # tiles count once
+    return tied if np.sum(joined >= FEW_STRAYS) > np.sum(found.counts >= FEW_STRAYS) else None
 
 
 def evidence(found: Fit) -> float:
